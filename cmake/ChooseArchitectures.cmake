@@ -1,0 +1,25 @@
+# Unless CMAKE_CUDA_ARCHITECTURES or CUDAARCHS says otherwise, builds for the cards in this machine, or for
+# sm_80 (with its PTX, which later cards can run) and sm_90a if there is none.
+if(CMAKE_CUDA_ARCHITECTURES OR DEFINED ENV{CUDAARCHS})
+  return()
+endif()
+
+execute_process(COMMAND nvidia-smi --query-gpu=compute_cap --format=csv,noheader
+                OUTPUT_VARIABLE report RESULT_VARIABLE failed ERROR_QUIET)
+set(architectures "")
+if(NOT failed)
+  string(REGEX MATCHALL "[0-9]+\\.[0-9]" capabilities "${report}")
+  foreach(capability IN LISTS capabilities)
+    string(REPLACE "." "" number ${capability})
+    if(number EQUAL 90)
+      list(APPEND architectures 90a-real)
+    elseif(number GREATER_EQUAL 80)
+      list(APPEND architectures ${number}-real)
+    endif()
+  endforeach()
+  list(REMOVE_DUPLICATES architectures)
+endif()
+if(NOT architectures)
+  set(architectures 80 90a-real)
+endif()
+set(CMAKE_CUDA_ARCHITECTURES "${architectures}" CACHE STRING "CUDA architectures")

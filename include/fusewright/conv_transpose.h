@@ -1,0 +1,53 @@
+// Transposed 2-D convolution, as torch.nn.functional.conv_transpose2d defines it. Pairs are (height, width).
+// `input`, `weight` and `bias` have one type and any strides; `output` has that type, or float32.
+#pragma once
+
+#include "fusewright/core.h"
+
+namespace fusewright {
+
+// output = activation(conv_transpose2d(input, weight) + bias)
+struct ConvTranspose2dArgs {
+  std::size_t struct_size = sizeof(ConvTranspose2dArgs);
+  Precision precision = Precision::kFloat32;
+  Activation activation = Activation::kNone;
+  std::int64_t stride[2] = {1, 1};
+  std::int64_t padding[2] = {0, 0};
+  std::int64_t output_padding[2] = {0, 0};
+  std::int64_t dilation[2] = {1, 1};
+  std::int64_t groups = 1;
+  Tensor input;   // (N, C_in, H, W)
+  Tensor weight;  // (C_in, C_out / groups, kH, kW)
+  Tensor bias;    // (C_out), optional
+  Tensor output;  // (N, C_out, H_out, W_out), any strides
+};
+
+FUSEWRIGHT_API Status query(const ConvTranspose2dArgs& args, const Context& context, Plan& plan);
+FUSEWRIGHT_API Status conv_transpose2d(const ConvTranspose2dArgs& args, const Context& context);
+
+// output = activation(group_norm(pre_activation(conv_transpose2d(input, weight) + bias)))
+struct ConvTranspose2dGroupNormArgs {
+  std::size_t struct_size = sizeof(ConvTranspose2dGroupNormArgs);
+  Precision precision = Precision::kFloat32;
+  Activation pre_activation = Activation::kNone;
+  Activation activation = Activation::kNone;
+  float eps = 1e-5f;
+  std::int64_t stride[2] = {1, 1};
+  std::int64_t padding[2] = {0, 0};
+  std::int64_t output_padding[2] = {0, 0};
+  std::int64_t dilation[2] = {1, 1};
+  std::int64_t groups = 1;      // of the convolution
+  std::int64_t num_groups = 1;  // of the norm
+  Tensor input;                 // (N, C_in, H, W)
+  Tensor weight;                // (C_in, C_out / groups, kH, kW)
+  Tensor bias;                  // (C_out), optional
+  Tensor norm_weight;           // (C_out), optional; the type of `output`, or float32
+  Tensor norm_bias;             // likewise
+  Tensor output;                // (N, C_out, H_out, W_out), contiguous or channels-last
+};
+
+FUSEWRIGHT_API Status query(const ConvTranspose2dGroupNormArgs& args, const Context& context, Plan& plan);
+FUSEWRIGHT_API Status conv_transpose2d_group_norm(const ConvTranspose2dGroupNormArgs& args,
+                                                  const Context& context);
+
+}  // namespace fusewright

@@ -1,0 +1,9 @@
+// Every operation of the library.
+#pragma once
+
+#include "fusewright/activation.h"
+#include "fusewright/conv_transpose.h"
+#include "fusewright/core.h"
+#include "fusewright/gemm.h"
+#include "fusewright/group_norm.h"
+#include "fusewright/rnn.h"

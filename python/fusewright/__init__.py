@@ -1,0 +1,28 @@
+"""Fused CUDA kernels for PyTorch: activations, products, GroupNorm, transposed convolution, recurrence."""
+
+from fusewright import _native, nn
+from fusewright._routing import Call, record, strict
+from fusewright.ops._activation import gelu, silu
+from fusewright.ops._conv_transpose import conv_transpose2d, conv_transpose2d_group_norm
+from fusewright.ops._group_norm import group_norm
+from fusewright.ops._linear import linear
+from fusewright.ops._matmul import matmul
+from fusewright.ops._rnn import rnn_cell, vanilla_rnn
+
+__version__: str = _native.extension.version()
+
+__all__ = [
+    "Call",
+    "conv_transpose2d",
+    "conv_transpose2d_group_norm",
+    "gelu",
+    "group_norm",
+    "linear",
+    "matmul",
+    "nn",
+    "record",
+    "rnn_cell",
+    "silu",
+    "strict",
+    "vanilla_rnn",
+]

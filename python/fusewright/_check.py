@@ -1,0 +1,141 @@
+"""`python -m fusewright check`: every kernel against float64, on the user's own card."""
+
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import fusewright as fw
+from fusewright import _accuracy, _info, _reference
+from fusewright._native import extension, portable_kernels
+
+
+@dataclass(frozen=True)
+class Case:
+    op: str
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any] = field(default_factory=dict)
+    has_backward: bool = False
+
+
+def _product_cases(draw: Callable[..., Tensor]) -> Iterator[Case]:
+    sizes = (
+        (2, 300, 1000),
+        (130, 200, 1000),
+        (72, 72, 40000),
+        (1500, 1400, 200),
+        (1001, 1403, 131),
+        (3, 4, 200000),
+    )
+    for m, n, k in sizes:
+        for a in (draw(m, k), draw(k, m).T):
+            for b in (draw(k, n), draw(n, k).T):
+                yield Case("matmul", (a, b * k**-0.5))
+    for activation in _reference.ACTIVATIONS:
+        parameters = draw(520, 256) / 16, draw(520)
+        yield Case(
+            "linear",
+            (draw(400, 256), *parameters),
+            {"activation": activation, "scale": 2.0},
+            activation != "relu",
+        )
+
+
+def _norm_and_convolution_cases(draw: Callable[..., Tensor]) -> Iterator[Case]:
+    for shape in ((4, 32, 16, 16), (2, 12, 15, 17), (1, 16, 256, 256)):
+        for memory_format in (torch.contiguous_format, torch.channels_last):
+            x = draw(*shape).contiguous(memory_format=memory_format)
+            yield Case("group_norm", (x, 4, draw(shape[1]), draw(shape[1])), {"activation": "silu"})
+    for in_channels, out_channels, kernel in ((32, 64, 4), (24, 40, 3), (3, 8, 3)):
+        args = (
+            draw(4, in_channels, 15, 17),
+            draw(in_channels, out_channels, kernel, kernel) / 8,
+            draw(out_channels),
+            2,
+            1,
+        )
+        yield Case("conv_transpose2d", args)
+        yield Case("conv_transpose2d_group_norm", args, {"num_groups": 4, "pre_activation": "gelu"})
+
+
+def cases(dtype: torch.dtype) -> Iterator[Case]:
+    def draw(*shape: int) -> Tensor:
+        return torch.randn(shape, device="cuda", dtype=dtype)
+
+    for x in (draw(1000, 1001), draw(500, 512)[:, :256], draw(300, 301)[:, 1:], draw(5001)[1:]):
+        yield Case("gelu", (x,))
+        yield Case("gelu", (x, "tanh"))
+        yield Case("silu", (x,))
+    yield from _product_cases(draw)
+    yield from _norm_and_convolution_cases(draw)
+    for batch in (8, 200):
+        hidden = draw(batch, 256)
+        yield Case(
+            "rnn_cell",
+            (draw(batch, 96), hidden, draw(256, 96) / 16, draw(256, 256) / 16, draw(256), draw(256)),
+        )
+        for x in (draw(batch, 96), draw(3, batch, 96)):
+            yield Case(
+                "vanilla_rnn", (x, hidden, draw(256, 352) / 16, draw(256), draw(64, 256) / 16, draw(64))
+            )
+
+
+def _results(function: Callable[..., Any], case: Case, args: tuple[Any, ...]) -> tuple[Tensor, ...]:
+    if not case.has_backward:
+        return _accuracy.as_tuple(function(*args, **case.kwargs))
+    args = _accuracy.map_tensors(lambda t: t.detach().requires_grad_(), args)
+    output = function(*args, **case.kwargs)
+    grad = torch.randn(
+        output.shape, device=output.device, generator=torch.Generator(output.device).manual_seed(0)
+    )
+    return output.detach(), *torch.autograd.grad(output, args, grad.bfloat16().to(output.dtype))
+
+
+def _verify(case: Case, unit: float | None, passed: dict[str, int]) -> None:
+    stock = getattr(_reference, case.op)
+    with fw.strict(), fw.record() as calls, _accuracy.poisoned_memory():
+        ours = _results(getattr(fw, case.op), case, case.args)
+    wide = _accuracy.in_float64(case.args)
+    magnitude = wide[0].abs() @ wide[1].abs() if case.op == "matmul" else None
+    for results in zip(ours, _results(stock, case, case.args), _results(stock, case, wide), strict=True):
+        _accuracy.assert_accurate(*results, unit=unit, magnitude=magnitude)
+    for call in calls:
+        passed[call.route] = passed.get(call.route, 0) + 1
+
+
+def main() -> int:
+    if reason := _info.why_stock() or extension.device_problem():
+        print(f"No kernel was checked: {reason}.")
+        return 2
+    print(f"Checking fusewright {fw.__version__} on {_info.card()}", flush=True)
+    torch.manual_seed(0)
+    passed: dict[str, int] = {}
+    failures = 0
+    for dtype, tf32 in (
+        (torch.float32, False),
+        (torch.float32, True),
+        (torch.float16, False),
+        (torch.bfloat16, False),
+    ):
+        for case in cases(dtype):
+            for is_portable in (False, True):
+                try:
+                    with (
+                        portable_kernels() if is_portable else nullcontext(),
+                        _accuracy.tf32_flags(matmul=tf32, convolution=tf32),
+                    ):
+                        _verify(case, _accuracy.TF32_UNIT if tf32 else None, passed)
+                except _accuracy.AccuracyError as error:
+                    failures += 1
+                    shapes = [(tuple(t.shape), t.stride()) for t in case.args[:2] if isinstance(t, Tensor)]
+                    print(
+                        f"WRONG {case.op} {shapes} {case.kwargs} {dtype} {tf32=} {is_portable=}: {error}",
+                        flush=True,
+                    )
+    for route, count in sorted(passed.items()):
+        print(f"  {route:<34}{count:>4} calls right")
+    print(f"{failures} wrong results." if failures else "Every result is right.")
+    return 1 if failures else 0

@@ -1,0 +1,1 @@
+"""`python -m fusewright bench`. Nothing in here is public."""

@@ -1,0 +1,21 @@
+"""Modules on fusewright's kernels: drop-in subclasses of torch.nn's, and fused blocks."""
+
+from fusewright.nn._drop_in import GELU, ConvTranspose2d, GroupNorm, Linear, RNNCell, SiLU
+from fusewright.nn._fused import ConvTranspose2dGroupNorm, GroupNormActivation, LinearActivation, VanillaRNN
+
+__all__ = [
+    "GELU",
+    "ConvTranspose2d",
+    "ConvTranspose2dGroupNorm",
+    "GroupNorm",
+    "GroupNormActivation",
+    "Linear",
+    "LinearActivation",
+    "RNNCell",
+    "SiLU",
+    "VanillaRNN",
+]
+
+# Pickles name a class by its module. Giving the public one leaves the files behind it free to move.
+for _name in __all__:
+    globals()[_name].__module__ = __name__

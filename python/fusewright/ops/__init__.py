@@ -1,0 +1,1 @@
+"""The operations' implementations. Their public names are in the top-level package."""

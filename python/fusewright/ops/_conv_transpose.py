@@ -1,0 +1,176 @@
+"""Transposed 2-D convolution, alone or followed by GroupNorm."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fusewright._native import launcher
+from fusewright._precision import convolution_allows_tf32, lowered
+from fusewright.ops._activation import CODES, ActivationName, check_activation, stock_activation
+from fusewright.ops._group_norm import (
+    NORM_OPTIONS,
+    check_enough_values,
+    memory_format_of,
+    norm_arguments,
+    stock_group_norm,
+)
+from fusewright.ops._operation import Operation, Results
+
+Pair = int | Sequence[int]
+
+_launch_conv = launcher("conv_transpose2d")
+_launch_conv_norm = launcher("conv_transpose2d_group_norm")
+
+_GEOMETRY = "SymInt[] stride, SymInt[] padding, SymInt[] output_padding, SymInt groups, SymInt[] dilation"
+_GEOMETRY_COUNT = 5
+
+
+def _pair(name: str, value: Pair) -> list[int]:
+    values = list(value) if isinstance(value, (tuple, list)) else [value]
+    if len(values) not in (1, 2):
+        raise RuntimeError(f"conv_transpose2d: {name} must be one or two integers, but is {value!r}")
+    return [values[0], values[-1]]  # type: ignore[list-item]
+
+
+def _geometry(
+    x: Tensor, weight: Tensor, stride: Pair, padding: Pair, output_padding: Pair, groups: int, dilation: Pair
+) -> tuple[Any, ...]:
+    """Checks what the output's shape depends on; the library checks the rest."""
+    if x.ndim not in (3, 4) or weight.ndim != 4:
+        raise RuntimeError(
+            f"conv_transpose2d: x must have 3 or 4 dimensions and weight 4, "
+            f"but their shapes are {tuple(x.shape)} and {tuple(weight.shape)}"
+        )
+    pairs = _pair("stride", stride), _pair("padding", padding), _pair("output_padding", output_padding)
+    return *pairs, groups, _pair("dilation", dilation)
+
+
+def _flat(geometry: Sequence[Any]) -> list[int]:
+    stride, padding, output_padding, groups, dilation = geometry
+    return [*stride, *padding, *output_padding, *dilation, groups]
+
+
+def _output_format(x: Tensor, weight: Tensor) -> torch.memory_format:
+    is_channels_last = torch.channels_last in (memory_format_of(x), memory_format_of(weight))
+    return torch.channels_last if is_channels_last else torch.contiguous_format
+
+
+def _allocate(x: Tensor, weight: Tensor, geometry: Sequence[Any], dtype: torch.dtype) -> Results:
+    stride, padding, output_padding, groups, dilation = geometry
+    extents = [
+        (x.shape[2 + i] - 1) * stride[i]
+        - 2 * padding[i]
+        + (weight.shape[2 + i] - 1) * dilation[i]
+        + output_padding[i]
+        + 1
+        for i in range(2)
+    ]
+    # A size below zero is left for the library, which knows the argument that is at fault.
+    shape = [torch.sym_max(size, 0) for size in (x.shape[0], weight.shape[1] * groups, *extents)]
+    return (torch.empty(shape, dtype=dtype, device=x.device, memory_format=_output_format(x, weight)),)
+
+
+class _Conv(Operation):
+    name = "conv_transpose2d"
+    schema = f"(Tensor x, Tensor weight, Tensor? bias, {_GEOMETRY}, str? activation) -> Tensor"
+
+    def stock(self, x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> Results:
+        *geometry, activation = options
+        return (stock_activation(F.conv_transpose2d(x, weight, bias, *geometry), activation),)
+
+    def allocate(self, x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> Results:
+        return _allocate(x, weight, options[:_GEOMETRY_COUNT], x.dtype)
+
+    def launch(self, output: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> None:
+        *geometry, activation = options
+        _launch_conv(output, x, weight, bias, _flat(geometry), CODES[activation], convolution_allows_tf32())
+
+
+class _ConvGroupNorm(Operation):
+    name = "conv_transpose2d_group_norm"
+    schema = (
+        "(Tensor x, Tensor weight, Tensor? bias, Tensor? norm_weight, Tensor? norm_bias, "
+        f"{_GEOMETRY}, {NORM_OPTIONS}) -> Tensor"
+    )
+
+    def stock(
+        self,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        norm_weight: Tensor | None,
+        norm_bias: Tensor | None,
+        *options: Any,
+    ) -> Results:
+        convolved = F.conv_transpose2d(x, weight, bias, *options[:_GEOMETRY_COUNT])
+        output = stock_group_norm(convolved, norm_weight, norm_bias, *options[_GEOMETRY_COUNT:])
+        return (output.contiguous(memory_format=_output_format(x, weight)),)
+
+    def allocate(self, x: Tensor, weight: Tensor, *rest: Any) -> Results:
+        return _allocate(x, weight, rest[3 : 3 + _GEOMETRY_COUNT], torch.float32 if rest[-1] else x.dtype)
+
+    def launch(self, output: Tensor, *args: Any) -> None:
+        tensors, (*geometry, num_groups, eps, pre_activation, activation, _) = args[:5], args[5:]
+        check_enough_values(output, num_groups)
+        codes = CODES[pre_activation], CODES[activation]
+        _launch_conv_norm(
+            output, *tensors, _flat(geometry), num_groups, eps, *codes, convolution_allows_tf32()
+        )
+
+
+_conv, _conv_group_norm = _Conv(), _ConvGroupNorm()
+
+
+def conv_transpose2d(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Pair = 1,
+    padding: Pair = 0,
+    output_padding: Pair = 0,
+    groups: int = 1,
+    dilation: Pair = 1,
+    *,
+    activation: ActivationName | None = None,
+) -> Tensor:
+    """`activation(torch.nn.functional.conv_transpose2d(...))`"""
+    check_activation(activation)
+    geometry = _geometry(x, weight, stride, padding, output_padding, groups, dilation)
+    if x.ndim == 3:
+        return _conv(*lowered(x.unsqueeze(0), weight, bias), *geometry, activation)[0].squeeze(0)
+    return _conv(*lowered(x, weight, bias), *geometry, activation)[0]
+
+
+def conv_transpose2d_group_norm(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Pair = 1,
+    padding: Pair = 0,
+    output_padding: Pair = 0,
+    groups: int = 1,
+    dilation: Pair = 1,
+    *,
+    num_groups: int,
+    norm_weight: Tensor | None = None,
+    norm_bias: Tensor | None = None,
+    eps: float = 1e-5,
+    pre_activation: ActivationName | None = None,
+    activation: ActivationName | None = None,
+) -> Tensor:
+    """`activation(group_norm(pre_activation(conv_transpose2d(x))))` for a batch (N, C, H, W).
+
+    `groups` belongs to the convolution and `num_groups` to the norm. channels_last is kept through the norm.
+    """
+    if x.ndim != 4:
+        raise RuntimeError(
+            f"conv_transpose2d_group_norm: x must be (N, C, H, W), but has shape {tuple(x.shape)}"
+        )
+    geometry = _geometry(x, weight, stride, padding, output_padding, groups, dilation)
+    parameters, options = norm_arguments(
+        x, norm_weight, norm_bias, num_groups, eps, pre_activation, activation
+    )
+    return _conv_group_norm(*lowered(x, weight, bias), *parameters, *geometry, *options)[0]

@@ -1,0 +1,98 @@
+"""The gradient of a product's epilogue: the activation's derivative and the bias gradient in one pass."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusewright._native import launcher
+from fusewright.ops._activation import CODES, stock_activation
+from fusewright.ops._operation import Operation, Results
+
+SLOPE_FROM_OUTPUT = ("relu", "tanh", "sigmoid")
+"""Their derivative follows from their result, so nothing more need be saved."""
+
+_launch = launcher("epilogue_backward")
+
+
+def _times_slope(grad: Tensor, kept: Tensor, activation: str, is_output: bool) -> Any:
+    aten = torch.ops.aten
+    if activation in ("gelu", "gelu_tanh"):
+        return aten.gelu_backward(grad, kept, approximate="none" if activation == "gelu" else "tanh")
+    if activation == "silu":  # aten.silu_backward has no derivative of its own
+        sigmoid = torch.sigmoid(kept)
+        return grad * sigmoid * (1 + kept * (1 - sigmoid))
+    output = kept if is_output else stock_activation(kept, activation)
+    if activation == "relu":
+        return aten.threshold_backward(grad, output, 0)
+    return getattr(aten, f"{activation}_backward")(grad, output)
+
+
+class _EpilogueBackward(Operation):
+    name = "epilogue_backward"
+    schema = (
+        "(Tensor grad, Tensor? kept, str? activation, float scale, bool is_output, bool sums_columns)"
+        " -> (Tensor, Tensor)"
+    )
+
+    def stock(
+        self,
+        grad: Tensor,
+        kept: Tensor | None,
+        activation: str | None,
+        scale: float,
+        is_output: bool,
+        sums_columns: bool,
+    ) -> Results:
+        grad = grad * scale
+        if kept is not None and activation is not None:
+            grad = _times_slope(grad, kept, activation, is_output)
+        return grad, grad.sum(0) if sums_columns else grad.new_empty(0)
+
+    def allocate(self, grad: Tensor, *rest: Any) -> Results:
+        return grad.new_empty(grad.shape), grad.new_empty(grad.shape[1] if rest[-1] else 0)
+
+    def launch(
+        self,
+        grad_input: Tensor,
+        grad_bias: Tensor,
+        grad: Tensor,
+        kept: Tensor | None,
+        activation: str | None,
+        scale: float,
+        is_output: bool,
+        sums_columns: bool,
+    ) -> None:
+        _launch(
+            grad, grad_input, grad_bias if sums_columns else None, kept, CODES[activation], scale, is_output
+        )
+
+
+class _BiasBackward(Operation):
+    name = "bias_backward"
+    schema = "(Tensor grad) -> Tensor"
+
+    def stock(self, grad: Tensor) -> Results:
+        return (grad.sum(0),)
+
+    def allocate(self, grad: Tensor) -> Results:
+        return (grad.new_empty(grad.shape[1]),)
+
+    def launch(self, grad_bias: Tensor, grad: Tensor) -> None:
+        _launch(grad, None, grad_bias, None, CODES[None], 1.0, False)
+
+
+_epilogue_backward, _bias_backward = _EpilogueBackward(), _BiasBackward()
+
+
+def epilogue_gradients(
+    grad: Tensor, kept: Tensor | None, activation: str | None, scale: float, is_output: bool, needs_bias: bool
+) -> tuple[Tensor, Tensor | None]:
+    """The gradients of the pre-activation and the bias. All are matrices, but the bias.
+
+    `kept` is the pre-activation or, with `is_output`, the activation's result.
+    """
+    if activation is None and scale == 1.0:
+        return grad, _bias_backward(grad)[0] if needs_bias else None
+    grad, grad_bias = _epilogue_backward(grad, kept, activation, scale, is_output, needs_bias)
+    return grad, grad_bias if needs_bias else None

@@ -1,0 +1,127 @@
+"""GroupNorm with an activation before or after it."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch._prims_common import suggest_memory_format
+
+from fusewright._native import launcher
+from fusewright._precision import is_autocast
+from fusewright.ops._activation import CODES, ActivationName, check_activation, stock_activation
+from fusewright.ops._operation import Operation, Results
+
+_launch_group_norm = launcher("group_norm")
+
+NORM_OPTIONS = "SymInt num_groups, float eps, str? pre_activation, str? activation, bool float32_output"
+
+
+def memory_format_of(x: Tensor) -> torch.memory_format:
+    if x.ndim < 4 or x.stride(1) > x.stride(-1):  # spares the common case torch's slow general test
+        return torch.contiguous_format
+    return suggest_memory_format(x)
+
+
+def stock_group_norm(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    num_groups: int,
+    eps: float,
+    pre_activation: str | None,
+    activation: str | None,
+    float32_output: bool,
+) -> Tensor:
+    x = stock_activation(x, pre_activation)
+    # On CUDA, stock has no norm with 16-bit input and float32 parameters.
+    is_mixed = (
+        x.is_cuda
+        and x.element_size() == 2
+        and any(p is not None and p.dtype == torch.float32 for p in (weight, bias))
+    )
+    if not (float32_output or is_mixed):
+        return stock_activation(F.group_norm(x, num_groups, weight, bias, eps), activation)
+    weight, bias = (None if p is None else p.float() for p in (weight, bias))
+    output = stock_activation(F.group_norm(x.float(), num_groups, weight, bias, eps), activation)
+    return output if float32_output else output.to(x.dtype)
+
+
+def norm_arguments(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    num_groups: int,
+    eps: float,
+    pre_activation: str | None,
+    activation: str | None,
+) -> tuple[tuple[Tensor | None, ...], tuple[Any, ...]]:
+    """The parameters and NORM_OPTIONS. Under autocast a norm runs in float32, as stock's does."""
+    check_activation(pre_activation, "pre_activation")
+    check_activation(activation)
+    if num_groups <= 0:
+        raise RuntimeError(f"group_norm: num_groups must be positive, but is {num_groups}")
+    float32_output = is_autocast(x) and x.dtype != torch.float64
+    if float32_output:
+        weight, bias = (None if p is None else p.float() for p in (weight, bias))
+    return (weight, bias), (num_groups, float(eps), pre_activation, activation, float32_output)
+
+
+def check_enough_values(output: Tensor, num_groups: int) -> None:
+    """Stock refuses a single sample whose groups are single values."""
+    if output.numel() == num_groups and output.ndim >= 2 and output.shape[1] == num_groups:
+        raise ValueError(
+            f"group_norm: expected more than 1 value per group, but the shape is {tuple(output.shape)}"
+        )
+
+
+class _GroupNorm(Operation):
+    name = "group_norm"
+    schema = f"(Tensor x, Tensor? weight, Tensor? bias, {NORM_OPTIONS}) -> Tensor"
+
+    def stock(self, x: Tensor, *rest: Any) -> Results:
+        output = stock_group_norm(x, *rest)
+        memory_format = memory_format_of(x)
+        return (
+            output
+            if memory_format == torch.contiguous_format
+            else output.contiguous(memory_format=memory_format),
+        )
+
+    def allocate(self, x: Tensor, *rest: Any) -> Results:
+        dtype = torch.float32 if rest[-1] else x.dtype
+        return (torch.empty_like(x, dtype=dtype, memory_format=memory_format_of(x)),)
+
+    def launch(
+        self,
+        output: Tensor,
+        x: Tensor,
+        weight: Tensor | None,
+        bias: Tensor | None,
+        num_groups: int,
+        eps: float,
+        pre_activation: str | None,
+        activation: str | None,
+        float32_output: bool,
+    ) -> None:
+        check_enough_values(output, num_groups)
+        x = x.contiguous(memory_format=memory_format_of(x))
+        _launch_group_norm(output, x, weight, bias, num_groups, eps, CODES[pre_activation], CODES[activation])
+
+
+_group_norm = _GroupNorm()
+
+
+def group_norm(
+    x: Tensor,
+    num_groups: int,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    *,
+    pre_activation: ActivationName | None = None,
+    activation: ActivationName | None = None,
+) -> Tensor:
+    """`activation(group_norm(pre_activation(x)))`. A channels_last input gives a channels_last result."""
+    parameters, options = norm_arguments(x, weight, bias, num_groups, eps, pre_activation, activation)
+    return _group_norm(x, *parameters, *options)[0]

@@ -1,0 +1,180 @@
+"""What every operation shares: routing, autograd, and the custom op that compilers and exporters see."""
+
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from fusewright import _routing
+from fusewright._native import extension
+
+Results = tuple[Tensor, ...]
+Gradients = Sequence[Tensor | None]
+
+
+class Operation:
+    """A subclass says what it computes (`stock`), what its results look like (`allocate`) and how to fill
+    them (`launch`). Its arguments are tensors first, then options; its results are always a tuple.
+
+    `_body` is the one place that routes and launches. Eager calls reach it directly, through an
+    `autograd.Function` only if a gradient is needed. Traces see the custom op `fusewright::<name>`, which
+    wraps it, because Dynamo can follow neither the extension nor a read of the precision flags.
+    """
+
+    name: ClassVar[str]
+    schema: ClassVar[str]
+    """Public: exported programs store it. New arguments go last, with defaults."""
+    decomposes: ClassVar[bool] = False
+    """Whether traces see stock operations instead, which a compiler can fuse with their neighbours."""
+
+    def __init__(self) -> None:
+        parsed = torch._C.parse_schema(self.name + self.schema)
+        self._tensor_count = sum("Tensor" in str(argument.type) for argument in parsed.arguments)
+        self._result_count = len(parsed.returns)
+        if not self.decomposes:
+            self._custom_op = self._register()
+
+    def stock(self, *args: Any, **kwargs: Any) -> Results:
+        """The operation in stock PyTorch. This defines it."""
+        raise NotImplementedError
+
+    def allocate(self, *args: Any, **kwargs: Any) -> Results:
+        """Uninitialised results. This is also the rule for fake tensors."""
+        raise NotImplementedError
+
+    def launch(self, *args: Any, **kwargs: Any) -> None:
+        """Takes the results, then the arguments."""
+        raise NotImplementedError
+
+    def obstacle(self, *args: Any, **kwargs: Any) -> str | None:
+        """Why no kernel takes arguments that stock does."""
+        return None
+
+    def stock_advantage(self, *args: Any, **kwargs: Any) -> str | None:
+        """Why stock is the faster route. `strict` overrides this."""
+        return None
+
+    def saved(self, args: Sequence[Any], results: Results) -> Sequence[Tensor | None]:
+        """The tensors that `backward` needs."""
+        return args[: self._tensor_count]
+
+    def backward(
+        self, saved: Sequence[Any], options: Sequence[Any], needs: Sequence[bool], grads: Gradients
+    ) -> Gradients:
+        """The gradient of each tensor argument. By default, `stock` is run again and differentiated."""
+        _routing.admit_stock(f"{self.name}_backward", "this gradient is computed by stock operations")
+        create_graph = torch.is_grad_enabled()
+        with torch.enable_grad(), torch.autocast(saved[0].device.type, enabled=False):
+            # Fresh nodes keep the gradients apart when one tensor is passed as two arguments.
+            inputs = [
+                (tensor.view_as(tensor) if create_graph else tensor.detach().requires_grad_())
+                if need
+                else tensor
+                for tensor, need in zip(saved, needs, strict=True)
+            ]
+            results = self.stock(*inputs, *options)
+            used = [i for i, grad in enumerate(grads) if grad is not None and results[i].requires_grad]
+            wanted = [tensor for tensor, need in zip(inputs, needs, strict=True) if need]
+            grads_used: list[Any] = [grads[i] for i in used]
+            found = iter(
+                torch.autograd.grad(
+                    [results[i] for i in used],
+                    wanted,
+                    grads_used,
+                    create_graph=create_graph,
+                    allow_unused=True,
+                )
+                if used
+                else ()
+            )
+        return [next(found, None) if need else None for need in needs]
+
+    def __call__(self, *args: Any) -> Results:
+        tensors = args[: self._tensor_count]
+        reason = _routing.tensor_obstacle(tensors) or self.obstacle(*args)
+        if reason is None and _routing.is_traced(tensors):
+            if self.decomposes:
+                return self.stock(*args)
+            traced = self._custom_op(*args)
+            return (traced,) if self._result_count == 1 else tuple(traced)
+        reason = reason or self._runtime_reason(args)
+        if reason is None and needs_gradient(*tensors):
+            results: Results = _Differentiable.apply(self, *args)  # type: ignore[no-untyped-call]
+            return results
+        return self._body(reason, args)
+
+    def _runtime_reason(self, args: Sequence[Any]) -> str | None:
+        return _routing.runtime_obstacle(args[0]) or (
+            None if _routing.watchers.strict_depth else self.stock_advantage(*args)
+        )
+
+    def _body(self, reason: str | None, args: Sequence[Any]) -> Results:
+        if reason is not None:
+            _routing.admit_stock(self.name, reason)
+            return self.stock(*args)
+        results = self.allocate(*args)
+        self.launch(*results, *args)
+        if _routing.watchers.recorders:
+            _routing.note(self.name, extension.last_route())
+        return results
+
+    def _save(self, ctx: Any, args: Sequence[Any], results: Results) -> None:
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*self.saved(args, results))
+        ctx.options = args[self._tensor_count :]
+
+    def _differentiate(self, ctx: Any, needs: Sequence[bool], grads: Gradients) -> tuple[Tensor | None, ...]:
+        if all(grad is None for grad in grads):
+            return (None,) * len(needs)
+        found = self.backward(ctx.saved_tensors, ctx.options, needs[: self._tensor_count], grads)
+        return (*found, *(None,) * len(ctx.options))
+
+    def _register(self) -> Any:
+        def unwrapped(results: Results) -> Tensor | Results:
+            return results[0] if self._result_count == 1 else results
+
+        def run(*args: Any) -> Tensor | Results:
+            tensors = args[: self._tensor_count]
+            reason = _routing.tensor_obstacle(tensors) or self.obstacle(*args) or self._runtime_reason(args)
+            results = self._body(reason, args)
+            if reason is not None:  # the trace has already relied on the strides that `allocate` gives
+                results = tuple(map(_laid_out_as, self.allocate(*args), results))
+            return unwrapped(results)
+
+        def save(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
+            self._save(ctx, inputs, (output,) if self._result_count == 1 else output)
+
+        operator = torch.library.custom_op(
+            f"fusewright::{self.name}", run, mutates_args=(), schema=self.schema
+        )
+        operator.register_fake(lambda *args: unwrapped(self.allocate(*args)))
+        operator.register_autograd(
+            lambda ctx, *grads: self._differentiate(ctx, ctx.needs_input_grad, grads), setup_context=save
+        )
+        return getattr(torch.ops.fusewright, self.name).default
+
+
+def needs_gradient(*tensors: Tensor | None) -> bool:
+    if torch.is_grad_enabled():
+        for tensor in tensors:
+            if tensor is not None and tensor.requires_grad:
+                return True
+    return False
+
+
+def _laid_out_as(template: Tensor, result: Tensor) -> Tensor:
+    return result if result.stride() == template.stride() else template.copy_(result)
+
+
+class _Differentiable(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, operation: Operation, *args: Any) -> Results:
+        results = operation._body(None, args)
+        ctx.operation = operation
+        operation._save(ctx, args, results)
+        return results
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        return None, *ctx.operation._differentiate(ctx, ctx.needs_input_grad[1:], grads)

@@ -1,0 +1,112 @@
+"""Elman recurrences."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fusewright._native import launcher
+from fusewright._precision import lowered, matmul_allows_tf32
+from fusewright.ops._activation import CODES
+from fusewright.ops._operation import Operation, Results
+
+_launch_cell = launcher("rnn_cell")
+_launch_vanilla = launcher("vanilla_rnn")
+
+
+class _Cell(Operation):
+    name = "rnn_cell"
+    schema = (
+        "(Tensor x, Tensor hidden, Tensor weight_ih, Tensor weight_hh, Tensor? bias_ih, Tensor? bias_hh, "
+        "str nonlinearity) -> Tensor"
+    )
+
+    def stock(self, *args: Any) -> Results:
+        *tensors, nonlinearity = args
+        return ((torch.rnn_tanh_cell if nonlinearity == "tanh" else torch.rnn_relu_cell)(*tensors),)
+
+    def allocate(self, x: Tensor, hidden: Tensor, *rest: Any) -> Results:
+        return (x.new_empty(hidden.shape),)
+
+    def launch(self, *args: Any) -> None:
+        _launch_cell(*args[:-1], CODES[args[-1]], matmul_allows_tf32())
+
+
+class _Vanilla(Operation):
+    name = "vanilla_rnn"
+    schema = (
+        "(Tensor x, Tensor hidden, Tensor i2h_weight, Tensor? i2h_bias, Tensor h2o_weight, Tensor? h2o_bias)"
+        " -> (Tensor, Tensor)"
+    )
+
+    def stock(
+        self,
+        x: Tensor,
+        hidden: Tensor,
+        i2h_weight: Tensor,
+        i2h_bias: Tensor | None,
+        h2o_weight: Tensor,
+        h2o_bias: Tensor | None,
+    ) -> Results:
+        states = []
+        for step in x.unbind(0) if x.ndim == 3 else (x,):
+            hidden = torch.tanh(F.linear(torch.cat((step, hidden), dim=1), i2h_weight, i2h_bias))
+            states.append(hidden)
+        return F.linear(torch.stack(states) if x.ndim == 3 else hidden, h2o_weight, h2o_bias), hidden
+
+    def allocate(
+        self, x: Tensor, hidden: Tensor, i2h_weight: Tensor, i2h_bias: Any, h2o_weight: Tensor, h2o_bias: Any
+    ) -> Results:
+        return x.new_empty((*x.shape[:-1], h2o_weight.shape[0])), x.new_empty(hidden.shape)
+
+    def launch(self, *args: Any) -> None:
+        _launch_vanilla(*args, matmul_allows_tf32())
+
+
+_cell, _vanilla = _Cell(), _Vanilla()
+
+
+def rnn_cell(
+    x: Tensor,
+    hidden: Tensor,
+    weight_ih: Tensor,
+    weight_hh: Tensor,
+    bias_ih: Tensor | None = None,
+    bias_hh: Tensor | None = None,
+    *,
+    nonlinearity: str = "tanh",
+) -> Tensor:
+    """The new hidden state of `torch.nn.RNNCell`, for a batch (B, I) or a single input (I,)."""
+    if nonlinearity not in ("tanh", "relu"):
+        raise ValueError(f"rnn_cell: nonlinearity must be 'tanh' or 'relu', but is {nonlinearity!r}")
+    if x.ndim == 1 and hidden.ndim == 1:
+        parameters = weight_ih, weight_hh, bias_ih, bias_hh
+        return rnn_cell(x.unsqueeze(0), hidden.unsqueeze(0), *parameters, nonlinearity=nonlinearity).squeeze(
+            0
+        )
+    return _cell(*lowered(x, hidden, weight_ih, weight_hh, bias_ih, bias_hh), nonlinearity)[0]
+
+
+def vanilla_rnn(
+    x: Tensor,
+    hidden: Tensor,
+    i2h_weight: Tensor,
+    i2h_bias: Tensor | None,
+    h2o_weight: Tensor,
+    h2o_bias: Tensor | None,
+) -> tuple[Tensor, Tensor]:
+    """Returns `(output, hidden)` after one step of `x` (B, I), or after each step of a sequence (T, B, I).
+
+        hidden = tanh(cat(x, hidden) @ i2h_weight.T + i2h_bias)
+        output = hidden @ h2o_weight.T + h2o_bias
+
+    For a sequence, `output` is (T, B, O) and `hidden` is the last state.
+    """
+    if not (x.ndim == 2 or (x.ndim == 3 and x.shape[0] > 0)) or h2o_weight.ndim != 2:
+        raise RuntimeError(
+            "vanilla_rnn: x must be (B, I) or (T, B, I) with T > 0, and h2o_weight a matrix, "
+            f"but their shapes are {tuple(x.shape)} and {tuple(h2o_weight.shape)}"
+        )
+    output, hidden = _vanilla(*lowered(x, hidden, i2h_weight, i2h_bias, h2o_weight, h2o_bias))
+    return output, hidden

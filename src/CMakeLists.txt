@@ -1,0 +1,54 @@
+add_library(fusewright SHARED
+  # The slowest files come first, so that the cores finish together.
+  ops/conv_transpose/tiled.cu
+  ops/gemm/tiled_float32.cu
+  ops/gemm/tiled_tf32.cu
+  ops/gemm/tiled_float16.cu
+  ops/gemm/tiled_bfloat16.cu
+  ops/activation/activation.cu
+  ops/activation/api.cpp
+  ops/activation/plan.cpp
+  ops/conv_transpose/api.cpp
+  ops/conv_transpose/direct.cu
+  ops/conv_transpose/packing.cu
+  ops/conv_transpose/plan.cpp
+  ops/gemm/api.cpp
+  ops/gemm/backward_api.cpp
+  ops/gemm/enqueue.cpp
+  ops/gemm/epilogue_backward.cu
+  ops/gemm/plan.cpp
+  ops/gemm/skinny.cu
+  ops/gemm/split_reduction.cu
+  ops/group_norm/api.cpp
+  ops/group_norm/channels_last.cu
+  ops/group_norm/contiguous.cu
+  ops/group_norm/plan.cpp
+  ops/rnn/api.cpp
+  runtime/core.cpp
+  runtime/device.cu
+  runtime/tensor.cpp)
+add_library(fusewright::fusewright ALIAS fusewright)
+
+set(built_for "")
+foreach(architecture IN LISTS CMAKE_CUDA_ARCHITECTURES)
+  string(REGEX REPLACE "-(real|virtual)$" "" number ${architecture})
+  if(NOT architecture MATCHES "-virtual$")
+    list(APPEND built_for sm_${number})
+  endif()
+  if(NOT architecture MATCHES "-real$")
+    list(APPEND built_for compute_${number})
+  endif()
+endforeach()
+list(JOIN built_for " " architecture_names)
+string(REGEX MATCH "^[0-9]+\\.[0-9]+" cuda_version ${CMAKE_CUDA_COMPILER_VERSION})
+set_source_files_properties(runtime/core.cpp PROPERTIES COMPILE_DEFINITIONS
+  "FUSEWRIGHT_VERSION=\"${PROJECT_VERSION}\";FUSEWRIGHT_CUDA_VERSION=\"${cuda_version}\";FUSEWRIGHT_ARCHITECTURES=\"${architecture_names}\"")
+target_compile_definitions(fusewright PRIVATE FUSEWRIGHT_HOPPER=$<IN_LIST:sm_90a,${built_for}>)
+
+target_include_directories(fusewright
+  PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:include>
+  PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
+target_compile_features(fusewright INTERFACE cxx_std_17)
+target_link_options(fusewright PRIVATE
+  LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map LINKER:--exclude-libs,ALL LINKER:--no-undefined)
+set_target_properties(fusewright PROPERTIES SOVERSION 1 CUDA_RUNTIME_LIBRARY Static)

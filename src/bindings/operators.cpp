@@ -1,0 +1,186 @@
+// The private torch operators `_fusewright::*`, one per library call. Each takes its workspace and its
+// results as arguments, allocated in Python, and returns what Call::run returns.
+#include <torch/csrc/stable/library.h>
+
+#include <vector>
+
+#include "call.h"
+
+namespace fusewright::bindings {
+namespace {
+
+using std::int64_t;
+
+Precision precision_of(bool tf32) { return tf32 ? Precision::kTf32 : Precision::kFloat32; }
+
+int64_t activate_op(OptionalTensor workspace, TorchTensor output, TorchTensor x, int64_t activation) {
+  const Call call("activate", output);
+  return call.run(activate,
+                  {.activation = Activation(activation),
+                   .input = call.view("x", x),
+                   .output = call.view("output", output)},
+                  workspace);
+}
+
+int64_t matmul_op(OptionalTensor workspace, TorchTensor output, TorchTensor a, TorchTensor b, bool tf32) {
+  const Call call("matmul", output);
+  const MatmulArgs args{.precision = precision_of(tf32),
+                        .a = call.view("a", a),
+                        .b = call.view("b", b),
+                        .output = call.view("output", output)};
+  return call.run(matmul, args, workspace);
+}
+
+int64_t linear_op(OptionalTensor workspace, TorchTensor output, OptionalTensor pre_activation, TorchTensor x,
+                  TorchTensor weight, OptionalTensor bias, int64_t activation, double scale, bool tf32) {
+  const Call call("linear", output);
+  const LinearArgs args{.precision = precision_of(tf32),
+                        .activation = Activation(activation),
+                        .scale = static_cast<float>(scale),
+                        .input = call.view("x", x),
+                        .weight = call.view("weight", weight),
+                        .bias = call.view("bias", bias),
+                        .output = call.view("output", output),
+                        .pre_activation = call.view("pre_activation", pre_activation)};
+  return call.run(linear, args, workspace);
+}
+
+int64_t epilogue_backward_op(OptionalTensor workspace, TorchTensor grad, OptionalTensor grad_pre_activation,
+                             OptionalTensor grad_bias, OptionalTensor kept, int64_t activation, double scale,
+                             bool is_output) {
+  const Call call("epilogue_backward", grad);
+  EpilogueBackwardArgs args{.activation = Activation(activation),
+                            .scale = static_cast<float>(scale),
+                            .grad_output = call.view("grad", grad),
+                            .grad_pre_activation = call.view("grad_pre_activation", grad_pre_activation),
+                            .grad_bias = call.view("grad_bias", grad_bias)};
+  (is_output ? args.activated : args.pre_activation) = call.view("kept", kept);
+  return call.run(epilogue_backward, args, workspace);
+}
+
+int64_t group_norm_op(OptionalTensor workspace, TorchTensor output, TorchTensor x, OptionalTensor weight,
+                      OptionalTensor bias, int64_t num_groups, double eps, int64_t pre_activation,
+                      int64_t activation) {
+  const Call call("group_norm", output);
+  const GroupNormArgs args{.num_groups = num_groups,
+                           .eps = static_cast<float>(eps),
+                           .pre_activation = Activation(pre_activation),
+                           .activation = Activation(activation),
+                           .input = call.view("x", x),
+                           .weight = call.view("weight", weight),
+                           .bias = call.view("bias", bias),
+                           .output = call.view("output", output)};
+  return call.run(group_norm, args, workspace);
+}
+
+// `geometry` holds the pairs stride, padding, output_padding and dilation, then groups.
+template <class Args>
+void set_convolution(Args& args, const Call& call, const TorchTensor& output, const TorchTensor& x,
+                     const TorchTensor& weight, const OptionalTensor& bias,
+                     const std::vector<int64_t>& geometry) {
+  for (int axis = 0; axis < 2; ++axis) {
+    args.stride[axis] = geometry.at(axis);
+    args.padding[axis] = geometry.at(2 + axis);
+    args.output_padding[axis] = geometry.at(4 + axis);
+    args.dilation[axis] = geometry.at(6 + axis);
+  }
+  args.groups = geometry.at(8);
+  args.input = call.view("x", x);
+  args.weight = call.view("weight", weight);
+  args.bias = call.view("bias", bias);
+  args.output = call.view("output", output);
+}
+
+int64_t conv_transpose2d_op(OptionalTensor workspace, TorchTensor output, TorchTensor x, TorchTensor weight,
+                            OptionalTensor bias, std::vector<int64_t> geometry, int64_t activation,
+                            bool tf32) {
+  const Call call("conv_transpose2d", output);
+  ConvTranspose2dArgs args{.precision = precision_of(tf32), .activation = Activation(activation)};
+  set_convolution(args, call, output, x, weight, bias, geometry);
+  return call.run(conv_transpose2d, args, workspace);
+}
+
+int64_t conv_transpose2d_group_norm_op(OptionalTensor workspace, TorchTensor output, TorchTensor x,
+                                       TorchTensor weight, OptionalTensor bias, OptionalTensor norm_weight,
+                                       OptionalTensor norm_bias, std::vector<int64_t> geometry,
+                                       int64_t num_groups, double eps, int64_t pre_activation,
+                                       int64_t activation, bool tf32) {
+  const Call call("conv_transpose2d_group_norm", output);
+  ConvTranspose2dGroupNormArgs args{.precision = precision_of(tf32),
+                                    .pre_activation = Activation(pre_activation),
+                                    .activation = Activation(activation),
+                                    .eps = static_cast<float>(eps),
+                                    .num_groups = num_groups,
+                                    .norm_weight = call.view("norm_weight", norm_weight),
+                                    .norm_bias = call.view("norm_bias", norm_bias)};
+  set_convolution(args, call, output, x, weight, bias, geometry);
+  return call.run(conv_transpose2d_group_norm, args, workspace);
+}
+
+int64_t rnn_cell_op(OptionalTensor workspace, TorchTensor new_hidden, TorchTensor x, TorchTensor hidden,
+                    TorchTensor weight_ih, TorchTensor weight_hh, OptionalTensor bias_ih,
+                    OptionalTensor bias_hh, int64_t nonlinearity, bool tf32) {
+  const Call call("rnn_cell", new_hidden);
+  const RnnCellArgs args{.precision = precision_of(tf32),
+                         .nonlinearity = Activation(nonlinearity),
+                         .input = call.view("x", x),
+                         .hidden = call.view("hidden", hidden),
+                         .weight_ih = call.view("weight_ih", weight_ih),
+                         .weight_hh = call.view("weight_hh", weight_hh),
+                         .bias_ih = call.view("bias_ih", bias_ih),
+                         .bias_hh = call.view("bias_hh", bias_hh),
+                         .new_hidden = call.view("new_hidden", new_hidden)};
+  return call.run(rnn_cell, args, workspace);
+}
+
+int64_t vanilla_rnn_op(OptionalTensor workspace, TorchTensor output, TorchTensor new_hidden, TorchTensor x,
+                       TorchTensor hidden, TorchTensor i2h_weight, OptionalTensor i2h_bias,
+                       TorchTensor h2o_weight, OptionalTensor h2o_bias, bool tf32) {
+  const Call call("vanilla_rnn", output);
+  const VanillaRnnArgs args{.precision = precision_of(tf32),
+                            .input = call.view("x", x),
+                            .hidden = call.view("hidden", hidden),
+                            .i2h_weight = call.view("i2h_weight", i2h_weight),
+                            .i2h_bias = call.view("i2h_bias", i2h_bias),
+                            .h2o_weight = call.view("h2o_weight", h2o_weight),
+                            .h2o_bias = call.view("h2o_bias", h2o_bias),
+                            .output = call.view("output", output),
+                            .new_hidden = call.view("new_hidden", new_hidden)};
+  return call.run(vanilla_rnn, args, workspace);
+}
+
+}  // namespace
+
+#define FUSEWRIGHT_OPERATOR(name, arguments)                            \
+  STABLE_TORCH_LIBRARY_FRAGMENT(_fusewright, library) {                 \
+    library.def(#name "(Tensor(w!)? workspace, " arguments ") -> int"); \
+  }                                                                     \
+  STABLE_TORCH_LIBRARY_IMPL(_fusewright, CUDA, library) { library.impl(#name, TORCH_BOX(&name##_op)); }
+
+FUSEWRIGHT_OPERATOR(activate, "Tensor(a!) output, Tensor x, int activation")
+FUSEWRIGHT_OPERATOR(matmul, "Tensor(a!) output, Tensor a, Tensor b, bool tf32")
+FUSEWRIGHT_OPERATOR(linear,
+                    "Tensor(a!) output, Tensor(b!)? pre_activation, Tensor x, Tensor weight, Tensor? bias, "
+                    "int activation, float scale, bool tf32")
+FUSEWRIGHT_OPERATOR(epilogue_backward,
+                    "Tensor grad, Tensor(a!)? grad_pre_activation, Tensor(b!)? grad_bias, Tensor? kept, "
+                    "int activation, float scale, bool is_output")
+FUSEWRIGHT_OPERATOR(group_norm,
+                    "Tensor(a!) output, Tensor x, Tensor? weight, Tensor? bias, int num_groups, float eps, "
+                    "int pre_activation, int activation")
+FUSEWRIGHT_OPERATOR(
+    conv_transpose2d,
+    "Tensor(a!) output, Tensor x, Tensor weight, Tensor? bias, int[] geometry, int activation, "
+    "bool tf32")
+FUSEWRIGHT_OPERATOR(conv_transpose2d_group_norm,
+                    "Tensor(a!) output, Tensor x, Tensor weight, Tensor? bias, Tensor? norm_weight, "
+                    "Tensor? norm_bias, int[] geometry, int num_groups, float eps, int pre_activation, "
+                    "int activation, bool tf32")
+FUSEWRIGHT_OPERATOR(rnn_cell,
+                    "Tensor(a!) new_hidden, Tensor x, Tensor hidden, Tensor weight_ih, Tensor weight_hh, "
+                    "Tensor? bias_ih, Tensor? bias_hh, int nonlinearity, bool tf32")
+FUSEWRIGHT_OPERATOR(vanilla_rnn,
+                    "Tensor(a!) output, Tensor(b!) new_hidden, Tensor x, Tensor hidden, Tensor i2h_weight, "
+                    "Tensor? i2h_bias, Tensor h2o_weight, Tensor? h2o_bias, bool tf32")
+
+}  // namespace fusewright::bindings

@@ -1,0 +1,13 @@
+// What the operators share with the pybind11 module.
+#pragma once
+
+#include <atomic>
+
+#include "fusewright/core.h"
+
+namespace fusewright::bindings {
+
+inline std::atomic<KernelSet> kernel_set{KernelSet::kFastest};
+inline thread_local const char* last_route = "";
+
+}  // namespace fusewright::bindings

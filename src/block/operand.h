@@ -1,0 +1,26 @@
+// The two operands of a product, both seen as rows of length K:  C[i, j] = sum over k of A[i, k] * B[j, k].
+#pragma once
+
+#include "runtime/tensor.h"
+
+namespace fusewright {
+
+struct Operand {
+  const void* data = nullptr;
+  int64_t row_stride = 0;
+  int64_t k_stride = 0;
+};
+
+// Which index moves fastest in memory.
+enum class Major { kK, kRow };
+
+// How two tiles are multiplied on tensor cores.
+enum class Arithmetic { kSplitFloat32, kTf32, kFloat16, kBFloat16 };
+
+constexpr Arithmetic arithmetic_for(DType dtype, Precision precision) {
+  if (dtype == DType::kFloat16) return Arithmetic::kFloat16;
+  if (dtype == DType::kBFloat16) return Arithmetic::kBFloat16;
+  return precision == Precision::kTf32 ? Arithmetic::kTf32 : Arithmetic::kSplitFloat32;
+}
+
+}  // namespace fusewright

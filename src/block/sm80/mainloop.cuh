@@ -1,0 +1,137 @@
+// The portable main loop:  sums[i, j] = sum over k of A[i, k] * B[j, k]  for one block tile.
+//
+// Products and convolutions differ only in their loaders. A loader names its `Tile` and has
+// `load(tile, stage)`, which starts the copies of one stage of K.
+//
+// Shared memory is a ring of kShape.stages slots, filled by cp.async. One barrier a stage does two jobs: it
+// publishes the stage that has landed, and shows that every warp has left the slot that is refilled next.
+// At the end the ring is reused for the sums, so that epilogues can walk them in any order.
+#pragma once
+
+#include "block/sm80/warp_tile.cuh"
+
+namespace fusewright::sm80 {
+
+template <Arithmetic kArithmetic>
+using ElementOf =
+    std::conditional_t<kArithmetic == Arithmetic::kFloat16, __half,
+                       std::conditional_t<kArithmetic == Arithmetic::kBFloat16, __nv_bfloat16, float>>;
+
+// Split float32 needs about twice the registers of the others on the tiles of 128 rows.
+template <TileSize kSize, Arithmetic kArithmetic>
+inline constexpr int kBlocksPerSm =
+    kArithmetic == Arithmetic::kSplitFloat32 && kSize != TileSize::kSmall ? 1 : 2;
+
+template <class Body>
+void dispatch_arithmetic(Arithmetic arithmetic, Body body) {
+  switch (arithmetic) {
+    case Arithmetic::kSplitFloat32: return body.template operator()<Arithmetic::kSplitFloat32>();
+    case Arithmetic::kTf32: return body.template operator()<Arithmetic::kTf32>();
+    case Arithmetic::kFloat16: return body.template operator()<Arithmetic::kFloat16>();
+    case Arithmetic::kBFloat16: return body.template operator()<Arithmetic::kBFloat16>();
+  }
+}
+
+// A block's finished sums in shared memory. The padding keeps both their writing and their reading free of
+// bank conflicts.
+template <TileShape kShape>
+struct SumTile {
+  static constexpr int kStride = kShape.n + 8;
+
+  float* data;
+
+  __device__ __forceinline__ float* at(int row, int column) const { return data + row * kStride + column; }
+  __device__ __forceinline__ void read(int row, int column, float (&sums)[4]) const {
+    Vector<float, 4>::load(at(row, column)).to_floats(sums);
+  }
+};
+
+// Notices the float32 values for which split products are not good enough.
+class RangeGuard {
+ public:
+  // Near the subnormals, a low part no longer fits TF32 and a sum loses too much to truncation.
+  __device__ __forceinline__ void see(float value) {
+    smallest_ = min(smallest_, 2 * __float_as_uint(value) - 1);  // drops the sign; zero wraps to the top
+  }
+
+  // An infinity splits into NaN, and NaN may hide the sign that a saturating activation needs.
+  __device__ __forceinline__ void see_sum(float sum) {
+    see(sum);
+    finite_ &= isfinite(sum);
+  }
+
+  __device__ __forceinline__ bool is_tripped() const { return !finite_ || smallest_ < 2 * kBitsOfLimit - 1; }
+
+ private:
+  static constexpr uint32_t kBitsOfLimit = (127 - 112) << 23;  // 2^-112
+
+  uint32_t smallest_ = ~0u;
+  bool finite_ = true;
+};
+
+template <TileShape kShape, class LoaderA, class LoaderB, class Consume>
+__device__ __forceinline__ void run_pipeline(char* ring, const LoaderA& a, const LoaderB& b, int stages,
+                                             Consume consume) {
+  using T = typename LoaderA::Tile::Element;
+  const auto tile_a = [&](int slot) {
+    return
+        typename LoaderA::Tile{reinterpret_cast<T*>(ring + slot * (kShape.m + kShape.n) * kStageDepthBytes)};
+  };
+  const auto tile_b = [&](int slot) {
+    return typename LoaderB::Tile{tile_a(slot).data + kShape.m * LoaderA::Tile::kDepth};
+  };
+
+  int slot = 0;  // the one to refill; the one after it holds the oldest stage
+#pragma unroll 1
+  for (int ahead = 0; ahead < stages + kShape.stages - 1; ++ahead) {
+    const bool is_primed = ahead >= kShape.stages - 1;
+    if (is_primed) {
+      wait_for_copies<kShape.stages - 2>();
+      __syncthreads();
+    }
+    if (ahead < stages) {
+      a.load(tile_a(slot), ahead);
+      b.load(tile_b(slot), ahead);
+    }
+    commit_copies();
+    slot = slot + 1 == kShape.stages ? 0 : slot + 1;
+    if (is_primed) consume(tile_a(slot), tile_b(slot));
+  }
+}
+
+// `ring` holds kShape.shared_bytes(). The whole block calls this, and may read the result at once.
+template <TileShape kShape, Arithmetic kArithmetic, class LoaderA, class LoaderB>
+__device__ __forceinline__ SumTile<kShape> multiply(char* ring, const LoaderA& a, const LoaderB& b,
+                                                    int stages) {
+  WarpTile<kShape> warp;
+  if constexpr (kArithmetic == Arithmetic::kSplitFloat32) {
+    RangeGuard guard;
+    run_pipeline<kShape>(ring, a, b, stages, [&](auto tile_a, auto tile_b) {
+      warp.add_split_product(tile_a, tile_b);
+#pragma unroll
+      for (int first = 0; first < (kShape.m + kShape.n) * tile_a.kDepth; first += 4 * kThreads) {
+        for (const float value : Vector<float, 4>::load(tile_a.data + first + 4 * threadIdx.x).elements) {
+          guard.see(value);  // tile B follows tile A, so this covers both
+        }
+      }
+    });
+    warp.for_each_pair([&](int, int, float left, float right) { guard.see_sum(left), guard.see_sum(right); });
+    if (__syncthreads_or(guard.is_tripped())) {
+      warp = {};
+      run_pipeline<kShape>(ring, a, b, stages, [&](auto... tiles) { warp.add_exact_product(tiles...); });
+      __syncthreads();
+    }
+  } else {
+    run_pipeline<kShape>(ring, a, b, stages, [&](auto... tiles) { warp.add_product(tiles...); });
+    __syncthreads();
+  }
+
+  const SumTile<kShape> sums{reinterpret_cast<float*>(ring)};
+  warp.for_each_pair([&](int row, int column, float left, float right) {
+    *reinterpret_cast<float2*>(sums.at(row, column)) = {left, right};
+  });
+  __syncthreads();
+  return sums;
+}
+
+}  // namespace fusewright::sm80

@@ -1,0 +1,151 @@
+// One warp's share of a block's sums, and the three ways to add a pipeline stage to it.
+//
+// The sums are 16 x 8 atoms in mma's layout: lane l holds rows l / 4 and l / 4 + 8, columns 2 (l % 4) and the
+// next.
+#pragma once
+
+#include "block/sm80/shared_tile.cuh"
+
+namespace fusewright::sm80 {
+
+template <TileShape kShape>
+class WarpTile {
+  static constexpr int kWarpsN = kThreads / kWarpSize / kShape.warps_m;
+  static constexpr int kRows = kShape.m / kShape.warps_m, kColumns = kShape.n / kWarpsN;
+  static constexpr int kAtomsM = kRows / 16, kAtomsN = kColumns / 8;
+
+ public:
+  __device__ __forceinline__ WarpTile()
+      : row_(warp_index() / kWarpsN * kRows), column_(warp_index() % kWarpsN * kColumns) {}
+
+  // One tensor-core product: float16, bfloat16, or float32 rounded to TF32.
+  template <class TileA, class TileB>
+  __device__ __forceinline__ void add_product(TileA tile_a, TileB tile_b) {
+    using T = typename TileA::Element;
+    const auto round = [](uint32_t (&fragment)[4]) {
+      if constexpr (kIsFloat<T>) {
+        for (uint32_t& value : fragment) value = round_to_tf32(value);
+      }
+    };
+#pragma unroll
+    for (int step = 0; step < kStepsPerStage; ++step) {
+      uint32_t b[kAtomsN / 2][4];
+#pragma unroll
+      for (int pair = 0; pair < kAtomsN / 2; ++pair) {
+        tile_b.template load_fragment<Side::kB>(b[pair], column_ + 16 * pair, step);
+        round(b[pair]);
+      }
+#pragma unroll
+      for (int m = 0; m < kAtomsM; ++m) {
+        uint32_t a[4];
+        tile_a.template load_fragment<Side::kA>(a, row_ + 16 * m, step);
+        round(a);
+#pragma unroll
+        for (int n = 0; n < kAtomsN; ++n) mma<T>(sums_[m][n], a, &b[n / 2][n % 2 * 2]);
+      }
+    }
+  }
+
+  // float32 as three TF32 products of high and low parts (after Ootomo and Yokota, arXiv 2203.03341).
+  // Tensor cores truncate as they accumulate. So a stage is summed from zero, small terms first, and only
+  // then added to the running sum by an ordinary, rounding addition.
+  template <class TileA, class TileB>
+  __device__ __forceinline__ void add_split_product(TileA tile_a, TileB tile_b) {
+    SplitFragment b[kAtomsN / 2][kStepsPerStage];
+#pragma unroll
+    for (int step = 0; step < kStepsPerStage; ++step) {
+#pragma unroll
+      for (int pair = 0; pair < kAtomsN / 2; ++pair) {
+        b[pair][step].template load<Side::kB>(tile_b, column_ + 16 * pair, step);
+      }
+    }
+#pragma unroll
+    for (int m = 0; m < kAtomsM; ++m) {
+      SplitFragment a[kStepsPerStage];
+      float stage[kAtomsN][4] = {};
+#pragma unroll
+      for (int step = 0; step < kStepsPerStage; ++step) {
+        a[step].template load<Side::kA>(tile_a, row_ + 16 * m, step);
+#pragma unroll
+        for (int n = 0; n < kAtomsN; ++n) mma<float>(stage[n], a[step].low, &b[n / 2][step].high[n % 2 * 2]);
+#pragma unroll
+        for (int n = 0; n < kAtomsN; ++n) mma<float>(stage[n], a[step].high, &b[n / 2][step].low[n % 2 * 2]);
+      }
+#pragma unroll
+      for (int step = 0; step < kStepsPerStage; ++step) {
+#pragma unroll
+        for (int n = 0; n < kAtomsN; ++n) mma<float>(stage[n], a[step].high, &b[n / 2][step].high[n % 2 * 2]);
+      }
+      add_row_of_atoms(m, stage);
+    }
+  }
+
+  // float32 by plain fused multiply-adds: slow, and right for every input.
+  template <class TileA, class TileB>
+  __device__ __forceinline__ void add_exact_product(TileA tile_a, TileB tile_b) {
+    const int row = row_ + lane_index() / 4, column = column_ + lane_index() % 4 * 2;
+#pragma unroll
+    for (int m = 0; m < kAtomsM; ++m) {
+      float stage[kAtomsN][4] = {};
+#pragma unroll 1
+      for (int k = 0; k < TileA::kDepth; ++k) {
+#pragma unroll
+        for (int n = 0; n < kAtomsN; ++n) {
+#pragma unroll
+          for (int i = 0; i < 4; ++i) {
+            stage[n][i] +=
+                *tile_a.element(row + 16 * m + i / 2 * 8, k) * *tile_b.element(column + 8 * n + i % 2, k);
+          }
+        }
+      }
+      add_row_of_atoms(m, stage);
+    }
+  }
+
+  // Calls `visit(row, column, left, right)` for each pair of neighbouring sums that this thread holds.
+  template <class Visit>
+  __device__ __forceinline__ void for_each_pair(Visit visit) {
+    const int row = row_ + lane_index() / 4, column = column_ + lane_index() % 4 * 2;
+#pragma unroll
+    for (int m = 0; m < kAtomsM; ++m) {
+#pragma unroll
+      for (int n = 0; n < kAtomsN; ++n) {
+        visit(row + 16 * m, column + 8 * n, sums_[m][n][0], sums_[m][n][1]);
+        visit(row + 16 * m + 8, column + 8 * n, sums_[m][n][2], sums_[m][n][3]);
+      }
+    }
+  }
+
+ private:
+  struct SplitFragment {
+    uint32_t high[4], low[4];
+
+    // Veltkamp's split in two FMAs: `high` is the value rounded to 11 bits. Above 2^114 it overflows, which
+    // shows as a sum that is not finite.
+    template <Side kSide, class Tile>
+    __device__ __forceinline__ void load(Tile tile, int row, int step) {
+      tile.template load_fragment<kSide>(high, row, step);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const float value = __uint_as_float(high[i]);
+        const float rounded = fmaf(value, -8192.0f, fmaf(value, 8192.0f, value));
+        high[i] = __float_as_uint(rounded);
+        low[i] = __float_as_uint(value - rounded);
+      }
+    }
+  };
+
+  __device__ __forceinline__ void add_row_of_atoms(int m, const float (&stage)[kAtomsN][4]) {
+#pragma unroll
+    for (int n = 0; n < kAtomsN; ++n) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) sums_[m][n][i] += stage[n][i];
+    }
+  }
+
+  int row_;
+  int column_;
+  float sums_[kAtomsM][kAtomsN][4] = {};
+};
+
+}  // namespace fusewright::sm80

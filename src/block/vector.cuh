@@ -1,0 +1,82 @@
+// Loads and stores of up to 16 bytes that convert to and from float32.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include <type_traits>
+
+#include "runtime/tensor.h"
+
+namespace fusewright {
+
+template <class T>
+inline constexpr bool kIsFloat = std::is_same_v<T, float>;
+
+template <class T>
+inline constexpr int kVectorWidth = 16 / sizeof(T);
+
+template <class T>
+inline constexpr DType kDTypeOf = kIsFloat<T>                 ? DType::kFloat32
+                                  : std::is_same_v<T, __half> ? DType::kFloat16
+                                                              : DType::kBFloat16;
+
+template <class T, int kCount>
+struct alignas(sizeof(T) * kCount < 16 ? sizeof(T) * kCount : 16) Vector {
+  T elements[kCount];
+
+  __device__ __forceinline__ static Vector load(const T* source) {
+    return *reinterpret_cast<const Vector*>(source);
+  }
+
+  __device__ __forceinline__ void store(T* target) const { *reinterpret_cast<Vector*>(target) = *this; }
+
+  __device__ __forceinline__ static Vector from_floats(const float* values) {
+    Vector vector;
+    if constexpr (!kIsFloat<T> && kCount % 2 == 0) {  // one instruction converts a pair
+#pragma unroll
+      for (int i = 0; i < kCount; i += 2) {
+        if constexpr (std::is_same_v<T, __half>) {
+          reinterpret_cast<__half2&>(vector.elements[i]) = __floats2half2_rn(values[i], values[i + 1]);
+        } else {
+          reinterpret_cast<__nv_bfloat162&>(vector.elements[i]) =
+              __floats2bfloat162_rn(values[i], values[i + 1]);
+        }
+      }
+    } else {
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) vector.elements[i] = static_cast<T>(values[i]);
+    }
+    return vector;
+  }
+
+  __device__ __forceinline__ void to_floats(float* values) const {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) values[i] = static_cast<float>(elements[i]);
+  }
+};
+
+// For parameters whose type is either T or float32.
+template <class T>
+__device__ __forceinline__ float load_channel(const ChannelVector& vector, int64_t channel, float fallback) {
+  if (!vector.data) return fallback;
+  if (kIsFloat<T> || vector.dtype == DType::kFloat32) {
+    return static_cast<const float*>(vector.data)[channel * vector.stride];
+  }
+  return static_cast<float>(static_cast<const T*>(vector.data)[channel * vector.stride]);
+}
+
+// Stores the first `count` values `stride` apart, in one access where that is possible.
+template <class T, int kCount>
+__device__ __forceinline__ void store_strided(T* target, int64_t stride, const float (&values)[kCount],
+                                              int count) {
+  const auto vector = Vector<T, kCount>::from_floats(values);
+  if (count == kCount && stride == 1 && is_aligned(target, alignof(Vector<T, kCount>)))
+    return vector.store(target);
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) {
+    if (i < count) target[i * stride] = vector.elements[i];
+  }
+}
+
+}  // namespace fusewright

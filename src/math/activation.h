@@ -1,0 +1,138 @@
+// The activations and their derivatives, in float32. A new activation is one functor and one case below.
+//
+// With kPrecise they are accurate to a few float32 roundings. Without it they use the GPU's approximate
+// exponential and reciprocal, which is still far below the rounding of a 16-bit result.
+// All give what PyTorch gives for NaN and for either infinity, and none overflows on the way.
+#pragma once
+
+#include <cmath>
+
+#include "fusewright/core.h"
+#include "math/integer.h"
+
+namespace fusewright {
+
+inline constexpr float kLog2E = 1.44269504f;
+
+FUSEWRIGHT_HOST_DEVICE inline float fast_exp2(float x) {
+#ifdef __CUDA_ARCH__
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+#else
+  return exp2f(x);
+#endif
+}
+
+FUSEWRIGHT_HOST_DEVICE inline float fast_reciprocal(float x) {
+#ifdef __CUDA_ARCH__
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+#else
+  return 1.0f / x;
+#endif
+}
+
+template <bool kPrecise>
+FUSEWRIGHT_HOST_DEVICE inline float logistic(float x) {
+  return kPrecise ? 1.0f / (1.0f + expf(-x)) : fast_reciprocal(1.0f + fast_exp2(-kLog2E * x));
+}
+
+// The standard normal distribution function. The polynomial is a minimax fit of log2 of its lower tail on
+// [0, 7], within 6e-9 of the tail itself. It takes half the instructions of erff, and does not cancel.
+FUSEWRIGHT_HOST_DEVICE inline float normal_cdf(float x) {
+  const float t = fabsf(x);
+  float p = 3.14006115e-07f;
+  p = fmaf(p, t, -6.86323847e-06f);
+  p = fmaf(p, t, 6.03004446e-05f);
+  p = fmaf(p, t, -2.4296451e-04f);
+  p = fmaf(p, t, -5.02221155e-05f);
+  p = fmaf(p, t, 6.98872888e-03f);
+  p = fmaf(p, t, -5.24618067e-02f);
+  p = fmaf(p, t, -0.459215552f);
+  p = fmaf(p, t, -1.15110469f);
+  p = fmaf(p, t, -1.0f);
+  const float tail = t > 7.0f ? 0.0f : fast_exp2(p);
+  return x > 0.0f ? 1.0f - tail : tail;
+}
+
+struct Identity {
+  FUSEWRIGHT_HOST_DEVICE static float value(float x) { return x; }
+  FUSEWRIGHT_HOST_DEVICE static float slope(float) { return 1.0f; }
+};
+
+struct Gelu {
+  FUSEWRIGHT_HOST_DEVICE static float value(float x) { return x * normal_cdf(x); }
+  FUSEWRIGHT_HOST_DEVICE static float slope(float x) {
+    constexpr float kInverseSqrt2Pi = 0.398942280f;
+    return fmaf(x * kInverseSqrt2Pi, fast_exp2(-0.5f * kLog2E * x * x), normal_cdf(x));
+  }
+};
+
+// (1 + tanh(u)) / 2 is logistic(2u), which neither cancels in the lower tail nor overflows in the upper.
+// That leaves room for the approximate instructions in float32 too.
+struct GeluTanh {
+  static constexpr float kLinear = 1.59576912f;  // 2 sqrt(2 / pi)
+  static constexpr float kCubic = kLinear * 0.044715f;
+
+  FUSEWRIGHT_HOST_DEVICE static float gate(float x) {
+    return fast_reciprocal(1.0f + fast_exp2(x * fmaf(x * x, -kLog2E * kCubic, -kLog2E * kLinear)));
+  }
+  FUSEWRIGHT_HOST_DEVICE static float value(float x) { return x * gate(x); }
+  FUSEWRIGHT_HOST_DEVICE static float slope(float x) {
+    const float s = gate(x), bell = x * s * (1.0f - s);
+    return s + bell * kLinear + bell * x * x * (3.0f * kCubic);
+  }
+};
+
+template <bool kPrecise>
+struct Silu {
+  FUSEWRIGHT_HOST_DEVICE static float value(float x) { return x * logistic<kPrecise>(x); }
+  FUSEWRIGHT_HOST_DEVICE static float slope(float x) {
+    const float s = logistic<kPrecise>(x);
+    return s * fmaf(x, 1.0f - s, 1.0f);
+  }
+};
+
+struct Relu {
+  FUSEWRIGHT_HOST_DEVICE static float value(float x) { return x < 0.0f ? 0.0f : x; }  // fmaxf would drop NaN
+  FUSEWRIGHT_HOST_DEVICE static float slope(float x) { return slope_at_output(x); }
+  FUSEWRIGHT_HOST_DEVICE static float slope_at_output(float y) { return y <= 0.0f ? 0.0f : 1.0f; }
+};
+
+struct Tanh {
+  FUSEWRIGHT_HOST_DEVICE static float value(float x) { return tanhf(x); }
+  FUSEWRIGHT_HOST_DEVICE static float slope(float x) { return slope_at_output(value(x)); }
+  FUSEWRIGHT_HOST_DEVICE static float slope_at_output(float y) { return fmaf(-y, y, 1.0f); }
+};
+
+template <bool kPrecise>
+struct Sigmoid {
+  FUSEWRIGHT_HOST_DEVICE static float value(float x) { return logistic<kPrecise>(x); }
+  FUSEWRIGHT_HOST_DEVICE static float slope(float x) { return slope_at_output(value(x)); }
+  FUSEWRIGHT_HOST_DEVICE static float slope_at_output(float y) { return y * (1.0f - y); }
+};
+
+// Calls `body` with the functor of `activation`. Kernels branch here once for many values, which costs
+// less than compiling each of them once per activation.
+template <bool kPrecise, class Body>
+FUSEWRIGHT_HOST_DEVICE inline void dispatch_activation(Activation activation, Body body) {
+  switch (activation) {
+    case Activation::kNone: return body(Identity{});
+    case Activation::kGelu: return body(Gelu{});
+    case Activation::kGeluTanh: return body(GeluTanh{});
+    case Activation::kSilu: return body(Silu<kPrecise>{});
+    case Activation::kRelu: return body(Relu{});
+    case Activation::kTanh: return body(Tanh{});
+    case Activation::kSigmoid: return body(Sigmoid<kPrecise>{});
+  }
+}
+
+template <bool kPrecise, int kCount>
+FUSEWRIGHT_HOST_DEVICE inline void apply_activation(Activation activation, float (&values)[kCount]) {
+  if (activation == Activation::kNone) return;
+  dispatch_activation<kPrecise>(activation, [&](auto function) {
+    for (int i = 0; i < kCount; ++i) values[i] = function.value(values[i]);
+  });
+}
+
+}  // namespace fusewright

@@ -1,0 +1,71 @@
+// Index maps of a transposed convolution along one axis.
+//
+// Input position i and kernel tap k meet at output position  o = i * stride + k * dilation - padding.
+// Write o + padding = step * stride + phase. All outputs of one phase use the same taps, at inputs that move
+// with `step`: each phase is a dense convolution, and no inserted zero is ever multiplied.
+#pragma once
+
+#include "math/integer.h"
+
+namespace fusewright {
+
+struct ConvAxis {
+  int input;
+  int output;
+  int kernel;
+  int stride;
+  int padding;
+  int dilation;
+};
+
+// The evenly spaced taps of one phase.
+struct PhaseTaps {
+  int count;
+  int first;
+  int kernel_step;
+  int input_shift;
+  int input_step;
+
+  FUSEWRIGHT_HOST_DEVICE int kernel_position(int tap) const { return first + tap * kernel_step; }
+  FUSEWRIGHT_HOST_DEVICE int input_position(int step, int tap) const {
+    return step - input_shift - tap * input_step;
+  }
+};
+
+FUSEWRIGHT_HOST_DEVICE inline PhaseTaps taps_of_phase(const ConvAxis& axis, int phase) {
+  int divisor = axis.stride;
+  for (int rest = axis.dilation; rest != 0;) {
+    const int remainder = divisor % rest;
+    divisor = rest;
+    rest = remainder;
+  }
+  const int kernel_step = axis.stride / divisor, input_step = axis.dilation / divisor;
+  for (int first = 0; first < axis.kernel && first < kernel_step; ++first) {
+    if (first * axis.dilation % axis.stride != phase) continue;
+    return {ceil_div(axis.kernel - first, kernel_step), first, kernel_step,
+            first * axis.dilation / axis.stride, input_step};
+  }
+  return {0, 0, kernel_step, 0, input_step};
+}
+
+struct StepRange {
+  int first;
+  int count;
+};
+
+// The steps at which any of the `phases` phases from `phase` on lands inside the output.
+FUSEWRIGHT_HOST_DEVICE inline StepRange steps_of_phases(const ConvAxis& axis, int phase, int phases) {
+  const int first = (axis.padding - (phase + phases - 1) + axis.stride - 1) / axis.stride;
+  const int end = (axis.output + axis.padding - phase + axis.stride - 1) / axis.stride;
+  return {first, end - first};
+}
+
+FUSEWRIGHT_HOST_DEVICE inline int output_position(const ConvAxis& axis, int phase, int step) {
+  return step * axis.stride + phase - axis.padding;
+}
+
+FUSEWRIGHT_HOST_DEVICE inline bool is_inside(int position, int extent) {
+  return static_cast<unsigned>(position) < static_cast<unsigned>(extent);
+}
+
+}  // namespace fusewright

@@ -1,0 +1,153 @@
+#include <algorithm>
+
+#include "fusewright/conv_transpose.h"
+#include "ops/conv_transpose/plan.h"
+#include "ops/group_norm/problem.h"
+#include "runtime/entry.h"
+
+namespace fusewright {
+
+struct ConvNormProblem {
+  ConvProblem conv;
+  GroupNormProblem norm;  // in place, on the convolution's output
+};
+
+static void enqueue(const ConvProblem& problem, Execution& execution) {
+  if (problem.samples == 0) return;
+  const ConvPlan plan = plan_conv(problem);
+  execution.name_route(plan.name());
+  if (plan.is_direct) return launch_direct_conv(problem, execution);
+
+  Execution::Scratch scratch(execution);
+  const int bytes = element_bytes(problem.dtype);
+  void* packed_weight = scratch.take_bytes(plan.packed_weight_elements(problem) * bytes);
+  void* packed_input = scratch.take_bytes(plan.packs_input ? plan.packed_input_elements(problem) * bytes : 0);
+  PackedInput input{problem.input, problem.input_strides};
+  if (plan.packs_input) {
+    const int64_t pixel = int64_t{problem.groups} * plan.padded_in_channels, line = pixel * problem.x.input;
+    input = {packed_input, {.outer = line * problem.y.input, .y = line, .x = pixel}};
+  }
+  input.strides.channel = plan.padded_in_channels;
+  launch_conv_packing(problem, plan, packed_weight, packed_input, execution);
+  launch_tiled_conv(problem, plan, packed_weight, input, execution);
+}
+
+static void enqueue(const ConvNormProblem& problem, Execution& execution) {
+  enqueue(problem.conv, execution);
+  enqueue(problem.norm, execution);
+}
+
+namespace {
+
+constexpr int64_t kMaxExtent = int64_t{1} << 29;  // keeps the index maps within 32 bits
+
+ImageStrides strides_of(const Tensor& tensor) {
+  return {tensor.strides[0], tensor.strides[1], tensor.strides[2], tensor.strides[3]};
+}
+
+template <class Args>
+ConvAxis describe_axis(const Args& args, int axis) {
+  const int64_t input = args.input.sizes[2 + axis], kernel = args.weight.sizes[2 + axis];
+  const int64_t stride = args.stride[axis], padding = args.padding[axis], dilation = args.dilation[axis];
+  const int64_t output_padding = args.output_padding[axis];
+  require(stride > 0, "stride must be positive, but is ", stride);
+  require(dilation > 0, "dilation must be positive, but is ", dilation);
+  require(padding >= 0, "padding cannot be negative, but is ", padding);
+  require(output_padding >= 0 && output_padding < std::max(stride, dilation), "output_padding is ",
+          output_padding, ", but must be smaller than either stride or dilation, and not negative");
+  require(input > 0 || args.input.sizes[0] == 0, "input of shape ", args.input, " has no pixels");
+
+  const char* too_large = "the convolution is too large: the limit along one axis is 2^29";
+  require(std::max({input, kernel, stride, padding, dilation}) <= kMaxExtent, too_large);
+  const int64_t reach = (input - 1) * stride + (kernel - 1) * dilation + output_padding + 1;
+  require(reach <= kMaxExtent, too_large);
+  require(reach > 2 * padding || args.input.sizes[0] == 0, "padding ", padding,
+          " leaves no output for input of shape ", args.input, " and weight of shape ", args.weight);
+  const auto narrow = [](int64_t value) { return static_cast<int>(value); };
+  return {narrow(input),   narrow(std::max<int64_t>(reach - 2 * padding, 0)),
+          narrow(kernel),  narrow(stride),
+          narrow(padding), narrow(dilation)};
+}
+
+// Both argument structs name the convolution's fields alike.
+template <class Args>
+ConvProblem describe_convolution(const Args& args, Activation activation) {
+  check_precision(args.precision);
+  check_activation(activation);
+  const Argument input = Argument::required("input", args.input).has_rank(4);
+  Argument::required("weight", args.weight).has_rank(4).has_type_of(input);
+  require(element_count(args.weight) > 0, "weight of shape ", args.weight, " is empty");
+  const int64_t in_channels = args.weight.sizes[0];
+  require(args.groups > 0, "groups must be positive, but is ", args.groups);
+  require(in_channels % args.groups == 0, "the ", in_channels, " input channels of weight ", args.weight,
+          " are not divisible by groups = ", args.groups);
+  require(args.input.sizes[1] == in_channels, "input of shape ", args.input, " must have ", in_channels,
+          " channels to fit weight of shape ", args.weight);
+  const int64_t out_channels = args.weight.sizes[1] * args.groups;
+  require(std::max(in_channels, out_channels) <= kMaxExtent,
+          "there are too many channels: the limit is 2^29");
+  Argument::optional("bias", args.bias).has_shape({out_channels}).has_type_of(input);
+  const ConvAxis y = describe_axis(args, 0), x = describe_axis(args, 1);
+  Argument::required("output", args.output)
+      .has_shape({args.input.sizes[0], out_channels, y.output, x.output})
+      .has_float32_or_type_of(input)
+      .is_writable();
+
+  return {.dtype = args.input.dtype,
+          .precision = args.precision,
+          .samples = args.input.sizes[0],
+          .groups = static_cast<int>(args.groups),
+          .in_channels = static_cast<int>(in_channels / args.groups),
+          .out_channels = static_cast<int>(args.weight.sizes[1]),
+          .y = y,
+          .x = x,
+          .input = args.input.data,
+          .weight = args.weight.data,
+          .input_strides = strides_of(args.input),
+          .weight_strides = strides_of(args.weight),
+          .output_strides = strides_of(args.output),
+          .epilogue = {.output = args.output.data,
+                       .column_stride = args.output.strides[1],
+                       .bias = channel_vector(args.bias),
+                       .dtype = args.output.dtype,
+                       .activation = activation}};
+}
+
+ConvProblem describe_plain(const ConvTranspose2dArgs& args) {
+  return describe_convolution(args, args.activation);
+}
+
+ConvNormProblem describe_fused(const ConvTranspose2dGroupNormArgs& args) {
+  const ConvProblem conv = describe_convolution(args, args.pre_activation);
+  GroupNormArgs norm{.num_groups = args.num_groups,
+                     .eps = args.eps,
+                     .activation = args.activation,
+                     .input = args.output,
+                     .weight = args.norm_weight,
+                     .bias = args.norm_bias,
+                     .output = args.output};
+  return {conv, describe_group_norm(norm, "norm_weight", "norm_bias")};
+}
+
+constexpr Entry kConv{"conv_transpose2d", describe_plain};
+constexpr Entry kConvNorm{"conv_transpose2d_group_norm", describe_fused};
+
+}  // namespace
+
+Status query(const ConvTranspose2dArgs& args, const Context& context, Plan& plan) {
+  return kConv.query(args, context, plan);
+}
+
+Status conv_transpose2d(const ConvTranspose2dArgs& args, const Context& context) {
+  return kConv.run(args, context);
+}
+
+Status query(const ConvTranspose2dGroupNormArgs& args, const Context& context, Plan& plan) {
+  return kConvNorm.query(args, context, plan);
+}
+
+Status conv_transpose2d_group_norm(const ConvTranspose2dGroupNormArgs& args, const Context& context) {
+  return kConvNorm.run(args, context);
+}
+
+}  // namespace fusewright

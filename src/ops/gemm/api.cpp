@@ -1,0 +1,103 @@
+#include <algorithm>
+
+#include "fusewright/gemm.h"
+#include "ops/gemm/problem.h"
+#include "runtime/entry.h"
+
+namespace fusewright {
+namespace {
+
+int64_t size_from_end(const Tensor& tensor, int position) {
+  return position <= tensor.rank ? tensor.sizes[tensor.rank - position] : 1;
+}
+
+// A vector as a matrix of one row.
+Tensor as_matrix(Tensor tensor) {
+  if (tensor.rank != 1) return tensor;
+  tensor.rank = 2;
+  tensor.sizes[1] = tensor.sizes[0], tensor.strides[1] = tensor.strides[0];
+  tensor.sizes[0] = 1;
+  return tensor;
+}
+
+GemmProblem describe_matmul(const MatmulArgs& args) {
+  check_precision(args.precision);
+  const Argument a = Argument::required("a", args.a).has_rank(2, kMaxRank);
+  Argument::required("b", args.b).has_rank(2, kMaxRank).has_type_of(a);
+  require(size_from_end(args.a, 1) == size_from_end(args.b, 2), "a of shape ", args.a, " and b of shape ",
+          args.b, " cannot be multiplied");
+
+  const int rank = std::max(args.a.rank, args.b.rank);
+  int64_t sizes[kMaxRank];
+  sizes[rank - 1] = size_from_end(args.b, 1);
+  sizes[rank - 2] = size_from_end(args.a, 2);
+  for (int position = 3; position <= rank; ++position) {
+    const int64_t of_a = size_from_end(args.a, position), of_b = size_from_end(args.b, position);
+    require(of_a == of_b || of_a == 1 || of_b == 1, "the leading dimensions of a ", args.a, " and b ", args.b,
+            " do not broadcast");
+    sizes[rank - position] = of_a == 1 ? of_b : of_a;
+  }
+  Argument::required("output", args.output).has_shape(std::span(sizes, rank)).has_type_of(a).is_writable();
+
+  const Operand b = rows_of(args.b);
+  GemmProblem problem{.dtype = args.a.dtype,
+                      .precision = args.precision,
+                      .m = sizes[rank - 2],
+                      .n = sizes[rank - 1],
+                      .k = size_from_end(args.a, 1),
+                      .a = rows_of(args.a),
+                      .b = {b.data, b.k_stride, b.row_stride},
+                      .epilogue = store_into(args.output)};
+  set_batch(problem, args.a, args.b, args.output);
+  return problem;
+}
+
+GemmProblem describe_linear(const LinearArgs& args) {
+  check_precision(args.precision);
+  check_activation(args.activation);
+  const Argument input = Argument::required("input", args.input).has_rank(1, kMaxRank);
+  Argument::required("weight", args.weight).has_rank(2).has_type_of(input);
+  const int64_t n = args.weight.sizes[0], k = args.weight.sizes[1];
+  require(size_from_end(args.input, 1) == k, "input of shape ", args.input, " does not fit weight of shape ",
+          args.weight, ": their last dimensions differ");
+  Argument::optional("bias", args.bias).has_shape({n}).has_type_of(input);
+
+  Tensor expected = args.input;
+  expected.sizes[expected.rank - 1] = n;
+  Argument::required("output", args.output).has_shape(shape(expected)).has_type_of(input).is_writable();
+  Argument::optional("pre_activation", args.pre_activation).has_shape(shape(expected)).has_type_of(input);
+  require(same_strides(args.pre_activation, args.output), "pre_activation must have the strides of output");
+
+  const Tensor rows = as_matrix(args.input), output = as_matrix(args.output);
+  GemmProblem problem{.dtype = args.input.dtype,
+                      .precision = args.precision,
+                      .m = size_from_end(rows, 2),
+                      .n = n,
+                      .k = k,
+                      .a = rows_of(rows),
+                      .b = rows_of(args.weight),
+                      .epilogue = store_into(output)};
+  problem.epilogue.pre_activation = is_present(args.pre_activation) ? args.pre_activation.data : nullptr;
+  problem.epilogue.bias = channel_vector(args.bias);
+  problem.epilogue.activation = args.activation;
+  problem.epilogue.scale = args.scale;
+  set_batch(problem, rows, args.weight, output);
+  return problem;
+}
+
+constexpr Entry kMatmul{"matmul", describe_matmul};
+constexpr Entry kLinear{"linear", describe_linear};
+
+}  // namespace
+
+Status query(const MatmulArgs& args, const Context& context, Plan& plan) {
+  return kMatmul.query(args, context, plan);
+}
+Status matmul(const MatmulArgs& args, const Context& context) { return kMatmul.run(args, context); }
+
+Status query(const LinearArgs& args, const Context& context, Plan& plan) {
+  return kLinear.query(args, context, plan);
+}
+Status linear(const LinearArgs& args, const Context& context) { return kLinear.run(args, context); }
+
+}  // namespace fusewright

@@ -1,0 +1,98 @@
+#include <algorithm>
+
+#include "fusewright/gemm.h"
+#include "ops/gemm/epilogue_backward.h"
+#include "ops/gemm/kernels.h"
+#include "runtime/entry.h"
+
+namespace fusewright {
+
+EpilogueBackwardPlan plan_epilogue_backward(const EpilogueBackwardProblem& problem, const Device& device) {
+  const int width = vector_width(problem.dtype);
+  const auto allows_vectors = [&](const Operand& matrix) {
+    return !matrix.data ||
+           (matrix.k_stride == 1 && matrix.row_stride % width == 0 && is_aligned(matrix.data, 16));
+  };
+  EpilogueBackwardPlan plan{};
+  plan.width = problem.columns % width == 0 && allows_vectors(problem.grad) && allows_vectors(problem.kept)
+                   ? width
+                   : 1;
+  plan.column_tiles = ceil_div(problem.columns, kBackwardLanes * plan.width);
+
+  // A few rounds in one block take less time than the launch that would add slices up.
+  constexpr int kRound = kBackwardThreads / kBackwardLanes * kBackwardRowsInFlight;
+  const int64_t rounds = std::max<int64_t>(ceil_div(problem.rows, kRound), 1);
+  const int64_t wanted = rounds <= 2 ? 1 : ceil_div(16 * device.multiprocessors, plan.column_tiles);
+  const int64_t rounds_per_slice = ceil_div(rounds, wanted);
+  plan.slices = static_cast<int>(ceil_div(rounds, rounds_per_slice));
+  plan.slice_rows = rounds_per_slice * kRound;
+  return plan;
+}
+
+static void enqueue(const EpilogueBackwardProblem& problem, Execution& execution) {
+  if (problem.columns == 0) return;
+  const EpilogueBackwardPlan plan = plan_epilogue_backward(problem, execution.device());
+  execution.name_route("epilogue_backward");
+  if (plan.slices == 1 || !problem.grad_bias.output)
+    return launch_epilogue_backward(problem, plan, execution);
+
+  Execution::Scratch scratch(execution);
+  float* partials = scratch.take<float>(plan.slices * problem.columns);
+  EpilogueBackwardProblem sliced = problem;
+  sliced.grad_bias = {.output = partials, .row_stride = problem.columns};
+  launch_epilogue_backward(sliced, plan, execution);
+  const GemmProblem sums{.dtype = problem.dtype, .m = 1, .n = problem.columns, .epilogue = problem.grad_bias};
+  launch_split_reduction(sums, partials, plan.slices, execution);
+}
+
+namespace {
+
+EpilogueBackwardProblem describe(const EpilogueBackwardArgs& args) {
+  check_activation(args.activation);
+  const Argument grad = Argument::required("grad_output", args.grad_output).has_rank(2);
+  const auto sizes = shape(args.grad_output);
+  Argument::optional("pre_activation", args.pre_activation).has_shape(sizes).has_type_of(grad);
+  Argument::optional("activated", args.activated).has_shape(sizes).has_type_of(grad);
+  Argument::optional("grad_pre_activation", args.grad_pre_activation)
+      .has_shape(sizes)
+      .has_type_of(grad)
+      .is_writable();
+  Argument::optional("grad_bias", args.grad_bias).has_shape({sizes[1]}).has_type_of(grad).is_writable();
+
+  const bool kept_is_output = !is_present(args.pre_activation);
+  const bool output_suffices = args.activation == Activation::kRelu || args.activation == Activation::kTanh ||
+                               args.activation == Activation::kSigmoid;
+  require(args.activation == Activation::kNone || !kept_is_output ||
+              (output_suffices && is_present(args.activated)),
+          "this activation's derivative needs pre_activation");
+
+  EpilogueBackwardProblem problem{.dtype = args.grad_output.dtype,
+                                  .activation = args.activation,
+                                  .kept_is_output = kept_is_output,
+                                  .scale = args.scale,
+                                  .rows = sizes[0],
+                                  .columns = sizes[1],
+                                  .grad = rows_of(args.grad_output)};
+  if (args.activation != Activation::kNone)
+    problem.kept = rows_of(kept_is_output ? args.activated : args.pre_activation);
+  if (is_present(args.grad_pre_activation)) problem.grad_pre = store_into(args.grad_pre_activation);
+  if (is_present(args.grad_bias)) {
+    problem.grad_bias = {
+        .output = args.grad_bias.data, .column_stride = args.grad_bias.strides[0], .dtype = problem.dtype};
+  }
+  return problem;
+}
+
+constexpr Entry kEpilogueBackward{"epilogue_backward", describe};
+
+}  // namespace
+
+Status query(const EpilogueBackwardArgs& args, const Context& context, Plan& plan) {
+  return kEpilogueBackward.query(args, context, plan);
+}
+
+Status epilogue_backward(const EpilogueBackwardArgs& args, const Context& context) {
+  return kEpilogueBackward.run(args, context);
+}
+
+}  // namespace fusewright

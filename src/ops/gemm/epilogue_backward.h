@@ -1,0 +1,39 @@
+#pragma once
+
+#include "ops/gemm/problem.h"
+
+namespace fusewright {
+
+// All matrices are rows x columns; an Operand's K is their column.
+struct EpilogueBackwardProblem {
+  DType dtype;
+  Activation activation;
+  bool kept_is_output;
+  float scale;
+  int64_t rows;
+  int64_t columns;
+  Operand grad;
+  Operand kept;        // optional
+  Epilogue grad_pre;   // only stores; optional
+  Epilogue grad_bias;  // likewise
+};
+
+// A block takes kBackwardLanes vectors of columns and one slice of the rows.
+inline constexpr int kBackwardThreads = 256;
+inline constexpr int kBackwardLanes = 16;
+inline constexpr int kBackwardRowsInFlight = 4;
+
+struct EpilogueBackwardPlan {
+  int width;
+  int64_t column_tiles;
+  int slices;
+  int64_t slice_rows;
+};
+
+EpilogueBackwardPlan plan_epilogue_backward(const EpilogueBackwardProblem& problem, const Device& device);
+
+// Row s of `problem.grad_bias` gets the column sums of slice s.
+void launch_epilogue_backward(const EpilogueBackwardProblem& problem, const EpilogueBackwardPlan& plan,
+                              const Execution& execution);
+
+}  // namespace fusewright

@@ -1,0 +1,135 @@
+#include "ops/gemm/plan.h"
+
+#include <algorithm>
+#include <bit>
+
+namespace fusewright {
+namespace {
+
+// The skinny kernel reads A once per pair of columns. Beyond this many multiply-adds, and more than a few
+// rows, tensor cores win although most of their tile is empty.
+constexpr int64_t kSkinnyMaxWork = 12 << 20;
+constexpr int64_t kSkinnyAlwaysRows = 2;
+constexpr int64_t kSkinnyMaxRows = 32;
+
+constexpr int kMinSplitStages = 2;     // a shorter piece of K costs more to add up than it saves
+constexpr int kMaxClusterStages = 32;  // with longer pieces, more blocks beat saving a launch
+
+OperandLayout layout_of(const GemmProblem& problem, const Operand& operand, int64_t rows,
+                        int64_t BatchOffsets::* side) {
+  const bool k_major =
+      operand.k_stride == 1 || (operand.row_stride != 1 && operand.k_stride <= operand.row_stride);
+  const int64_t position_stride = k_major ? operand.k_stride : operand.row_stride;
+  const int64_t line_stride = k_major ? operand.row_stride : operand.k_stride;
+  const int64_t lines = k_major ? rows : problem.k;
+  const int width = vector_width(problem.dtype);
+  bool in_chunks =
+      position_stride == 1 && (lines == 1 || line_stride % width == 0) && is_aligned(operand.data, 16);
+  for (int axis = 0; axis < problem.batch.axes; ++axis)
+    in_chunks &= problem.batch.strides[axis].*side % width == 0;
+  return {k_major ? Major::kK : Major::kRow, in_chunks};
+}
+
+GemmPlan with_layouts(const GemmProblem& problem) {
+  return {.a = layout_of(problem, problem.a, problem.m, &BatchOffsets::a),
+          .b = layout_of(problem, problem.b, problem.n, &BatchOffsets::b)};
+}
+
+int64_t cover(GemmPlan& plan, const GemmProblem& problem, int tile_m, int tile_n) {
+  plan.tiles_m = ceil_div(problem.m, tile_m);
+  plan.tiles_n = ceil_div(problem.n, tile_n);
+  return plan.tiles_m * plan.tiles_n * problem.batch.count;
+}
+
+// Cuts K into at most `wanted` pieces that are whole multiples of `grain`.
+void split_k(GemmPlan& plan, int64_t k, int64_t wanted, int grain) {
+  const int64_t grains = std::max<int64_t>(ceil_div(k, grain), 1);
+  const int64_t grains_per_split = ceil_div(grains, std::max<int64_t>(wanted, 1));
+  plan.splits = static_cast<int>(ceil_div(grains, grains_per_split));
+  plan.split_depth = grains_per_split * grain;
+}
+
+bool suits_skinny(const GemmProblem& problem, const GemmPlan& plan, int64_t k) {
+  if (problem.m > kSkinnyMaxRows || plan.b.major != Major::kK) return false;
+  const double work =
+      static_cast<double>(problem.batch.count * problem.m * problem.n) * static_cast<double>(k);
+  return work <= kSkinnyMaxWork || (problem.m <= kSkinnyAlwaysRows && k >= 512);
+}
+
+void plan_skinny(GemmPlan& plan, const GemmProblem& problem, int64_t extra_k, const Device& device) {
+  plan.kernel = GemmKernel::kSkinny;
+  const int64_t blocks = cover(plan, problem, kSkinnyRows, kSkinnyColumns);
+  const auto is_vectorised = [&](const OperandLayout& layout) {
+    return layout.major == Major::kK && layout.in_chunks && problem.k % vector_width(problem.dtype) == 0;
+  };
+  plan.a.in_chunks = plan.b.in_chunks = is_vectorised(plan.a) && is_vectorised(plan.b);
+  const int width = plan.a.in_chunks ? vector_width(problem.dtype) : 1;
+
+  // With few blocks, latency is all: a thread for each vector. With many, each thread takes several.
+  const bool is_crowded = blocks > 4 * device.multiprocessors;
+  const int64_t vectors = ceil_div(problem.k + extra_k, width * (is_crowded ? 4 : 1));
+  plan.threads =
+      static_cast<int>(std::clamp<int64_t>(round_up(vectors, 32), 32, is_crowded ? 128 : kSkinnyMaxThreads));
+  const int64_t wanted = extra_k > 0 ? 1 : 2 * device.multiprocessors / blocks;
+  split_k(plan, problem.k, wanted, 8 * kSkinnyMaxThreads * width);
+}
+
+void plan_tiled(GemmPlan& plan, const GemmProblem& problem, const Device& device) {
+  const int grain = sm80::kStageDepthBytes / element_bytes(problem.dtype);
+  const int64_t stages = ceil_div(problem.k, grain);
+  const int sms = device.multiprocessors;
+
+  // Large tiles do twice the work per byte loaded. They pay once they, or long pieces of them, fill the card.
+  const int64_t large_tiles = cover(plan, problem, sm80::kLargeTile.m, sm80::kLargeTile.n);
+  const bool is_large = std::min(problem.m, problem.n) > sm80::kSmallTile.m &&
+                        3 * large_tiles * std::max<int64_t>(stages / 16, 1) >= 2 * sms;
+  plan.tile = is_large ? sm80::kLargeTile : sm80::kSmallTile;
+  const int64_t tiles = cover(plan, problem, plan.tile.m, plan.tile.n);
+
+  int64_t wanted = std::min(sms / tiles, stages / kMinSplitStages);
+  const int64_t cluster = std::bit_floor(static_cast<uint64_t>(std::clamp<int64_t>(wanted, 1, kMaxCluster)));
+  plan.in_cluster = device.hopper && !is_large && cluster > 1 && stages <= cluster * kMaxClusterStages;
+  if (plan.in_cluster) {
+    split_k(plan, problem.k, cluster, grain);
+    plan.splits = static_cast<int>(cluster);  // a piece past the end of K adds zeros
+    return;
+  }
+  if (!is_large && stages >= 16 * std::max<int64_t>(wanted, 1))
+    wanted = 2 * sms / tiles;  // two blocks fit an SM
+  split_k(plan, problem.k, wanted, grain);
+}
+
+}  // namespace
+
+const char* GemmPlan::name() const {
+  if (kernel == GemmKernel::kSkinny) return splits > 1 ? "gemm_skinny_split" : "gemm_skinny";
+  if (in_cluster) return "gemm_sm80_64x64_cluster";
+  if (tile == sm80::kLargeTile) return splits > 1 ? "gemm_sm80_128x128_split" : "gemm_sm80_128x128";
+  return splits > 1 ? "gemm_sm80_64x64_split" : "gemm_sm80_64x64";
+}
+
+GemmPlan plan_gemm(const GemmProblem& problem, const Device& device) {
+  GemmPlan plan = with_layouts(problem);
+  if (suits_skinny(problem, plan, problem.k)) {
+    plan_skinny(plan, problem, 0, device);
+  } else {
+    plan_tiled(plan, problem, device);
+  }
+  return plan;
+}
+
+std::optional<GemmPlan> plan_joint_gemm(const GemmProblem& problem, const ExtraTerm& extra,
+                                        const Device& device) {
+  GemmProblem second = problem;
+  second.k = extra.k, second.a = extra.a, second.b = extra.b;
+  GemmPlan plan = with_layouts(problem), second_plan = with_layouts(second);
+  if (!suits_skinny(problem, plan, problem.k + extra.k) || second_plan.b.major != Major::kK)
+    return std::nullopt;
+
+  plan_skinny(second_plan, second, problem.k, device);
+  plan.a.in_chunks &= second_plan.a.in_chunks;
+  plan_skinny(plan, problem, extra.k, device);
+  return plan.splits == 1 ? std::optional(plan) : std::nullopt;
+}
+
+}  // namespace fusewright

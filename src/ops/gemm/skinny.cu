@@ -1,0 +1,92 @@
+// output = epilogue(A B^T + A' B'^T + bias') for a few rows of A; the primed term is optional.
+//
+// Such a product is all latency, so the weights are spread thin: a block takes two rows of B and up to eight
+// of A, its threads take one vector of K each, and every load is in flight at once. The two terms are walked
+// as one K, so a recurrent step needs no concatenation. Sums meet by shuffles, then across the warps through
+// shared memory behind one barrier. The arithmetic is plain float32, which needs no range guard.
+#include "block/epilogue.cuh"
+#include "block/reduce.cuh"
+#include "ops/gemm/kernels.h"
+#include "runtime/launch.cuh"
+
+namespace fusewright {
+namespace {
+
+constexpr int kSums = kSkinnyRows * kSkinnyColumns;
+
+// One position of K in a block's rows of an operand; rows past the edge are zeros.
+template <class T, int kWidth, int kRows>
+__device__ __forceinline__ void load_rows(Vector<T, kWidth> (&vectors)[kRows], const Operand& operand,
+                                          int64_t offset, int64_t first_row, int rows, int64_t k) {
+  const T* source = static_cast<const T*>(operand.data) + offset + first_row * operand.row_stride +
+                    (kWidth > 1 ? k : k * operand.k_stride);
+#pragma unroll
+  for (int row = 0; row < kRows; ++row) {
+    vectors[row] =
+        row < rows ? Vector<T, kWidth>::load(source + row * operand.row_stride) : Vector<T, kWidth>{};
+  }
+}
+
+template <class T, int kWidth>
+__global__ void __launch_bounds__(kSkinnyMaxThreads)
+    skinny_gemm_kernel(const __grid_constant__ GemmLaunch launch, const __grid_constant__ ExtraTerm extra) {
+  __shared__ float of_warp[kSkinnyMaxThreads / kWarpSize][kSums];
+  const GemmProblem& problem = launch.problem;
+  const GemmWork work = work_of_block(launch, blockIdx.x);
+  const int64_t first_row = work.tile_m * kSkinnyRows, first_column = work.tile_n * kSkinnyColumns;
+  const int rows = clamp_to(problem.m - first_row, kSkinnyRows);
+  const int columns = clamp_to(problem.n - first_column, kSkinnyColumns);
+  const int own_row = threadIdx.x / kSkinnyColumns;  // the first kSums threads each finish one output
+  const int64_t own_column = first_column + threadIdx.x % kSkinnyColumns;
+  wait_for_previous_kernel();
+
+  const ColumnWriter<T, 1> writer(problem.epilogue, own_column, own_row < rows ? problem.n : 0);
+  float total[1] = {writer.is_empty() ? 0.0f : load_channel<T>(extra.bias, own_column, 0.0f)};
+
+  float sums[kSums] = {};
+  for (int64_t position = threadIdx.x * kWidth; position < work.depth + extra.k;
+       position += blockDim.x * kWidth) {
+    const bool is_extra = position >= work.depth;
+    const int64_t k = is_extra ? position - work.depth : work.k + position;
+    Vector<T, kWidth> a[kSkinnyRows], b[kSkinnyColumns];
+    load_rows(b, is_extra ? extra.b : problem.b, work.offsets.b, first_column, columns, k);
+    load_rows(a, is_extra ? extra.a : problem.a, work.offsets.a, first_row, rows, k);
+#pragma unroll
+    for (int row = 0; row < kSkinnyRows; ++row) {
+      if (row >= rows) break;
+#pragma unroll
+      for (int column = 0; column < kSkinnyColumns; ++column) {
+        float sum = 0.0f;
+#pragma unroll
+        for (int i = 0; i < kWidth; ++i) {
+          sum = fmaf(static_cast<float>(a[row].elements[i]), static_cast<float>(b[column].elements[i]), sum);
+        }
+        sums[row * kSkinnyColumns + column] += sum;
+      }
+    }
+  }
+
+  constexpr int kLanesPerSum = kWarpSize / kSums;
+  const float sum = warp_sum_each(sums);
+  if (lane_index() % kLanesPerSum == 0) of_warp[warp_index()][lane_index() / kLanesPerSum] = sum;
+  __syncthreads();
+  if (writer.is_empty()) return;
+#pragma unroll
+  for (int warp = 0; warp < kSkinnyMaxThreads / kWarpSize; ++warp) {
+    if (warp * kWarpSize < blockDim.x) total[0] += of_warp[warp][threadIdx.x];
+  }
+  writer.write_row(work.offsets.output, first_row + own_row, total);
+}
+
+}  // namespace
+
+void launch_skinny_gemm(const GemmLaunch& gemm, const ExtraTerm& extra, const Execution& execution) {
+  dispatch_type(gemm.problem.dtype, [&]<class T>() {
+    dispatch_bool(gemm.plan.a.in_chunks, [&]<bool kInVectors>() {
+      launch<skinny_gemm_kernel<T, kInVectors ? kVectorWidth<T> : 1>>(
+          execution, {gemm.blocks(), dim3(gemm.plan.threads)}, gemm, extra);
+    });
+  });
+}
+
+}  // namespace fusewright

@@ -1,0 +1,4 @@
+#include "ops/gemm/tiled.cuh"
+
+template void fusewright::launch_tiled_gemm<fusewright::Arithmetic::kBFloat16>(const GemmLaunch&,
+                                                                               const Execution&);

@@ -1,0 +1,66 @@
+#include "runtime/device.h"
+
+#include <array>
+#include <mutex>
+
+#include "runtime/launch.cuh"
+
+namespace fusewright {
+namespace {
+
+// Built like every portable kernel, so its attributes tell which code the driver picked for this card.
+__global__ void probe_kernel() {}
+
+void check_available(cudaError_t error) {
+  if (error == cudaSuccess) return;
+  cudaGetLastError();
+  if (error == cudaErrorInsufficientDriver || error == cudaErrorNoDevice) {
+    fail(StatusCode::kUnsupportedDevice, "no GPU with a driver for CUDA ", cuda_version(), " was found (",
+         cudaGetErrorString(error), ")");
+  }
+  if (error == cudaErrorNoKernelImageForDevice || error == cudaErrorInvalidDeviceFunction ||
+      error == cudaErrorUnsupportedPtxVersion) {
+    fail(StatusCode::kUnsupportedDevice, "this build holds code for ", architectures(),
+         ", which this GPU and driver cannot run; build from source on this machine");
+  }
+  check_cuda(error);
+}
+
+Device describe(int ordinal) {
+  const auto attribute = [&](cudaDeviceAttr which) {
+    int value = 0;
+    check_cuda(cudaDeviceGetAttribute(&value, which, ordinal));
+    return value;
+  };
+  cudaFuncAttributes probe;
+  check_available(cudaFuncGetAttributes(&probe, probe_kernel));
+  // Code compiled for sm_80 has no dependency wait, even when the driver recompiles it for a newer card.
+  const bool built_for_sm90 = probe.ptxVersion >= 90;
+  return {
+      .ordinal = ordinal,
+      .multiprocessors = attribute(cudaDevAttrMultiProcessorCount),
+      .shared_bytes_per_block = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin),
+      .dependent_launch = built_for_sm90,
+      .hopper = FUSEWRIGHT_HOPPER && built_for_sm90 && attribute(cudaDevAttrComputeCapabilityMajor) == 9,
+  };
+}
+
+}  // namespace
+
+Device current_device(KernelSet kernels) {
+  static std::array<std::once_flag, kMaxDevices> described;
+  static std::array<Device, kMaxDevices> devices;
+
+  int ordinal = 0;
+  check_available(cudaGetDevice(&ordinal));
+  if (ordinal >= kMaxDevices) {
+    fail(StatusCode::kUnsupportedDevice, "only the first ", kMaxDevices, " GPUs can be used");
+  }
+  std::call_once(described[ordinal], [&] { devices[ordinal] = describe(ordinal); });
+
+  Device device = devices[ordinal];
+  if (kernels == KernelSet::kPortable) device.dependent_launch = device.hopper = false;
+  return device;
+}
+
+}  // namespace fusewright

@@ -1,0 +1,19 @@
+// What planners know about a GPU. It is a plain value, so tests can describe cards that they do not have.
+#pragma once
+
+#include "fusewright/core.h"
+
+namespace fusewright {
+
+struct Device {
+  int ordinal = 0;
+  int multiprocessors = 0;
+  int shared_bytes_per_block = 0;
+  bool dependent_launch = false;  // a kernel may start before the one ahead of it ends
+  bool hopper = false;            // the sm_90a kernels can run
+};
+
+// Describes the current device, or fails with kUnsupportedDevice.
+Device current_device(KernelSet kernels);
+
+}  // namespace fusewright

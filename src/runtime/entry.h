@@ -1,0 +1,92 @@
+// The boundary of the library: struct versions, the workspace check, and exceptions turned into a Status.
+#pragma once
+
+#include <cstdio>
+#include <cstring>
+#include <exception>
+
+#include "runtime/execution.h"
+#include "runtime/tensor.h"
+
+namespace fusewright {
+
+template <class Body>
+Status to_status(const char* operation, Body body) noexcept {
+  Status status;
+  const auto report = [&](StatusCode code, const char* message) {
+    status.code = code;
+    std::snprintf(status.message, sizeof(status.message), "%s: %s", operation, message);
+  };
+  try {
+    body();
+  } catch (const Error& error) {
+    report(error.code, error.what());
+  } catch (const std::exception& error) {
+    report(StatusCode::kInternalError, error.what());
+  }
+  return status;
+}
+
+// The caller's struct at today's size: fields that its header did not have keep their defaults.
+template <class Struct>
+Struct upgraded(const Struct& given) {
+  require(given.struct_size > sizeof(given.struct_size) && given.struct_size <= sizeof(Struct),
+          "struct_size is ", given.struct_size, ", but this library's is ", sizeof(Struct),
+          ": it was overwritten, or the headers are newer than the library");
+  Struct full;
+  std::memcpy(static_cast<void*>(&full), &given, given.struct_size);
+  return full;
+}
+
+// The two public functions of an operation. `describe` validates the arguments and states the problem;
+// the problem's `enqueue` overload plans and launches it.
+template <class Args, class Problem>
+struct Entry {
+  const char* name;
+  Problem (*describe)(const Args&);
+
+  Status query(const Args& args, const Context& context, Plan& plan) const noexcept {
+    return to_status(name, [&] {
+      const Problem problem = describe(upgraded(args));
+      const Execution rehearsal = rehearse(problem, upgraded(context));
+      Plan result = upgraded(plan);
+      result.workspace_bytes = rehearsal.workspace_bytes();
+      result.route = rehearsal.route();
+      std::memcpy(static_cast<void*>(&plan), &result, result.struct_size);
+    });
+  }
+
+  Status run(const Args& args, const Context& given_context) const noexcept {
+    return to_status(name, [&] {
+      const Problem problem = describe(upgraded(args));
+      const Context context = upgraded(given_context);
+      const Execution rehearsal = rehearse(problem, context);
+      check_workspace(context, rehearsal.workspace_bytes());
+      Execution execution = Execution::live(rehearsal.device(), context);
+      enqueue(problem, execution);
+    });
+  }
+
+ private:
+  static Execution rehearse(const Problem& problem, const Context& context) {
+    Execution rehearsal = Execution::rehearsal(current_device(context.kernels));
+    enqueue(problem, rehearsal);
+    return rehearsal;
+  }
+
+  static void check_workspace(const Context& context, std::size_t needed) {
+    if (needed == 0) return;
+    const std::size_t given = context.workspace ? context.workspace_bytes : 0;
+    if (given < needed) {
+      fail(StatusCode::kWorkspaceTooSmall, "the workspace has ", given, " bytes, but ", needed,
+           " are needed");
+    }
+    require(is_aligned(context.workspace, kWorkspaceAlignment), "the workspace must be aligned to ",
+            kWorkspaceAlignment, " bytes");
+  }
+};
+
+template <class Args, class Problem>
+Entry(const char*, Problem (*)(const Args&)) -> Entry<Args, Problem>;
+
+}  // namespace fusewright

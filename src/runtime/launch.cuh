@@ -1,0 +1,95 @@
+// The one way that kernels are launched.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+#include <cuda_runtime.h>
+
+#include <atomic>
+#include <climits>
+#include <type_traits>
+
+#include "runtime/error.h"
+#include "runtime/execution.h"
+
+namespace fusewright {
+
+inline constexpr int kMaxDevices = 64;
+
+inline void check_cuda(cudaError_t error) {
+  if (error == cudaSuccess) return;
+  cudaGetLastError();  // so that the next call does not report it again
+  fail(StatusCode::kCudaError, "CUDA error: ", cudaGetErrorString(error));
+}
+
+// Grids are one-dimensional, because only that dimension takes more than 65,535 blocks.
+struct LaunchShape {
+  int64_t blocks;
+  dim3 threads;
+  int shared_bytes = 0;
+  int cluster = 1;
+};
+
+// Does nothing in a rehearsal. The kernel must call wait_for_previous_kernel() before it touches memory.
+template <auto kKernel, class... Params>
+void launch(const Execution& execution, const LaunchShape& shape, const Params&... params) {
+  require(shape.blocks <= INT_MAX, "the problem is too large: it needs ", shape.blocks, " thread blocks");
+  if (!execution.is_live()) return;
+
+  const Device& device = execution.device();
+  static std::atomic<bool> limit_raised[kMaxDevices];
+  if (shape.shared_bytes > 0 && !limit_raised[device.ordinal].load(std::memory_order_acquire)) {
+    cudaFuncAttributes kernel;
+    check_cuda(cudaFuncGetAttributes(&kernel, kKernel));
+    check_cuda(
+        cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                             device.shared_bytes_per_block - static_cast<int>(kernel.sharedSizeBytes)));
+    limit_raised[device.ordinal].store(true, std::memory_order_release);
+  }
+
+  cudaLaunchAttribute attributes[2];
+  cudaLaunchConfig_t config{.gridDim = dim3(static_cast<unsigned>(shape.blocks)),
+                            .blockDim = shape.threads,
+                            .dynamicSmemBytes = static_cast<size_t>(shape.shared_bytes),
+                            .stream = execution.stream(),
+                            .attrs = attributes,
+                            .numAttrs = 0};
+  if (device.dependent_launch) {
+    cudaLaunchAttribute& attribute = attributes[config.numAttrs++];
+    attribute.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attribute.val.programmaticStreamSerializationAllowed = 1;
+  }
+  if (shape.cluster > 1) {
+    cudaLaunchAttribute& attribute = attributes[config.numAttrs++];
+    attribute.id = cudaLaunchAttributeClusterDimension;
+    attribute.val.clusterDim = {static_cast<unsigned>(shape.cluster), 1, 1};
+  }
+  check_cuda(cudaLaunchKernelEx(&config, kKernel, params...));
+}
+
+// A kernel may start while the one before it in the stream still runs, which hides the launch latency.
+// This waits until that kernel's writes are visible, then lets the next one start in the same way.
+// For the same reason no kernel marks a pointer __restrict__: loads could then move above the wait.
+__device__ __forceinline__ void wait_for_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+// Calls `body.template operator()<T>()` with the C++ type of `dtype`.
+template <class Body>
+void dispatch_type(DType dtype, Body body) {
+  switch (dtype) {
+    case DType::kFloat32: return body.template operator()<float>();
+    case DType::kFloat16: return body.template operator()<__half>();
+    case DType::kBFloat16: return body.template operator()<__nv_bfloat16>();
+  }
+}
+
+template <class Body>
+void dispatch_bool(bool value, Body body) {
+  value ? body.template operator()<true>() : body.template operator()<false>();
+}
+
+}  // namespace fusewright

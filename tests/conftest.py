@@ -1,0 +1,30 @@
+import os
+from contextlib import nullcontext
+
+import pytest
+import torch
+from fusewright._native import portable_kernels
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        if os.environ.get("FUSEWRIGHT_REQUIRE_GPU"):
+            pytest.fail("FUSEWRIGHT_REQUIRE_GPU is set, but torch finds no GPU")
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=[torch.float32, torch.float16, torch.bfloat16], ids=["fp32", "fp16", "bf16"])
+def dtype(request):
+    return request.param
+
+
+@pytest.fixture(params=["fastest", "portable"])
+def kernel_set(request):
+    """Runs a test on both paths, so that a Hopper card covers what other cards run."""
+    with portable_kernels() if request.param == "portable" else nullcontext():
+        yield request.param

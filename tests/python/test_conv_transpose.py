@@ -1,0 +1,158 @@
+import random
+
+import fusewright as fw
+import pytest
+import torch
+from fusewright import _reference
+from fusewright._accuracy import tf32_flags
+from support import ACTIVATIONS, NON_FINITE, at_offset, randn, verify, verify_gradients, with_gaps
+
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("kernel_set")]
+
+# name: (input shape, output channels, kernel, keyword arguments)
+LAYERS = {
+    "k4s2": ((5, 32, 16, 16), 64, (4, 4), {"stride": 2}),
+    "dcgan": ((8, 256, 8, 8), 128, (4, 4), {"stride": 2, "padding": 1}),
+    "dcgan_first": ((16, 100, 1, 1), 200, (4, 4), {}),
+    "to_rgb": ((2, 64, 20, 20), 3, (4, 4), {"stride": 2, "padding": 1}),
+    "k3s2": ((3, 64, 17, 19), 64, (3, 3), {"stride": 2, "padding": 1, "output_padding": 1}),
+    "k3s1": ((2, 24, 30, 33), 40, (3, 3), {}),
+    "sam": ((1, 256, 12, 12), 64, (2, 2), {"stride": 2}),
+    "demucs": ((2, 48, 20, 9), 24, (8, 1), {"stride": (4, 1)}),
+    "dilated": (
+        (2, 18, 9, 11),
+        21,
+        (3, 2),
+        {"stride": (2, 3), "dilation": (2, 4), "padding": (3, 1), "output_padding": (1, 3)},
+    ),
+    "grouped": ((2, 36, 9, 11), 45, (3, 4), {"stride": 2, "groups": 3}),
+    "depthwise": ((2, 24, 9, 11), 48, (4, 4), {"stride": 2, "padding": 1, "groups": 24}),
+    "stride_over_kernel": ((2, 16, 5, 6), 16, (2, 2), {"stride": 3}),
+    "stride_far_over_kernel": ((2, 16, 5, 6), 16, (1, 1), {"stride": 9}),
+    "cropped_to_one_row": ((40, 16, 2, 6), 16, (3, 4), {"stride": 2, "padding": (2, 1)}),
+    "empty": ((0, 16, 5, 6), 16, (3, 3), {"stride": 2}),
+}
+
+
+def layer(shape, out_channels, kernel, options, dtype=torch.float32):
+    groups = options.get("groups", 1)
+    weight = randn(shape[1], out_channels // groups, *kernel, dtype=dtype, scale=(shape[1] / groups) ** -0.5)
+    return [randn(*shape, dtype=dtype), weight, randn(out_channels, dtype=dtype)], options
+
+
+def channels_last(x):
+    return x.to(memory_format=torch.channels_last)
+
+
+@pytest.mark.parametrize("lay_out", [torch.clone, channels_last])
+@pytest.mark.parametrize("name", LAYERS)
+def test_layers(name, lay_out, dtype):
+    (x, weight, bias), options = layer(*LAYERS[name], dtype)
+    args = lay_out(x), weight, bias
+    verify("conv_transpose2d", *args, **options)
+    if x.numel() and x.shape[2:] != (1, 1):
+        assert (
+            fw.conv_transpose2d(*args, **options).stride()
+            == _reference.conv_transpose2d(*args, **options).stride()
+        )
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_float32_accuracy_when_tf32_is_off(name):
+    args, options = layer(*LAYERS[name])
+    with tf32_flags(matmul=False, convolution=False):
+        verify("conv_transpose2d", *args, **options)
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_random_geometry(seed):
+    draw = random.Random(seed).randint
+    groups = draw(1, 2)
+    stride, dilation, kernel = ((draw(1, top), draw(1, top)) for top in (4, 3 if seed % 2 else 1, 6))
+    output_padding = tuple(draw(0, max(pair) - 1) for pair in zip(stride, dilation, strict=True))
+    options = {
+        "stride": stride,
+        "dilation": dilation,
+        "padding": (draw(0, 2), draw(0, 2)),
+        "output_padding": output_padding,
+        "groups": groups,
+    }
+    args, _ = layer(
+        (draw(1, 4), groups * draw(1, 40), draw(5, 12), draw(5, 12)), groups * draw(4, 70), kernel, options
+    )
+    with tf32_flags(matmul=False, convolution=False):
+        verify("conv_transpose2d", *args, **options)
+
+
+def test_a_channels_last_weight_sets_the_format():
+    (x, weight, _), options = layer(*LAYERS["k3s2"])
+    verify("conv_transpose2d", x, channels_last(weight), **options)
+    assert fw.conv_transpose2d(x, channels_last(weight), **options).is_contiguous(
+        memory_format=torch.channels_last
+    )
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_unbatched_with_activations(activation, dtype):
+    (x, weight, bias), options = layer(*LAYERS["k4s2"], dtype)
+    verify("conv_transpose2d", x[0], weight, bias, **options, activation=activation)
+
+
+@pytest.mark.parametrize("name", ["k4s2", "depthwise"])
+@pytest.mark.parametrize(
+    "scatter", [lambda t: at_offset(t, 1), lambda t: at_offset(t, 3), with_gaps], ids=["1", "3", "gaps"]
+)
+def test_every_argument_misaligned(scatter, name, dtype):
+    (x, weight, bias), options = layer(*LAYERS[name], dtype)
+    verify("conv_transpose2d", scatter(x), scatter(weight), scatter(bias), **options)
+    verify("conv_transpose2d", scatter(x.permute(0, 2, 3, 1)).permute(0, 3, 1, 2), weight, bias, **options)
+
+
+@pytest.mark.parametrize("value", NON_FINITE)
+@pytest.mark.parametrize("argument", [0, 1], ids=["input", "weight"])
+@pytest.mark.parametrize("name", ["k4s2", "k3s2", "grouped"])
+def test_non_finite_values_stay_in_place(name, argument, value, dtype):
+    args, options = layer(*LAYERS[name], dtype)
+    args[argument][-1, -1, -1, -1] = value
+    # On the CPU, because cuDNN multiplies its own padding.
+    verify("conv_transpose2d", *args, **options, reference_device="cpu")
+
+
+@pytest.mark.parametrize("lay_out", [torch.clone, channels_last])
+@pytest.mark.parametrize(
+    "activations", [{"pre_activation": "gelu"}, {"activation": "silu"}], ids=["before", "after"]
+)
+@pytest.mark.parametrize("name", ["k4s2", "dcgan", "k3s2", "k3s1", "depthwise", "empty"])
+def test_with_group_norm(name, activations, lay_out, dtype):
+    (x, weight, bias), options = layer(*LAYERS[name], dtype)
+    norm = {"num_groups": 8, "norm_weight": torch.randn_like(bias), "norm_bias": torch.randn_like(bias)}
+    verify("conv_transpose2d_group_norm", lay_out(x), weight, bias, **options, **norm, **activations)
+
+
+@pytest.mark.parametrize("tf32", [False, True])
+def test_a_large_bias_does_not_cancel_the_variance(tf32):
+    (x, weight, bias), options = layer(*LAYERS["k4s2"])
+    with tf32_flags(matmul=False, convolution=tf32):
+        verify(
+            "conv_transpose2d_group_norm",
+            x,
+            weight,
+            torch.full_like(bias, 300),
+            **options,
+            num_groups=8,
+            pre_activation="gelu",
+        )
+
+
+@pytest.mark.parametrize("name", ["k3s2", "grouped"])
+def test_gradients_without_bias(name, dtype):
+    (x, weight, _), options = layer(*LAYERS[name], dtype)
+    verify_gradients("conv_transpose2d", x, weight, **options)
+
+
+def test_more_than_2_31_outputs():
+    (x, weight, bias), options = layer((1, 8, 512, 512), 64, (2, 2), {"stride": 2}, torch.float16)
+    with fw.strict():
+        output = fw.conv_transpose2d(x.expand(33, -1, -1, -1), weight, bias, **options)
+        assert torch.equal(output[-1], fw.conv_transpose2d(x, weight, bias, **options)[0])
+    verify("conv_transpose2d", x, weight, bias, **options)

@@ -1,0 +1,52 @@
+"""The installed C++ library: what it exports, what it needs, and a program that links it."""
+
+import re
+import sys
+from pathlib import Path
+
+import pytest
+from cmake_projects import build, output_of, pip_cuda_tool
+from fusewright._native import extension
+
+PACKAGE = Path(extension.__file__).parent
+LIBRARY = PACKAGE / "lib" / "libfusewright.so.1"
+
+
+def test_exports_exactly_what_the_headers_declare():
+    headers = "".join(path.read_text() for path in (PACKAGE / "include" / "fusewright").glob("*.h"))
+    declared = re.findall(r"^FUSEWRIGHT_API .*?(\w+)\(", headers, re.MULTILINE)
+    symbols = output_of("nm", "--dynamic", "--defined-only", "--demangle", "--format=just-symbols", LIBRARY)
+    assert sorted(symbol.split("(")[0] for symbol in symbols.splitlines()) == sorted(
+        f"fusewright::{name}" for name in declared
+    )
+
+
+def test_needs_neither_torch_nor_a_cuda_library():
+    needed = re.findall(r"NEEDED.*\[(.*)\]", output_of("readelf", "--dynamic", LIBRARY))
+    assert needed
+    assert not [name for name in needed if re.search("torch|c10|cuda|python", name)]
+
+
+def test_the_extension_uses_only_torchs_stable_abi():
+    undefined = output_of("nm", "--dynamic", "--undefined-only", "--demangle", extension.__file__)
+    assert "aoti_torch_" in undefined
+    assert not re.search(r"\b(at|c10|torch)::", undefined)
+
+
+@pytest.fixture(scope="module")
+def consumer_output(tmp_path_factory):
+    cmake_dir = output_of(sys.executable, "-m", "fusewright", "--cmake-dir").strip()
+    definitions = [f"-Dfusewright_DIR={cmake_dir}"]
+    if nvcc := pip_cuda_tool("nvcc"):  # that toolkit has no libcudart.so for CMake to find
+        toolkit = nvcc.parent.parent
+        definitions += [f"-DCUDAToolkit_ROOT={toolkit}", f"-DCUDA_CUDART={toolkit}/lib/libcudart.so.13"]
+    return output_of(build("consumer", tmp_path_factory.mktemp("consumer"), *definitions) / "consumer")
+
+
+def test_a_plain_program_links_and_gets_errors_as_statuses(consumer_output):
+    assert f"fusewright {extension.version()}" in consumer_output
+
+
+@pytest.mark.gpu
+def test_a_plain_program_runs_kernels(consumer_output):
+    assert "kernels ran and are right" in consumer_output

@@ -1,0 +1,103 @@
+import fusewright as fw
+import pytest
+import torch
+from fusewright import _accuracy, _reference
+from support import ACTIVATIONS, NON_FINITE, at_offset, randn, run, verify, verify_gradients, with_gaps
+
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("kernel_set")]
+
+SHAPES = [
+    ((40, 24), 4),
+    ((2, 8, 5, 7), 2),
+    ((2, 8, 3, 5, 7), 4),
+    ((3, 12, 9, 9), 4),
+    ((2, 320, 16, 16), 32),
+    ((2, 80, 33, 31), 2),
+    ((4, 16, 1000), 16),
+    ((1, 32, 200, 200), 4),
+    ((1, 6, 301, 303), 1),
+    ((3000, 8, 2, 2), 4),
+    ((2, 2056, 3, 3), 2),
+    ((64, 64, 66, 66), 8),
+    ((0, 8, 4, 4), 2),
+]
+
+
+@pytest.fixture(params=[False, True], ids=["contiguous", "channels_last"])
+def lay_out(request):
+    formats = {4: torch.channels_last, 5: torch.channels_last_3d} if request.param else {}
+    return lambda x: x.contiguous(memory_format=formats.get(x.ndim, torch.contiguous_format))
+
+
+@pytest.mark.parametrize(("shape", "groups"), SHAPES, ids=str)
+def test_shapes(shape, groups, lay_out, dtype):
+    x = lay_out(randn(*shape, dtype=dtype) + 0.5)
+    verify("group_norm", x, groups, randn(shape[1], dtype=dtype), randn(shape[1], dtype=dtype))
+    assert x.numel() == 0 or fw.group_norm(x, groups).stride() == x.stride()
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+@pytest.mark.parametrize("position", ["pre_activation", "activation"])
+def test_activations(position, activation, lay_out, dtype):
+    verify("group_norm", lay_out(randn(3, 24, 10, 12, dtype=dtype)), 3, eps=1e-6, **{position: activation})
+
+
+def test_one_value_a_group_gives_the_bias(dtype):
+    weight, bias = randn(8, dtype=dtype), randn(8, dtype=dtype)
+    assert torch.equal(run("group_norm", randn(50, 8, dtype=dtype), 8, weight, bias)[0], bias.expand(50, 8))
+
+
+@pytest.mark.parametrize("shape", [(2, 8, 64, 64), (1, 8, 500, 500)], ids=str)
+def test_variance_does_not_cancel(shape, lay_out):
+    x = lay_out(100 + 0.01 * randn(*shape))
+    verify("group_norm", x, 2)
+    assert (fw.group_norm(x, 2) - _reference.group_norm(x.double(), 2)).abs().max() < 1e-5
+
+
+def test_an_outlier_first_does_not_spoil_the_mean(lay_out):
+    x = randn(2, 8, 300, 300)
+    x[:, :, 0, 0] = 1e4
+    verify("group_norm", lay_out(x), 2)
+
+
+@pytest.mark.parametrize("value", NON_FINITE)
+def test_non_finite_values_stay_in_their_group(value, lay_out, dtype):
+    x = randn(3, 12, 9, 9, dtype=dtype)
+    x[1, 5, -1, -1] = value
+    verify("group_norm", lay_out(x), 4)
+
+
+@pytest.mark.parametrize(
+    "scatter", [lambda t: at_offset(t, 1), lambda t: at_offset(t, 3), with_gaps], ids=["1", "3", "gaps"]
+)
+def test_every_argument_misaligned(scatter, dtype):
+    x, weight, bias = (scatter(randn(*shape, dtype=dtype)) for shape in ((3, 16, 8, 8), (16,), (16,)))
+    verify("group_norm", x, 4, weight, bias)
+    verify("group_norm", x, 4, None, bias)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_float32_parameters_beside_16_bit_input(dtype, lay_out):
+    x, weight, bias = lay_out(randn(3, 16, 8, 8, dtype=dtype)), randn(16), randn(16)
+    stock = _reference.group_norm(x.float(), 4, weight, bias).to(dtype)
+    reference = _reference.group_norm(x.double(), 4, weight.double(), bias.double())
+    _accuracy.assert_accurate(run("group_norm", x, 4, weight, bias)[0], stock, reference)
+
+
+@pytest.mark.parametrize(("shape", "groups"), [((2, 320, 5, 7), 32), ((2, 320, 3, 5, 7), 8)], ids=str)
+def test_gradients(shape, groups, lay_out, dtype):
+    args = lay_out(randn(*shape, dtype=dtype)), groups, randn(320, dtype=dtype), randn(320, dtype=dtype)
+    verify_gradients("group_norm", *args, pre_activation="gelu", activation="silu")
+
+
+def test_huge_groups(lay_out):
+    verify("group_norm", lay_out(randn(1, 32, 256, 256, 72)), 4)
+
+
+def test_more_than_2_31_elements(lay_out):
+    pattern = randn(1, 8, 1, 1024, dtype=torch.float16)
+    with fw.strict():
+        output = fw.group_norm(lay_out(pattern.expand(1, 8, 2**18 + 1, 1024)), 2)
+    stock, reference = _reference.group_norm(pattern, 2), _reference.group_norm(pattern.double(), 2)
+    for row in (0, 2**17, -1):
+        _accuracy.assert_accurate(output[:, :, row].unsqueeze(2), stock, reference)

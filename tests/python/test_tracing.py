@@ -1,0 +1,155 @@
+"""torch.compile, torch.export, and fake and meta tensors."""
+
+import io
+
+import fusewright as fw
+import pytest
+import torch
+from fusewright import _reference
+from fusewright._accuracy import as_tuple, map_tensors
+from support import OPERATIONS, sample_call, tensors_in, verify_gradients
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils._pytree import tree_flatten, tree_unflatten
+
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+CUSTOM_OPERATIONS = [op for op in OPERATIONS if op not in ("gelu", "silu")]
+
+
+class Wrapper(torch.nn.Module):
+    """Calls `fw.<op>` with the sample's options and new tensors."""
+
+    def __init__(self, op, call):
+        super().__init__()
+        self.function = getattr(fw, op)
+        leaves, self.structure = tree_flatten(call)
+        self.options = [None if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
+
+    def forward(self, *tensors):
+        remaining = iter(tensors)
+        args, kwargs = tree_unflatten(
+            [next(remaining) if leaf is None else leaf for leaf in self.options], self.structure
+        )
+        return self.function(*args, **kwargs)
+
+
+@pytest.fixture(autouse=True)
+def _fresh_compiler():
+    torch.compiler.reset()
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("op", OPERATIONS)
+def test_compiles_whole_with_dynamic_shapes(op, device):
+    def forward(*args, **kwargs):
+        return function(*args, **kwargs)
+
+    function = getattr(fw, op)
+    compiled = torch.compile(forward, fullgraph=True, dynamic=True, backend="aot_eager")
+    for batch in (40, 24):
+        args, kwargs = sample_call(op, device=device, batch=batch)
+        with fw.record() as calls:
+            verify_gradients(op, *args, **kwargs, function=compiled)
+        if device == "cuda" and op in CUSTOM_OPERATIONS:
+            assert calls[0].route != "stock"
+
+
+@pytest.mark.gpu
+def test_inductor_under_autocast_matches_eager():
+    model = torch.nn.Sequential(
+        fw.nn.ConvTranspose2dGroupNorm(16, 32, 4, 2, 1, num_groups=4, pre_activation="gelu"),
+        fw.nn.LinearActivation(16, 40, activation="silu"),
+        fw.nn.GELU(),
+    ).cuda()
+    x = torch.randn(3, 16, 8, 8, device="cuda")
+    with torch.autocast("cuda", torch.bfloat16), torch.no_grad(), fw.strict():
+        torch.testing.assert_close(torch.compile(model, fullgraph=True)(x), model(x))
+
+
+@pytest.mark.gpu
+def test_a_compiled_function_reads_the_precision_flag_at_run_time():
+    (a, b), _ = sample_call("matmul", batch=400)
+    compiled = torch.compile(fw.matmul, fullgraph=True, backend="aot_eager")
+    exact = compiled(a, b)
+    with fw._accuracy.tf32_flags(matmul=True, convolution=True):
+        assert torch.equal(compiled(a, b), fw.matmul(a, b))
+        assert not torch.equal(compiled(a, b), exact)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("op", OPERATIONS)
+def test_an_exported_program_survives_saving_and_trains(op, device):
+    call = sample_call(op, device=device)
+    module, tensors = Wrapper(op, call), tuple(tensors_in(call))
+    stored = io.BytesIO()
+    torch.export.save(torch.export.export(module, tensors), stored)
+    stored.seek(0)
+    program = torch.export.load(stored)
+    assert ("fusewright" in str(program.graph)) == (device == "cuda" and op in CUSTOM_OPERATIONS)
+    loaded = program.module()
+    verify_gradients(
+        op, *call[0], **call[1], function=lambda *args, **kwargs: loaded(*tensors_in((args, kwargs)))
+    )
+
+
+@pytest.mark.parametrize("channels_last", [False, True])
+@pytest.mark.parametrize("op", CUSTOM_OPERATIONS)
+def test_fake_cuda_tensors_get_the_real_shapes_and_strides(op, channels_last):
+    (x, *rest), kwargs = sample_call(op, device="cpu")
+    call = (x.to(memory_format=torch.channels_last) if channels_last and x.ndim == 4 else x, *rest), kwargs
+    expected = as_tuple(getattr(_reference, op)(*call[0], **call[1]))
+    with FakeTensorMode(), fw.strict():
+        args, kwargs = map_tensors(lambda t: torch.empty_strided(t.shape, t.stride(), device="cuda"), call)
+        found = as_tuple(getattr(fw, op)(*args, **kwargs))
+    assert [(t.shape, t.stride(), t.is_cuda) for t in found] == [
+        (t.shape, t.stride(), True) for t in expected
+    ]
+
+
+@pytest.mark.parametrize("op", OPERATIONS)
+def test_meta_tensors(op):
+    args, kwargs = sample_call(op, device="meta")
+    found, expected = (as_tuple(getattr(module, op)(*args, **kwargs)) for module in (fw, _reference))
+    assert [(t.shape, t.is_meta) for t in found] == [(t.shape, True) for t in expected]
+
+
+def custom_op_samples(device):
+    def draw(*shape):
+        return torch.randn(shape, device=device, requires_grad=True)
+
+    geometry = [2, 2], [1, 1], [0, 0], 1, [1, 1]
+    norm = 2, 1e-5, "gelu", None, False
+    return {
+        "matmul": (draw(2, 5, 6), draw(6, 7)),
+        "linear": (draw(2, 5, 6), draw(7, 6), draw(7), "silu", 2.0),
+        "linear_training": (draw(2, 5, 6), draw(7, 6), None, "gelu", 1.0),
+        "epilogue_backward": (draw(5, 6), draw(5, 6), "silu", 2.0, False, True),
+        "bias_backward": (draw(5, 6),),
+        "group_norm": (draw(2, 4, 3, 3), draw(4), None, *norm),
+        "conv_transpose2d": (draw(2, 4, 3, 3), draw(4, 6, 3, 3), draw(6), *geometry, "tanh"),
+        "conv_transpose2d_group_norm": (
+            draw(2, 4, 3, 3),
+            draw(4, 6, 3, 3),
+            None,
+            draw(6),
+            draw(6),
+            *geometry,
+            *norm,
+        ),
+        "rnn_cell": (draw(3, 4), draw(3, 5), draw(5, 4), draw(5, 5), draw(5), None, "tanh"),
+        "vanilla_rnn": (draw(2, 3, 4), draw(3, 5), draw(5, 9), draw(5), draw(2, 5), draw(2)),
+    }
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("name", custom_op_samples("meta"))
+def test_custom_ops_pass_opcheck(name, device):
+    torch.library.opcheck(getattr(torch.ops.fusewright, name).default, custom_op_samples(device)[name])
+
+
+@pytest.mark.parametrize("name", custom_op_samples("meta"))
+def test_backward_rules_match_finite_differences(name):
+    """A custom op applies its backward rule on any device, so float64 on the CPU can check the formulas."""
+    args = map_tensors(lambda t: t.detach().double().requires_grad_(), custom_op_samples("cpu")[name])
+    operator = getattr(torch.ops.fusewright, name).default
+    assert torch.autograd.gradcheck(operator, args, fast_mode=True)
+    assert torch.autograd.gradgradcheck(operator, args, fast_mode=True)
