@@ -1,0 +1,34 @@
+#include "fake_gpu.h"
+
+#include "ops/activation/plan.h"
+#include "ops/conv_transpose/plan.h"
+#include "ops/gemm/epilogue_backward.h"
+#include "ops/gemm/kernels.h"
+#include "ops/group_norm/plan.h"
+
+namespace fusewright {
+
+static void count(const Execution& execution) { fake_launches += execution.is_live(); }
+
+Device current_device(KernelSet) { return fake_device; }
+
+void launch_activation(const ActivationProblem&, const ElementwisePlan&, const Execution& e) { count(e); }
+void launch_skinny_gemm(const GemmLaunch&, const ExtraTerm&, const Execution& e) { count(e); }
+void launch_split_reduction(const GemmProblem&, const float*, int, const Execution& e) { count(e); }
+void launch_epilogue_backward(const EpilogueBackwardProblem&, const EpilogueBackwardPlan&, const Execution& e) { count(e); }
+void launch_contiguous_group_norm(const GroupNormProblem&, const GroupNormPlan&, Moments*, const Execution& e) { count(e); }
+void launch_channels_last_group_norm(const GroupNormProblem&, const GroupNormPlan&, Moments*, Moments*, const Execution& e) { count(e); }
+void launch_direct_conv(const ConvProblem&, const Execution& e) { count(e); }
+void launch_conv_packing(const ConvProblem&, const ConvPlan&, void*, void*, const Execution& e) { count(e); }
+void launch_tiled_conv(const ConvProblem&, const ConvPlan&, const void*, const PackedInput&, const Execution& e) { count(e); }
+
+template <Arithmetic>
+void launch_tiled_gemm(const GemmLaunch&, const Execution& e) {
+  count(e);
+}
+template void launch_tiled_gemm<Arithmetic::kSplitFloat32>(const GemmLaunch&, const Execution&);
+template void launch_tiled_gemm<Arithmetic::kTf32>(const GemmLaunch&, const Execution&);
+template void launch_tiled_gemm<Arithmetic::kFloat16>(const GemmLaunch&, const Execution&);
+template void launch_tiled_gemm<Arithmetic::kBFloat16>(const GemmLaunch&, const Execution&);
+
+}  // namespace fusewright

@@ -1,0 +1,107 @@
+// The public C++ calls: validation, workspaces and struct sizes.
+#include <cstdio>
+#include <cstring>
+
+#include "fake_gpu.h"
+#include "fusewright/fusewright.h"
+#include "harness.h"
+
+using namespace fusewright;
+
+namespace {
+
+// The arguments are accepted as they are, and refused without a launch after each change.
+template <class Args>
+struct Refusals {
+  Refusals(Status (*call)(const Args&, const Context&), const Args& valid) : call(call), valid(valid) {
+    Plan plan;
+    CHECK(query(valid, Context{}, plan).ok());
+  }
+
+  template <class Change>
+  Refusals& after(Change change, const char* message) {
+    Args args = valid;
+    change(args);
+    const Status status = call(args, Context{});
+    std::puts(status.message);
+    CHECK(status.code == StatusCode::kInvalidArgument && std::strstr(status.message, message) && fake_launches == 0);
+    return *this;
+  }
+
+  Status (*call)(const Args&, const Context&);
+  Args valid;
+};
+
+LinearArgs long_sum() {
+  return {.input = fake_tensor({40, 100'000}), .weight = fake_tensor({24, 100'000}), .output = fake_tensor({40, 24})};
+}
+
+}  // namespace
+
+TEST(malformed_tensors_are_refused) {
+  Refusals(activate, {.input = fake_tensor({4, 5}), .output = fake_tensor({4, 5})})
+      .after([](auto& a) { a.input = {}; }, "activate: input is missing")
+      .after([](auto& a) { a.input.data = nullptr; }, "input has no data")
+      .after([](auto& a) { a.input.data = static_cast<char*>(a.input.data) + 1; }, "not aligned")
+      .after([](auto& a) { a.input.rank = 9; }, "the limit is 8")
+      .after([](auto& a) { a.input.strides[0] = -1; }, "negative")
+      .after([](auto& a) { a.input = fake_tensor({int64_t{1} << 40, int64_t{1} << 40}); }, "too large")
+      .after([](auto& a) { a.input.dtype = DType{7}; }, "unknown type")
+      .after([](auto& a) { a.output.dtype = DType::kFloat16; }, "output is float16, but input is float32")
+      .after([](auto& a) { a.output.strides[0] = 0; }, "stride of 0")
+      .after([](auto& a) { a.activation = Activation{99}; }, "unknown activation")
+      .after([](auto& a) { a.struct_size = 0; }, "struct_size")
+      .after([](auto& a) { a.struct_size += 8; }, "newer than the library");
+}
+
+TEST(mismatched_products_are_refused) {
+  Refusals(matmul, {.a = fake_tensor({2, 3, 4}), .b = fake_tensor({4, 5}), .output = fake_tensor({2, 3, 5})})
+      .after([](auto& a) { a.b = fake_tensor({3, 5}); }, "(2, 3, 4) and b of shape (3, 5)")
+      .after([](auto& a) { a.b = fake_tensor({3, 4, 5}); }, "do not broadcast")
+      .after([](auto& a) { a.output = fake_tensor({3, 5}); }, "output must have shape (2, 3, 5)")
+      .after([](auto& a) { a.precision = Precision{5}; }, "unknown precision");
+  Refusals(linear, long_sum())
+      .after([](auto& a) { a.bias = fake_tensor({23}); }, "bias must have shape (24)")
+      .after([](auto& a) { a.pre_activation = a.output, a.pre_activation.strides[0] = 32; }, "strides of output");
+  Refusals(epilogue_backward, {.grad_output = fake_tensor({4, 5}), .activated = fake_tensor({4, 5})})
+      .after([](auto& a) { a.activation = Activation::kGelu; }, "needs pre_activation");
+}
+
+TEST(mismatched_norms_and_convolutions_are_refused) {
+  Refusals(group_norm, {.num_groups = 2, .input = fake_tensor({2, 6, 5}), .output = fake_tensor({2, 6, 5})})
+      .after([](auto& a) { a.num_groups = 0; }, "must be positive")
+      .after([](auto& a) { a.num_groups = 4; }, "not divisible")
+      .after([](auto& a) { a.weight = fake_tensor({5}); }, "weight must have shape (6)")
+      .after([](auto& a) { a.input.strides[0] = 64; }, "contiguous");
+  Refusals(conv_transpose2d_group_norm,
+           {.input = fake_tensor({1, 4, 5, 5}), .weight = fake_tensor({4, 6, 2, 2}), .output = fake_tensor({1, 6, 6, 6})})
+      .after([](auto& a) { a.stride[1] = 2; }, "output must have shape (1, 6, 6, 10)")
+      .after([](auto& a) { a.stride[0] = INT64_MAX; }, "too large")
+      .after([](auto& a) { a.dilation[0] = 0; }, "dilation must be positive")
+      .after([](auto& a) { a.num_groups = 4; }, "not divisible");
+}
+
+TEST(mismatched_recurrences_are_refused) {
+  Refusals(rnn_cell, {.input = fake_tensor({3, 4}), .hidden = fake_tensor({3, 5}), .weight_ih = fake_tensor({5, 4}),
+                      .weight_hh = fake_tensor({5, 5}), .new_hidden = fake_tensor({3, 5})})
+      .after([](auto& a) { a.hidden = fake_tensor({2, 5}); }, "different batch sizes")
+      .after([](auto& a) { a.new_hidden = a.hidden; }, "cannot be hidden itself");
+}
+
+TEST(a_short_workspace_is_refused_before_any_launch) {
+  Plan plan;
+  CHECK(query(long_sum(), Context{}, plan).ok() && plan.workspace_bytes > 0);
+  Context context{.workspace = fake_tensor({}).data, .workspace_bytes = plan.workspace_bytes - 1};
+  CHECK(linear(long_sum(), context).code == StatusCode::kWorkspaceTooSmall && fake_launches == 0);
+  ++context.workspace_bytes;
+  CHECK(linear(long_sum(), context).ok() && fake_launches == 2);
+}
+
+TEST(fields_that_an_older_header_lacks_keep_their_defaults) {
+  LinearArgs args = long_sum();
+  args.pre_activation.rank = 99;
+  Plan plan;
+  CHECK(!query(args, Context{}, plan).ok());
+  args.struct_size = offsetof(LinearArgs, pre_activation);
+  CHECK(query(args, Context{}, plan).ok());
+}

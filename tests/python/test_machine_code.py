@@ -1,0 +1,71 @@
+"""What the compiler made of the kernels, for every architecture in the build."""
+
+import os
+import re
+import subprocess
+from pathlib import Path
+
+import pytest
+from cmake_projects import cuda_tool
+from fusewright._native import extension
+
+LIBRARY = Path(extension.__file__).parent / "lib" / "libfusewright.so.1"
+
+
+@pytest.fixture(scope="module")
+def kernels():
+    """(architecture, mangled name, instructions) for each kernel."""
+    tools = cuda_tool("cuobjdump"), cuda_tool("nvdisasm")
+    assert all(tools), "cuobjdump and nvdisasm are needed: pip install 'fusewright[test]'"
+    environment = {**os.environ, "NVDISASM_PATH": str(Path(tools[1]).parent)}
+    dump = subprocess.run([tools[0], "--dump-sass", LIBRARY], capture_output=True, text=True, check=True, env=environment)
+    found = []
+    for architecture, code in re.findall(r"code for (sm_\w+)(.*?)(?=code for sm_|\Z)", dump.stdout, re.S):
+        for function in code.split("Function : ")[1:]:
+            instructions = re.findall(r"^\s+/\*[0-9a-f]+\*/\s+(?:@!?U?P\d+ )?([\w.]+)", function, re.M)
+            found.append((architecture, function.split()[0], instructions))
+    return found
+
+
+def test_every_architecture_has_code(kernels):
+    built = {name.removesuffix("a") for name in extension.architectures().split() if name.startswith("sm_")}
+    assert {architecture.removesuffix("a") for architecture, _, _ in kernels} == built
+
+
+def test_names_say_fusewright(kernels):
+    assert all("fusewright" in name for _, name, _ in kernels)
+
+
+def test_no_register_is_spilled(kernels):
+    spills = [(architecture, name) for architecture, name, code in kernels if any(i.startswith("STL") for i in code)]
+    assert not spills
+
+
+def test_no_floating_point_atomics(kernels):
+    assert not [name for _, name, code in kernels if any(re.match(r"(RED|ATOM)\w*\..*F(16|32)", i) for i in code)]
+
+
+def test_every_kernel_waits_for_the_one_before(kernels):
+    for architecture, name, code in kernels:
+        if int(re.search(r"\d+", architecture)[0]) >= 90 and "probe_kernel" not in name:
+            assert "ACQBULK" in code, name
+            # Such loads may be moved above the wait.
+            assert not any(i.startswith("LDG") and "CONSTANT" in i for i in code), name
+
+
+@pytest.mark.parametrize(
+    ("pattern", "wanted"),
+    [
+        ("sm80.*gemm_kernel", ["HMMA", "LDGSTS.E.BYPASS.128"]),
+        ("conv_transpose_kernel", ["HMMA", "LDSM", "LDGSTS.E.BYPASS.128"]),
+        ("activation_kernel.*Li[48]E", ["LDG.E.128", "STG.E.128"]),
+        ("skinny_gemm_kernel.*Li[48]E", ["LDG.E.128"]),
+        ("(group_norm|channel_moments|normalize_channels)_kernel.*Li[48]E", ["LDG.E.128"]),
+    ],
+)
+def test_expected_instructions(kernels, pattern, wanted):
+    matching = [(name, code) for _, name, code in kernels if re.search(pattern, name)]
+    assert matching
+    for name, code in matching:
+        for prefix in wanted:
+            assert any(instruction.startswith(prefix) for instruction in code), (name, prefix)
