@@ -7,7 +7,6 @@ include(cmake/ChooseNvcc.cmake)
 include(cmake/ChooseArchitectures.cmake)
 project(fusewright VERSION ${version} LANGUAGES CXX CUDA)
 
-option(FUSEWRIGHT_PYTHON "Build the Python extension" ${SKBUILD})
 option(FUSEWRIGHT_WARNINGS_AS_ERRORS "Fail on compiler warnings" OFF)
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
@@ -26,6 +25,6 @@ add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-
 
 add_subdirectory(src)
 include(cmake/Install.cmake)
-if(FUSEWRIGHT_PYTHON)
+if(SKBUILD)
   add_subdirectory(src/bindings)
 endif()

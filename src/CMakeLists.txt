@@ -45,6 +45,20 @@ set_source_files_properties(runtime/core.cpp PROPERTIES COMPILE_DEFINITIONS
   "FUSEWRIGHT_VERSION=\"${PROJECT_VERSION}\";FUSEWRIGHT_CUDA_VERSION=\"${cuda_version}\";FUSEWRIGHT_ARCHITECTURES=\"${architecture_names}\"")
 target_compile_definitions(fusewright PRIVATE FUSEWRIGHT_HOPPER=$<IN_LIST:sm_90a,${built_for}>)
 
+if(sm_90a IN_LIST built_for)
+  add_library(fusewright_sm90 OBJECT
+    ops/gemm/sm90/enqueue.cpp
+    ops/gemm/sm90/float.cu
+    ops/gemm/sm90/half_bfloat16.cu
+    ops/gemm/sm90/half_float16.cu
+    ops/gemm/sm90/plan.cpp
+    ops/gemm/sm90/split_records.cu
+    runtime/tensor_map.cu)
+  set_target_properties(fusewright_sm90 PROPERTIES CUDA_ARCHITECTURES 90a-real)
+  target_include_directories(fusewright_sm90 PRIVATE ${PROJECT_SOURCE_DIR}/include ${CMAKE_CURRENT_SOURCE_DIR})
+  target_link_libraries(fusewright PRIVATE fusewright_sm90)
+endif()
+
 target_include_directories(fusewright
   PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:include>
   PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})

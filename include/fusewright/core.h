@@ -83,6 +83,7 @@ struct Context {
   // Device memory aligned to 256 bytes, with any contents. It is in use until the call has run.
   void* workspace = nullptr;
   std::size_t workspace_bytes = 0;
+  void* reserved = nullptr;  // must stay null
 };
 
 // What a call with the same arguments on the same device will do. Pointer alignment is part of "the same".

@@ -33,11 +33,34 @@ struct LinearArgs {
 FUSEWRIGHT_API Status query(const LinearArgs& args, const Context& context, Plan& plan);
 FUSEWRIGHT_API Status linear(const LinearArgs& args, const Context& context);
 
+// output = activation(input @ gate_weight.T + gate_bias) * (input @ up_weight.T + up_bias)
+struct GatedLinearArgs {
+  std::size_t struct_size = sizeof(GatedLinearArgs);
+  Precision precision = Precision::kFloat32;
+  Activation activation = Activation::kSilu;
+  Tensor input;        // (..., K)
+  Tensor gate_weight;  // (N, K)
+  Tensor up_weight;    // (N, K)
+  Tensor gate_bias;    // (N), optional
+  Tensor up_bias;      // (N), optional
+  Tensor output;       // (..., N)
+  Tensor gate;         // optional: receives the first product with its bias; laid out as `output`
+  Tensor up;           // optional: likewise for the second
+};
+
+FUSEWRIGHT_API Status query(const GatedLinearArgs& args, const Context& context, Plan& plan);
+FUSEWRIGHT_API Status gated_linear(const GatedLinearArgs& args, const Context& context);
+
 // The gradient of `linear`'s epilogue, in one pass. Two calls of `matmul` on `grad_pre_activation` complete
 // the backward step.
 //
 //   grad_pre_activation = grad_output * scale * activation'(pre_activation)
 //   grad_bias           = the sum of its rows
+//
+// For `gated_linear`, `pre_activation` is its gate, the first line is also multiplied by `up`, and
+//
+//   grad_up      = grad_output * scale * activation(pre_activation)
+//   grad_up_bias = the sum of its rows
 struct EpilogueBackwardArgs {
   std::size_t struct_size = sizeof(EpilogueBackwardArgs);
   Activation activation = Activation::kNone;
@@ -47,6 +70,9 @@ struct EpilogueBackwardArgs {
   Tensor activated;            // (M, N), optional: activation(pre_activation), for relu, tanh and sigmoid
   Tensor grad_pre_activation;  // (M, N), optional
   Tensor grad_bias;            // (N), optional
+  Tensor up;                   // (M, N), only for `gated_linear`
+  Tensor grad_up;              // (M, N), optional
+  Tensor grad_up_bias;         // (N), optional
 };
 
 FUSEWRIGHT_API Status query(const EpilogueBackwardArgs& args, const Context& context, Plan& plan);

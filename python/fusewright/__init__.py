@@ -4,6 +4,7 @@ from fusewright import _native, nn
 from fusewright._routing import Call, record, strict
 from fusewright.ops._activation import gelu, silu
 from fusewright.ops._conv_transpose import conv_transpose2d, conv_transpose2d_group_norm
+from fusewright.ops._gated_linear import gated_linear
 from fusewright.ops._group_norm import group_norm
 from fusewright.ops._linear import linear
 from fusewright.ops._matmul import matmul
@@ -15,6 +16,7 @@ __all__ = [
     "Call",
     "conv_transpose2d",
     "conv_transpose2d_group_norm",
+    "gated_linear",
     "gelu",
     "group_norm",
     "linear",

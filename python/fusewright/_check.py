@@ -26,7 +26,8 @@ def _product_cases(draw: Callable[..., Tensor]) -> Iterator[Case]:
         (2, 300, 1000),
         (130, 200, 1000),
         (72, 72, 40000),
-        (1500, 1400, 200),
+        (1500, 1400, 1000),
+        (2048, 4096, 1536),
         (1001, 1403, 131),
         (3, 4, 200000),
     )
@@ -41,6 +42,15 @@ def _product_cases(draw: Callable[..., Tensor]) -> Iterator[Case]:
             (draw(400, 256), *parameters),
             {"activation": activation, "scale": 2.0},
             activation != "relu",
+        )
+
+
+def _gated_cases(draw: Callable[..., Tensor]) -> Iterator[Case]:
+    for m, k, n in ((40, 200, 400), (1500, 256, 1400), (2048, 1536, 2048)):
+        yield Case(
+            "gated_linear",
+            (draw(m, k), draw(n, k) / 16, draw(n, k) / 16, draw(n), draw(n)),
+            has_backward=True,
         )
 
 
@@ -70,6 +80,7 @@ def cases(dtype: torch.dtype) -> Iterator[Case]:
         yield Case("gelu", (x, "tanh"))
         yield Case("silu", (x,))
     yield from _product_cases(draw)
+    yield from _gated_cases(draw)
     yield from _norm_and_convolution_cases(draw)
     for batch in (8, 200):
         hidden = draw(batch, 256)

@@ -21,7 +21,7 @@ except ImportError as error:
         "or run `pip install .` in the source tree; the sources alone cannot be imported."
     ) from error
 
-__all__ = ["extension", "launcher", "portable_kernels"]
+__all__ = ["extension", "launcher", "portable_kernels", "redo_counters"]
 
 _library = torch.library.Library("_fusewright", "IMPL")
 
@@ -48,3 +48,15 @@ def portable_kernels() -> Iterator[None]:
         yield
     finally:
         extension.set_portable(previous)
+
+
+@contextmanager
+def redo_counters() -> Iterator[Tensor]:
+    """Counts Hopper's float32 tiles on the current GPU: all, those redone, and single sums redone."""
+    counters = torch.zeros(3, dtype=torch.int64, device="cuda")
+    extension.set_redo_counters(counters.data_ptr())
+    try:
+        yield counters
+    finally:
+        extension.set_redo_counters(0)
+        torch.cuda.synchronize()

@@ -41,6 +41,18 @@ def linear(
     return output if scale == 1.0 else output * scale
 
 
+def gated_linear(
+    x: Tensor,
+    gate_weight: Tensor,
+    up_weight: Tensor,
+    gate_bias: Tensor | None = None,
+    up_bias: Tensor | None = None,
+    *,
+    activation: str | None = "silu",
+) -> Tensor:
+    return ACTIVATIONS[activation](F.linear(x, gate_weight, gate_bias)) * F.linear(x, up_weight, up_bias)
+
+
 def group_norm(
     x: Tensor, *args: Any, pre_activation: str | None = None, activation: str | None = None, **kwargs: Any
 ) -> Tensor:

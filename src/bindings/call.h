@@ -47,7 +47,7 @@ class Call {
   std::int64_t run(Status (*operation)(const Args&, const Context&), const Args& args,
                    const OptionalTensor& workspace) const {
     const torch::stable::accelerator::DeviceGuard guard(device_);
-    Context context{.stream = current_stream(), .kernels = kernel_set.load(std::memory_order_relaxed)};
+    Context context{.stream = current_stream(), .kernels = kernel_set, .reserved = redo_counters};
     if (workspace) {
       context.workspace = workspace->mutable_data_ptr();
       context.workspace_bytes = workspace->numel();

@@ -12,6 +12,8 @@ PYBIND11_MODULE(_C, module) {
   module.def("architectures", architectures);
   module.def("device_problem", [] { return std::string(check_device().message); });
   module.def("last_route", [] { return bindings::last_route; });
+  module.def("set_redo_counters",
+             [](std::uintptr_t address) { bindings::redo_counters = reinterpret_cast<void*>(address); });
   module.def("set_portable", [](bool portable) {
     return bindings::kernel_set.exchange(portable ? KernelSet::kPortable : KernelSet::kFastest) ==
            KernelSet::kPortable;

@@ -58,6 +58,38 @@ int64_t epilogue_backward_op(OptionalTensor workspace, TorchTensor grad, Optiona
   return call.run(epilogue_backward, args, workspace);
 }
 
+int64_t gated_linear_op(OptionalTensor workspace, TorchTensor output, OptionalTensor gate, OptionalTensor up,
+                        TorchTensor x, TorchTensor gate_weight, TorchTensor up_weight,
+                        OptionalTensor gate_bias, OptionalTensor up_bias, int64_t activation, bool tf32) {
+  const Call call("gated_linear", output);
+  const GatedLinearArgs args{.precision = precision_of(tf32),
+                             .activation = Activation(activation),
+                             .input = call.view("x", x),
+                             .gate_weight = call.view("gate_weight", gate_weight),
+                             .up_weight = call.view("up_weight", up_weight),
+                             .gate_bias = call.view("gate_bias", gate_bias),
+                             .up_bias = call.view("up_bias", up_bias),
+                             .output = call.view("output", output),
+                             .gate = call.view("gate", gate),
+                             .up = call.view("up", up)};
+  return call.run(gated_linear, args, workspace);
+}
+
+int64_t gating_backward_op(OptionalTensor workspace, TorchTensor grad_gate, TorchTensor grad_up,
+                           OptionalTensor grad_gate_bias, OptionalTensor grad_up_bias, TorchTensor grad,
+                           TorchTensor gate, TorchTensor up, int64_t activation) {
+  const Call call("gating_backward", grad_gate);
+  const EpilogueBackwardArgs args{.activation = Activation(activation),
+                                  .grad_output = call.view("grad", grad),
+                                  .pre_activation = call.view("gate", gate),
+                                  .grad_pre_activation = call.view("grad_gate", grad_gate),
+                                  .grad_bias = call.view("grad_gate_bias", grad_gate_bias),
+                                  .up = call.view("up", up),
+                                  .grad_up = call.view("grad_up", grad_up),
+                                  .grad_up_bias = call.view("grad_up_bias", grad_up_bias)};
+  return call.run(epilogue_backward, args, workspace);
+}
+
 int64_t group_norm_op(OptionalTensor workspace, TorchTensor output, TorchTensor x, OptionalTensor weight,
                       OptionalTensor bias, int64_t num_groups, double eps, int64_t pre_activation,
                       int64_t activation) {
@@ -165,6 +197,12 @@ FUSEWRIGHT_OPERATOR(linear,
 FUSEWRIGHT_OPERATOR(epilogue_backward,
                     "Tensor grad, Tensor(a!)? grad_pre_activation, Tensor(b!)? grad_bias, Tensor? kept, "
                     "int activation, float scale, bool is_output")
+FUSEWRIGHT_OPERATOR(gated_linear,
+                    "Tensor(a!) output, Tensor(b!)? gate, Tensor(c!)? up, Tensor x, Tensor gate_weight, "
+                    "Tensor up_weight, Tensor? gate_bias, Tensor? up_bias, int activation, bool tf32")
+FUSEWRIGHT_OPERATOR(gating_backward,
+                    "Tensor(a!) grad_gate, Tensor(b!) grad_up, Tensor(c!)? grad_gate_bias, "
+                    "Tensor(d!)? grad_up_bias, Tensor grad, Tensor gate, Tensor up, int activation")
 FUSEWRIGHT_OPERATOR(group_norm,
                     "Tensor(a!) output, Tensor x, Tensor? weight, Tensor? bias, int num_groups, float eps, "
                     "int pre_activation, int activation")

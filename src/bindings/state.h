@@ -8,6 +8,7 @@
 namespace fusewright::bindings {
 
 inline std::atomic<KernelSet> kernel_set{KernelSet::kFastest};
+inline std::atomic<void*> redo_counters{nullptr};
 inline thread_local const char* last_route = "";
 
 }  // namespace fusewright::bindings

@@ -6,56 +6,127 @@
 
 namespace fusewright {
 
-// Finishes and stores up to kCount neighbouring columns, row after row. Their biases are read once.
-// T is the operands' type.
+// Evenly spaced rows of an output, of which the first `count` exist.
+struct OutputRows {
+  int64_t offset;
+  int64_t step;
+  int count;
+};
+
+// Finishes and stores up to kCount neighbouring columns. Their biases are read once, for any number of rows.
+// T is the operands' type. Values come as whole rows, one after the other; several at once hide latency.
 template <class T, int kCount>
 class ColumnWriter {
  public:
   // The columns from `column` on, as far as they lie before `end`.
   __device__ __forceinline__ ColumnWriter(const Epilogue& epilogue, int64_t column, int64_t end)
-      : epilogue_(epilogue), column_(column), count_(clamp_to(end - column, kCount)) {
+      : epilogue_(&epilogue), column_(column), count_(clamp_to(end - column, kCount)) {
+    const T* bias = static_cast<const T*>(epilogue.bias.data) + column * epilogue.bias.stride;
+    if (!epilogue.bias.data) return;
+    if (count_ == kCount && epilogue.bias.stride == 1 && is_aligned(bias, alignof(decltype(bias_)))) {
+      bias_ = bias_.load(bias);
+    } else {
 #pragma unroll
-    for (int i = 0; i < kCount; ++i)
-      bias_[i] = i < count_ ? load_channel<T>(epilogue.bias, column + i, 0.0f) : 0.0f;
+      for (int i = 0; i < kCount; ++i) {
+        if (i < count_) bias_.elements[i] = bias[i * epilogue.bias.stride];
+      }
+    }
   }
 
   __device__ __forceinline__ bool is_empty() const { return count_ == 0; }
 
   __device__ __forceinline__ void write_row(int64_t matrix_offset, int64_t row, float (&sums)[kCount]) const {
-    if (epilogue_.addend) {
-#pragma unroll
-      for (int i = 0; i < kCount; ++i) {
-        if (i < count_) sums[i] += epilogue_.addend[row * epilogue_.addend_stride + column_ + i];
-      }
-    }
-    write_at(matrix_offset + row * epilogue_.row_stride, sums);
+    write_rows(matrix_offset, row, 0, 1, sums);
   }
 
-  // For rows that are not evenly spaced, such as the pixels of a convolution.
-  __device__ __forceinline__ void write_at(int64_t row_offset, float (&sums)[kCount]) const {
-    const int64_t offset = row_offset + column_ * epilogue_.column_stride;
+  template <int kValues>
+  __device__ __forceinline__ void write_rows(int64_t matrix_offset, int64_t first_row, int row_step, int rows,
+                                             float (&sums)[kValues]) const {
+    if (epilogue_->addend) {
+      const OutputRows of_addend{first_row * epilogue_->addend_stride, row_step * epilogue_->addend_stride,
+                                 rows};
+      for_each_element<kValues>(of_addend, 1,
+                                [&](int i, int64_t offset) { sums[i] += epilogue_->addend[offset]; });
+    }
+    write(rows_of(matrix_offset, first_row, row_step, rows), sums);
+  }
+
+  // For callers that place the rows themselves, as a convolution does its pixels. Takes no addend.
+  template <int kValues>
+  __device__ __forceinline__ void write(const OutputRows& rows, float (&sums)[kValues]) const {
+    add_bias(rows, sums);
+    apply_activation<kIsFloat<T>>(epilogue_->activation, sums);
+    if (const T* factors = static_cast<const T*>(epilogue_->factors)) {
+      for_each_element<kValues>(rows, epilogue_->column_stride, [&](int i, int64_t offset) {
+        sums[i] *= static_cast<float>(factors[offset]);
+      });
+    }
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) sums[i] += bias_[i];
-    if (epilogue_.pre_activation) store(epilogue_.pre_activation, offset, sums);
-    apply_activation<kIsFloat<T>>(epilogue_.activation, sums);
+    for (float& sum : sums) sum *= epilogue_->scale;
+    store(epilogue_->output, rows, sums);
+  }
+
+  // The steps of `write`, for a gated product that has both its factors at hand.
+
+  __device__ __forceinline__ OutputRows rows_of(int64_t matrix_offset, int64_t first_row, int row_step,
+                                                int rows) const {
+    return {matrix_offset + first_row * epilogue_->row_stride, row_step * epilogue_->row_stride, rows};
+  }
+
+  // Also stores the pre-activation, if it is wanted.
+  template <int kValues>
+  __device__ __forceinline__ void add_bias(const OutputRows& rows, float (&sums)[kValues]) const {
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) sums[i] *= epilogue_.scale;
-    store(epilogue_.output, offset, sums);
+    for (int i = 0; i < kValues; ++i) sums[i] += static_cast<float>(bias_.elements[i % kCount]);
+    if (epilogue_->pre_activation) store(epilogue_->pre_activation, rows, sums);
+  }
+
+  template <int kValues>
+  __device__ __forceinline__ void store(void* base, const OutputRows& rows,
+                                        const float (&values)[kValues]) const {
+    if (kIsFloat<T> || epilogue_->dtype == DType::kFloat32) {
+      store_as(static_cast<float*>(base), rows, values);
+    } else {
+      store_as(static_cast<T*>(base), rows, values);
+    }
   }
 
  private:
-  __device__ __forceinline__ void store(void* base, int64_t offset, const float (&values)[kCount]) const {
-    if (kIsFloat<T> || epilogue_.dtype == DType::kFloat32) {
-      store_strided(static_cast<float*>(base) + offset, epilogue_.column_stride, values, count_);
-    } else {
-      store_strided(static_cast<T*>(base) + offset, epilogue_.column_stride, values, count_);
+  template <int kValues, class Visit>
+  __device__ __forceinline__ void for_each_element(const OutputRows& rows, int64_t column_stride,
+                                                   Visit visit) const {
+#pragma unroll
+    for (int row = 0; row < kValues / kCount; ++row) {
+      if (row >= rows.count) break;
+      int64_t offset = rows.offset + row * rows.step + column_ * column_stride;
+#pragma unroll
+      for (int i = 0; i < kCount; ++i, offset += column_stride) {
+        if (i < count_) visit(row * kCount + i, offset);
+      }
     }
   }
 
-  const Epilogue& epilogue_;
+  template <class Out, int kValues>
+  __device__ __forceinline__ void store_as(Out* base, const OutputRows& rows,
+                                           const float (&values)[kValues]) const {
+    using Row = Vector<Out, kCount>;
+    Out* first = base + rows.offset + column_;
+    if (count_ == kCount && epilogue_->column_stride == 1 && is_aligned(first, alignof(Row)) &&
+        rows.step % (alignof(Row) / sizeof(Out)) == 0) {
+#pragma unroll
+      for (int row = 0; row < kValues / kCount; ++row) {
+        if (row < rows.count) Row::from_floats(values + row * kCount).store(first + row * rows.step);
+      }
+    } else {
+      for_each_element<kValues>(rows, epilogue_->column_stride,
+                                [&](int i, int64_t offset) { base[offset] = static_cast<Out>(values[i]); });
+    }
+  }
+
+  const Epilogue* epilogue_;
   int64_t column_;
   int count_;
-  float bias_[kCount];
+  Vector<T, kCount> bias_ = {};
 };
 
 }  // namespace fusewright

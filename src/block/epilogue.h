@@ -4,16 +4,17 @@
 
 namespace fusewright {
 
-// What becomes of a product's float32 sums:  output = activation(sum + addend + bias) * scale.
+// What becomes of a product's float32 sums:  output = activation(sum + addend + bias) * factor * scale.
 // Products and convolutions of every architecture end in it; block/epilogue.cuh is the device side.
 struct Epilogue {
   void* output = nullptr;
   void* pre_activation = nullptr;  // optional; typed and laid out as the output
+  const void* factors = nullptr;   // optional; likewise, and may be the output itself
   const float* addend = nullptr;   // optional; rows `addend_stride` apart, columns adjacent
   int64_t addend_stride = 0;
   int64_t row_stride = 0;
   int64_t column_stride = 1;
-  ChannelVector bias;             // one value a column
+  ChannelVector bias;             // one value a column, of the operands' type
   DType dtype = DType::kFloat32;  // of the output: the operands' type, or float32
   Activation activation = Activation::kNone;
   float scale = 1.0f;

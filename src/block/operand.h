@@ -14,6 +14,12 @@ struct Operand {
 // Which index moves fastest in memory.
 enum class Major { kK, kRow };
 
+FUSEWRIGHT_HOST_DEVICE constexpr Major major_of(const Operand& operand) {
+  if (operand.k_stride == 1 || operand.row_stride == 1)
+    return operand.k_stride == 1 ? Major::kK : Major::kRow;
+  return operand.k_stride <= operand.row_stride ? Major::kK : Major::kRow;
+}
+
 // How two tiles are multiplied on tensor cores.
 enum class Arithmetic { kSplitFloat32, kTf32, kFloat16, kBFloat16 };
 

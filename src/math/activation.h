@@ -74,13 +74,17 @@ struct GeluTanh {
   static constexpr float kLinear = 1.59576912f;  // 2 sqrt(2 / pi)
   static constexpr float kCubic = kLinear * 0.044715f;
 
-  FUSEWRIGHT_HOST_DEVICE static float gate(float x) {
-    return fast_reciprocal(1.0f + fast_exp2(x * fmaf(x * x, -kLog2E * kCubic, -kLog2E * kLinear)));
+  FUSEWRIGHT_HOST_DEVICE static float exponent(float x) {
+    return x * fmaf(x * x, -kLog2E * kCubic, -kLog2E * kLinear);
   }
-  FUSEWRIGHT_HOST_DEVICE static float value(float x) { return x * gate(x); }
+  FUSEWRIGHT_HOST_DEVICE static float value(float x) {
+    return x * fast_reciprocal(1.0f + fast_exp2(exponent(x)));
+  }
   FUSEWRIGHT_HOST_DEVICE static float slope(float x) {
-    const float s = gate(x), bell = x * s * (1.0f - s);
-    return s + bell * kLinear + bell * x * x * (3.0f * kCubic);
+    const float odds = fast_exp2(-fabsf(exponent(x))), upper = fast_reciprocal(1.0f + odds),
+                lower = odds * upper;
+    const float bell = x * upper * lower;  // 1 - upper would cancel
+    return (x > 0.0f ? upper : lower) + bell * kLinear + bell * x * x * (3.0f * kCubic);
   }
 };
 

@@ -16,15 +16,25 @@ namespace fusewright {
 
 inline constexpr int kWorkspaceAlignment = 256;
 
+// How often the float32 kernel for Hopper took its slow route. Its tile here is one warp's 16 x 128.
+struct RedoCounters {
+  unsigned long long tiles;
+  unsigned long long redone_tiles;
+  unsigned long long redone_sums;  // single ones, in tiles that were not redone
+};
+
 class Execution {
  public:
   static Execution rehearsal(const Device& device) { return {device, nullptr, kWorkspaceAlignment, false}; }
   static Execution live(const Device& device, const Context& context) {
-    return {device, context.stream, reinterpret_cast<std::uintptr_t>(context.workspace), true};
+    Execution execution(device, context.stream, reinterpret_cast<std::uintptr_t>(context.workspace), true);
+    execution.counters_ = static_cast<RedoCounters*>(context.reserved);
+    return execution;
   }
 
   const Device& device() const { return device_; }
   CUstream_st* stream() const { return stream_; }
+  RedoCounters* counters() const { return counters_; }  // in device memory; null except in tests
   bool is_live() const { return live_; }
   std::size_t workspace_bytes() const { return peak_; }
   const char* route() const { return route_ ? route_ : "empty"; }
@@ -70,6 +80,7 @@ class Execution {
   std::size_t used_ = 0;
   std::size_t peak_ = 0;
   const char* route_ = nullptr;
+  RedoCounters* counters_ = nullptr;
 };
 
 }  // namespace fusewright

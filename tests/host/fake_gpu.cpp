@@ -4,6 +4,7 @@
 #include "ops/conv_transpose/plan.h"
 #include "ops/gemm/epilogue_backward.h"
 #include "ops/gemm/kernels.h"
+#include "ops/gemm/sm90/plan.h"
 #include "ops/group_norm/plan.h"
 
 namespace fusewright {
@@ -13,22 +14,48 @@ static void count(const Execution& execution) { fake_launches += execution.is_li
 Device current_device(KernelSet) { return fake_device; }
 
 void launch_activation(const ActivationProblem&, const ElementwisePlan&, const Execution& e) { count(e); }
-void launch_skinny_gemm(const GemmLaunch&, const ExtraTerm&, const Execution& e) { count(e); }
-void launch_split_reduction(const GemmProblem&, const float*, int, const Execution& e) { count(e); }
-void launch_epilogue_backward(const EpilogueBackwardProblem&, const EpilogueBackwardPlan&, const Execution& e) { count(e); }
-void launch_contiguous_group_norm(const GroupNormProblem&, const GroupNormPlan&, Moments*, const Execution& e) { count(e); }
-void launch_channels_last_group_norm(const GroupNormProblem&, const GroupNormPlan&, Moments*, Moments*, const Execution& e) { count(e); }
-void launch_direct_conv(const ConvProblem&, const Execution& e) { count(e); }
-void launch_conv_packing(const ConvProblem&, const ConvPlan&, void*, void*, const Execution& e) { count(e); }
-void launch_tiled_conv(const ConvProblem&, const ConvPlan&, const void*, const PackedInput&, const Execution& e) { count(e); }
-
-template <Arithmetic>
-void launch_tiled_gemm(const GemmLaunch&, const Execution& e) {
+void launch_skinny_gemm(const GemmLaunch&, const GemmPlan&, const ExtraTerm&, const Execution& e) {
   count(e);
 }
-template void launch_tiled_gemm<Arithmetic::kSplitFloat32>(const GemmLaunch&, const Execution&);
-template void launch_tiled_gemm<Arithmetic::kTf32>(const GemmLaunch&, const Execution&);
-template void launch_tiled_gemm<Arithmetic::kFloat16>(const GemmLaunch&, const Execution&);
-template void launch_tiled_gemm<Arithmetic::kBFloat16>(const GemmLaunch&, const Execution&);
+void launch_split_reduction(const GemmProblem&, const float*, int, const Execution& e) { count(e); }
+void launch_epilogue_backward(const EpilogueBackwardProblem&, const EpilogueBackwardPlan&,
+                              const Execution& e) {
+  count(e);
+}
+void launch_contiguous_group_norm(const GroupNormProblem&, const GroupNormPlan&, Moments*,
+                                  const Execution& e) {
+  count(e);
+}
+void launch_channels_last_group_norm(const GroupNormProblem&, const GroupNormPlan&, Moments*, Moments*,
+                                     const Execution& e) {
+  count(e);
+}
+void launch_direct_conv(const ConvProblem&, const Execution& e) { count(e); }
+void launch_conv_packing(const ConvProblem&, const ConvPlan&, void*, void*, const Execution& e) { count(e); }
+void launch_tiled_conv(const ConvProblem&, const ConvPlan&, const void*, const PackedInput&,
+                       const Execution& e) {
+  count(e);
+}
+
+namespace sm90 {
+void launch_float16_gemm(const GemmLaunch&, const Plan&, const UpProjection*, const Execution& e) {
+  count(e);
+}
+void launch_bfloat16_gemm(const GemmLaunch&, const Plan&, const UpProjection*, const Execution& e) {
+  count(e);
+}
+void launch_split_records(const GemmProblem&, void*, const Execution& e) { count(e); }
+void launch_float_gemm(const GemmLaunch&, const Plan&, const void*, const Execution& e) { count(e); }
+}  // namespace sm90
+
+template <Arithmetic>
+void launch_tiled_gemm(const GemmLaunch&, const GemmPlan&, const Execution& e) {
+  count(e);
+}
+template void launch_tiled_gemm<Arithmetic::kSplitFloat32>(const GemmLaunch&, const GemmPlan&,
+                                                           const Execution&);
+template void launch_tiled_gemm<Arithmetic::kTf32>(const GemmLaunch&, const GemmPlan&, const Execution&);
+template void launch_tiled_gemm<Arithmetic::kFloat16>(const GemmLaunch&, const GemmPlan&, const Execution&);
+template void launch_tiled_gemm<Arithmetic::kBFloat16>(const GemmLaunch&, const GemmPlan&, const Execution&);
 
 }  // namespace fusewright

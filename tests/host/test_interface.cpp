@@ -24,7 +24,8 @@ struct Refusals {
     change(args);
     const Status status = call(args, Context{});
     std::puts(status.message);
-    CHECK(status.code == StatusCode::kInvalidArgument && std::strstr(status.message, message) && fake_launches == 0);
+    CHECK(status.code == StatusCode::kInvalidArgument && std::strstr(status.message, message) &&
+          fake_launches == 0);
     return *this;
   }
 
@@ -33,7 +34,9 @@ struct Refusals {
 };
 
 LinearArgs long_sum() {
-  return {.input = fake_tensor({40, 100'000}), .weight = fake_tensor({24, 100'000}), .output = fake_tensor({40, 24})};
+  return {.input = fake_tensor({40, 100'000}),
+          .weight = fake_tensor({24, 100'000}),
+          .output = fake_tensor({40, 24})};
 }
 
 }  // namespace
@@ -62,7 +65,8 @@ TEST(mismatched_products_are_refused) {
       .after([](auto& a) { a.precision = Precision{5}; }, "unknown precision");
   Refusals(linear, long_sum())
       .after([](auto& a) { a.bias = fake_tensor({23}); }, "bias must have shape (24)")
-      .after([](auto& a) { a.pre_activation = a.output, a.pre_activation.strides[0] = 32; }, "strides of output");
+      .after([](auto& a) { a.pre_activation = a.output, a.pre_activation.strides[0] = 32; },
+             "strides of output");
   Refusals(epilogue_backward, {.grad_output = fake_tensor({4, 5}), .activated = fake_tensor({4, 5})})
       .after([](auto& a) { a.activation = Activation::kGelu; }, "needs pre_activation");
 }
@@ -73,8 +77,9 @@ TEST(mismatched_norms_and_convolutions_are_refused) {
       .after([](auto& a) { a.num_groups = 4; }, "not divisible")
       .after([](auto& a) { a.weight = fake_tensor({5}); }, "weight must have shape (6)")
       .after([](auto& a) { a.input.strides[0] = 64; }, "contiguous");
-  Refusals(conv_transpose2d_group_norm,
-           {.input = fake_tensor({1, 4, 5, 5}), .weight = fake_tensor({4, 6, 2, 2}), .output = fake_tensor({1, 6, 6, 6})})
+  Refusals(conv_transpose2d_group_norm, {.input = fake_tensor({1, 4, 5, 5}),
+                                         .weight = fake_tensor({4, 6, 2, 2}),
+                                         .output = fake_tensor({1, 6, 6, 6})})
       .after([](auto& a) { a.stride[1] = 2; }, "output must have shape (1, 6, 6, 10)")
       .after([](auto& a) { a.stride[0] = INT64_MAX; }, "too large")
       .after([](auto& a) { a.dilation[0] = 0; }, "dilation must be positive")
@@ -82,8 +87,11 @@ TEST(mismatched_norms_and_convolutions_are_refused) {
 }
 
 TEST(mismatched_recurrences_are_refused) {
-  Refusals(rnn_cell, {.input = fake_tensor({3, 4}), .hidden = fake_tensor({3, 5}), .weight_ih = fake_tensor({5, 4}),
-                      .weight_hh = fake_tensor({5, 5}), .new_hidden = fake_tensor({3, 5})})
+  Refusals(rnn_cell, {.input = fake_tensor({3, 4}),
+                      .hidden = fake_tensor({3, 5}),
+                      .weight_ih = fake_tensor({5, 4}),
+                      .weight_hh = fake_tensor({5, 5}),
+                      .new_hidden = fake_tensor({3, 5})})
       .after([](auto& a) { a.hidden = fake_tensor({2, 5}); }, "different batch sizes")
       .after([](auto& a) { a.new_hidden = a.hidden; }, "cannot be hidden itself");
 }

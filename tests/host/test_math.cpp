@@ -10,13 +10,15 @@ using namespace fusewright;
 
 namespace {
 
-constexpr Activation kActivations[] = {Activation::kNone, Activation::kGelu, Activation::kGeluTanh, Activation::kSilu,
-                                       Activation::kRelu, Activation::kTanh, Activation::kSigmoid};
+constexpr Activation kActivations[] = {Activation::kNone,   Activation::kGelu, Activation::kGeluTanh,
+                                       Activation::kSilu,   Activation::kRelu, Activation::kTanh,
+                                       Activation::kSigmoid};
 
 double reference(Activation activation, double x) {
   switch (activation) {
     case Activation::kGelu: return x * std::erfc(-x / std::numbers::sqrt2) / 2;
-    case Activation::kGeluTanh: return x * (1 + std::tanh(std::sqrt(2 / std::numbers::pi) * (x + 0.044715 * x * x * x))) / 2;
+    case Activation::kGeluTanh:
+      return x * (1 + std::tanh(std::sqrt(2 / std::numbers::pi) * (x + 0.044715 * x * x * x))) / 2;
     case Activation::kSilu: return x / (1 + std::exp(-x));
     case Activation::kRelu: return x < 0 ? 0 : x;
     case Activation::kTanh: return std::tanh(x);

@@ -7,6 +7,7 @@
 #include "ops/activation/plan.h"
 #include "ops/conv_transpose/plan.h"
 #include "ops/gemm/kernels.h"
+#include "ops/gemm/sm90/plan.h"
 #include "ops/group_norm/plan.h"
 
 using namespace fusewright;
@@ -16,7 +17,10 @@ namespace {
 DType random_dtype() { return static_cast<DType>(random_bits()() % 3); }
 
 GemmProblem random_product(int64_t limit) {
-  GemmProblem problem{.dtype = random_dtype(), .m = random_size(limit), .n = random_size(limit), .k = random_size(limit * 16) - 1};
+  GemmProblem problem{.dtype = random_dtype(),
+                      .m = random_size(limit),
+                      .n = random_size(limit),
+                      .k = random_size(limit * 16) - 1};
   const auto operand = [&](int64_t rows) {
     void* data = fake_tensor({}).data;
     return random_bits()() % 2 ? Operand{data, problem.k, 1} : Operand{data, 1, rows};
@@ -32,15 +36,16 @@ TEST(gemm_plans_fit_every_card) {
     for (int trial = 0; trial < 20'000; ++trial) {
       const GemmProblem problem = random_product(1 << 17);
       const GemmPlan plan = plan_gemm(problem, device);
-      CHECK(plan.splits >= 1 && plan.splits * plan.split_depth >= problem.k);
-      CHECK(plan.split_depth * element_bytes(problem.dtype) % 16 == 0);
-      CHECK(!plan.in_cluster || (device.hopper && plan.splits <= kMaxCluster && plan.tile.m % plan.splits == 0));
-      CHECK(!plan.needs_partials() || plan.splits * problem.m * problem.n * 4 <= 32 << 20);
+      CHECK(plan.grid.splits >= 1 && plan.grid.splits * plan.grid.split_depth >= problem.k);
+      CHECK(plan.grid.split_depth * element_bytes(problem.dtype) % 16 == 0);
+      CHECK(!plan.in_cluster ||
+            (device.hopper && plan.grid.splits <= kMaxCluster && plan.tile.m % plan.grid.splits == 0));
+      CHECK(!plan.needs_partials() || plan.grid.splits * problem.m * problem.n * 4 <= 32 << 20);
       if (plan.kernel == GemmKernel::kSkinny) {
         CHECK(plan.threads % 32 == 0 && plan.threads > 0 && plan.threads <= kSkinnyMaxThreads);
       } else {
         CHECK(plan.tile.shared_bytes() <= device.shared_bytes_per_block);
-        CHECK(plan.tiles_m * plan.tile.m >= problem.m && plan.tiles_n * plan.tile.n >= problem.n);
+        CHECK(plan.grid.tiles_m * plan.tile.m >= problem.m && plan.grid.tiles_n * plan.tile.n >= problem.n);
       }
     }
   }
@@ -50,23 +55,50 @@ TEST(gemm_blocks_cover_each_tile_and_piece_once) {
   for (int trial = 0; trial < 500; ++trial) {
     GemmProblem problem = random_product(3000);
     problem.batch = {.axes = 1, .count = 3, .sizes = {3}, .strides = {{0, 0, 1}}};
-    const GemmLaunch launch{problem, plan_gemm(problem, kH100)};
+    const GemmLaunch launch{problem, plan_gemm(problem, kH100).grid};
     std::set<std::tuple<int64_t, int64_t, int64_t, int>> seen;
     int64_t depth = 0;
-    for (uint32_t block = 0; block < launch.blocks(); ++block) {
-      const GemmWork work = work_of_block(launch, block);
-      CHECK(work.tile_m < launch.plan.tiles_m && work.tile_n < launch.plan.tiles_n);
+    for (uint32_t block = 0; block < launch.units(); ++block) {
+      const GemmWork work = work_of_unit(launch, block);
+      CHECK(work.tile_m < launch.grid.tiles_m && work.tile_n < launch.grid.tiles_n);
       CHECK(seen.emplace(work.offsets.output, work.tile_m, work.tile_n, work.split).second);
       depth += work.depth;
     }
-    CHECK(depth == problem.k * launch.blocks() / launch.plan.splits);
+    CHECK(depth == problem.k * launch.units() / launch.grid.splits);
   }
+}
+
+TEST(scratch_memory_is_bounded_by_the_operands_and_by_one_gibibyte) {
+  int on_hopper = 0, in_panels = 0;
+  for (int trial = 0; trial < 100'000; ++trial) {
+    GemmProblem problem = random_product(1 << 19);
+    const int64_t matrices = trial % 3 ? 1 : 1 + random_size(500), matrices_b = trial % 2 ? matrices : 1;
+    if (matrices > 1) {
+      const BatchOffsets strides{problem.m * problem.k, matrices_b > 1 ? problem.n * problem.k : 0,
+                                 problem.m * problem.n};
+      problem.batch = {.axes = 1, .count = matrices, .sizes = {matrices}, .strides = {strides}};
+    }
+    const int64_t operands =
+        (matrices * problem.m + matrices_b * problem.n) * problem.k * element_bytes(problem.dtype);
+    if (operands > int64_t{1} << 36 || matrices * problem.m * problem.n > int64_t{1} << 35) continue;
+    Execution rehearsal = Execution::rehearsal(kH100);
+    enqueue(problem, rehearsal);
+    CHECK(static_cast<int64_t>(rehearsal.workspace_bytes()) <=
+          std::min<int64_t>(operands / 4 * 5 + 32'000'000, 1 << 30));
+    if (const auto plan = sm90::plan_gemm(problem, kH100)) {
+      ++on_hopper, in_panels += plan->scratch_bytes > sm90::kMaxOperandScratch;
+      CHECK((plan->grid.splits - 1) * plan->grid.split_depth < problem.k);  // its kernels take no empty piece
+    }
+    CHECK(!sm90::plan_gemm(problem, kRtx5090));
+  }
+  CHECK(on_hopper > 1000 && in_panels > 10);
 }
 
 TEST(elementwise_plans_pair_the_right_elements) {
   for (int trial = 0; trial < 2000; ++trial) {
     const int64_t a = random_size(6), b = random_size(6), c = 4 * random_size(6) - trial % 2;
-    Tensor output = fake_tensor({a, b, c}), input = fake_tensor({a + trial % 2, b + trial / 2 % 2, c + trial / 4 % 2 * 4});
+    Tensor output = fake_tensor({a, b, c}),
+           input = fake_tensor({a + trial % 2, b + trial / 2 % 2, c + trial / 4 % 2 * 4});
     if (trial % 3 == 0) std::swap(input.strides[trial % 2], input.strides[2]);
     std::copy_n(output.sizes, 3, input.sizes);
     const Tensor* tensors[] = {&output, &input};
@@ -79,7 +111,8 @@ TEST(elementwise_plans_pair_the_right_elements) {
         to += coordinate * plan.strides[0][axis], from += coordinate * plan.strides[1][axis];
       }
       CHECK(to == vector * plan.width && from % plan.width == 0);
-      CHECK(from == to / (b * c) * input.strides[0] + to / c % b * input.strides[1] + to % c * input.strides[2]);
+      CHECK(from ==
+            to / (b * c) * input.strides[0] + to / c % b * input.strides[1] + to % c * input.strides[2]);
     }
   }
 }
@@ -88,8 +121,12 @@ TEST(group_norm_slices_cover_their_groups) {
   for (const Device& device : kDevices) {
     for (int trial = 0; trial < 20'000; ++trial) {
       const int64_t groups = random_size(64), width = random_size(256);
-      const GroupNormProblem problem{.samples = random_size(1000), .channels = groups * width, .pixels = random_size(1 << 24),
-                                     .groups = groups, .channels_last = trial % 2 == 0, .input_dtype = random_dtype()};
+      const GroupNormProblem problem{.samples = random_size(1000),
+                                     .channels = groups * width,
+                                     .pixels = random_size(1 << 24),
+                                     .groups = groups,
+                                     .channels_last = trial % 2 == 0,
+                                     .input_dtype = random_dtype()};
       const GroupNormPlan plan = plan_group_norm(problem, device);
       const int64_t length = problem.channels_last ? problem.pixels : width * problem.pixels / plan.width;
       CHECK(plan.slices * plan.slice_length >= length && (plan.slices - 1) * plan.slice_length < length);
@@ -110,13 +147,19 @@ TEST(bundled_phases_share_their_inputs) {
   };
   int bundled = 0;
   for (int trial = 0; trial < 20'000; ++trial) {
-    const ConvProblem problem{.dtype = random_dtype(), .samples = 2, .groups = 1, .in_channels = 20, .out_channels = 30,
-                              .y = random_axis(), .x = random_axis()};
+    const ConvProblem problem{.dtype = random_dtype(),
+                              .samples = 2,
+                              .groups = 1,
+                              .in_channels = 20,
+                              .out_channels = 30,
+                              .y = random_axis(),
+                              .x = random_axis()};
     const ConvPlan plan = plan_conv(problem);
     if (plan.is_direct) continue;
     CHECK(plan.tile.shared_bytes() + 2200 <= kRtx3050.shared_bytes_per_block);  // with the list of pixels
     for (int phase = 0; phase < problem.x.stride; ++phase) {
-      const PhaseTaps taps = taps_of_phase(problem.x, phase), first = taps_of_phase(problem.x, phase - phase % plan.bundle);
+      const PhaseTaps taps = taps_of_phase(problem.x, phase),
+                      first = taps_of_phase(problem.x, phase - phase % plan.bundle);
       CHECK(taps.count == first.count && taps.input_shift == first.input_shift);
       CHECK(taps.count * taps_of_phase(problem.y, 0).count * plan.padded_in_channels <= plan.depth);
     }

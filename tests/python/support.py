@@ -109,6 +109,7 @@ def sample_call(op, dtype=torch.float32, device="cuda", batch=40):
             (draw(batch, 3, 200), draw(320, 200, scale=0.1), draw(320)),
             {"activation": "gelu", "scale": 2.0},
         ),
+        "gated_linear": lambda: ((draw(batch, 200), *draw(2, 320, 200, scale=0.1), *draw(2, 320)), {}),
         "group_norm": lambda: ((draw(batch, 320, 4, 6), 8, draw(320), draw(320)), {"activation": "silu"}),
         "conv_transpose2d": lambda: (convolution(), {"activation": "silu"}),
         "conv_transpose2d_group_norm": lambda: (

@@ -8,7 +8,11 @@ import pytest
 import torch
 from cmake_projects import TESTS, build, output_of
 
-HOST_TESTS = [name for path in sorted(TESTS.glob("host/test_*.cpp")) for name in re.findall(r"^TEST\((\w+)\)", path.read_text(), re.M)]
+HOST_TESTS = [
+    name
+    for path in sorted(TESTS.glob("host/test_*.cpp"))
+    for name in re.findall(r"^TEST\((\w+)\)", path.read_text(), re.M)
+]
 
 
 @pytest.fixture(scope="module")
@@ -27,14 +31,22 @@ def test_host(programs, name):
 
 def test_convolution_phases_visit_what_pytorch_sums(programs):
     size, lines, expected = 7, [], []
-    for kernel, stride, padding, dilation, extra in itertools.product(range(1, 7), range(1, 7), range(4), range(1, 5), (0, 1)):
+    for kernel, stride, padding, dilation, extra in itertools.product(
+        range(1, 7), range(1, 7), range(4), range(1, 5), (0, 1)
+    ):
         # Sample i is an impulse at i, and channel k a kernel with only tap k.
         impulses, taps = torch.eye(size)[:, None], torch.eye(kernel)[None]
         output_padding = extra * (max(stride, dilation) - 1)
-        output = torch.conv_transpose1d(*(t.double() for t in (impulses, taps)), None, stride, padding, output_padding, 1, dilation)
+        output = torch.conv_transpose1d(
+            *(t.double() for t in (impulses, taps)), None, stride, padding, output_padding, 1, dilation
+        )
         lines.append(f"{size} {output.shape[2]} {kernel} {stride} {padding} {dilation}")
         expected.append(sorted(output.permute(2, 0, 1).nonzero().tolist()))
 
-    printed = subprocess.run([programs / "print_conv_map"], input="\n".join(lines), capture_output=True, text=True, check=True)
+    printed = subprocess.run(
+        [programs / "print_conv_map"], input="\n".join(lines), capture_output=True, text=True, check=True
+    )
     for line, found, triples in zip(lines, printed.stdout.splitlines(), expected, strict=True):
-        assert sorted(torch.tensor([int(word) for word in found.split()]).view(-1, 3).tolist()) == triples, line
+        assert sorted(torch.tensor([int(word) for word in found.split()]).view(-1, 3).tolist()) == triples, (
+            line
+        )

@@ -13,6 +13,7 @@ REFUSED_BY_THE_LIBRARY = [
     (lambda: fw.linear(r(3, 4), r(5, 6)), r"input of shape \(3, 4\).*weight of shape \(5, 6\)"),
     (lambda: fw.linear(r(3, 4), r(5, 4), r(4)), r"bias must have shape \(5\)"),
     (lambda: fw.linear(r(3, 4), r(5, 4).half()), "weight is float16, but input is float32"),
+    (lambda: fw.gated_linear(r(3, 4), r(5, 4), r(6, 4)), r"up_weight must have shape \(5, 4\)"),
     (lambda: fw.group_norm(r(2, 6, 4), 4), "6 channels.*num_groups = 4"),
     (lambda: fw.group_norm(r(2, 6, 4), 2, r(5)), r"weight must have shape \(6\)"),
     (lambda: fw.group_norm(r(6), 2), "input must have 2 to 8 dimensions"),

@@ -18,7 +18,9 @@ def kernels():
     tools = cuda_tool("cuobjdump"), cuda_tool("nvdisasm")
     assert all(tools), "cuobjdump and nvdisasm are needed: pip install 'fusewright[test]'"
     environment = {**os.environ, "NVDISASM_PATH": str(Path(tools[1]).parent)}
-    dump = subprocess.run([tools[0], "--dump-sass", LIBRARY], capture_output=True, text=True, check=True, env=environment)
+    dump = subprocess.run(
+        [tools[0], "--dump-sass", LIBRARY], capture_output=True, text=True, check=True, env=environment
+    )
     found = []
     for architecture, code in re.findall(r"code for (sm_\w+)(.*?)(?=code for sm_|\Z)", dump.stdout, re.S):
         for function in code.split("Function : ")[1:]:
@@ -37,12 +39,16 @@ def test_names_say_fusewright(kernels):
 
 
 def test_no_register_is_spilled(kernels):
-    spills = [(architecture, name) for architecture, name, code in kernels if any(i.startswith("STL") for i in code)]
+    spills = [
+        (architecture, name) for architecture, name, code in kernels if any(i.startswith("STL") for i in code)
+    ]
     assert not spills
 
 
 def test_no_floating_point_atomics(kernels):
-    assert not [name for _, name, code in kernels if any(re.match(r"(RED|ATOM)\w*\..*F(16|32)", i) for i in code)]
+    assert not [
+        name for _, name, code in kernels if any(re.match(r"(RED|ATOM)\w*\..*F(16|32)", i) for i in code)
+    ]
 
 
 def test_every_kernel_waits_for_the_one_before(kernels):
@@ -57,6 +63,7 @@ def test_every_kernel_waits_for_the_one_before(kernels):
     ("pattern", "wanted"),
     [
         ("sm80.*gemm_kernel", ["HMMA", "LDGSTS.E.BYPASS.128"]),
+        ("(half|float)_gemm_kernel", ["HGMMA", "UTMALDG", "USETMAXREG"]),
         ("conv_transpose_kernel", ["HMMA", "LDSM", "LDGSTS.E.BYPASS.128"]),
         ("activation_kernel.*Li[48]E", ["LDG.E.128", "STG.E.128"]),
         ("skinny_gemm_kernel.*Li[48]E", ["LDG.E.128"]),
@@ -65,6 +72,8 @@ def test_every_kernel_waits_for_the_one_before(kernels):
 )
 def test_expected_instructions(kernels, pattern, wanted):
     matching = [(name, code) for _, name, code in kernels if re.search(pattern, name)]
+    if "HGMMA" in wanted and "sm_90a" not in extension.architectures():
+        pytest.skip("this build has no Hopper kernels")
     assert matching
     for name, code in matching:
         for prefix in wanted:

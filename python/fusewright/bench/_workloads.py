@@ -65,6 +65,18 @@ def _linear(
     )
 
 
+def _swiglu(name: str, m: int, k: int, n: int) -> Workload:
+    return Workload(
+        name,
+        f"gated_linear {m}x{k} -> {n}, silu",
+        lambda draw: (draw(m, k), draw(n, k) * k**-0.5, draw(n, k) * k**-0.5),
+        lambda ops, *args: ops.gated_linear(*args),
+        product=(m, n, k),
+        product_count=2,
+        dtype=torch.bfloat16,
+    )
+
+
 def _gelu(size: int) -> Workload:
     return Workload(
         "gelu",
@@ -131,6 +143,7 @@ PRODUCTS = (
     _mlp("linear_gelu_fp32", product_count=3),
     _mlp("linear_gelu_bf16", dtype=torch.bfloat16),
     _linear("linear_decode_bf16", 16, 4096, 14336, "gelu_tanh", dtype=torch.bfloat16),
+    _swiglu("swiglu_bf16", 4096, 2048, 8192),
     replace(_matmul, name="train_matmul_tn", trains=True, product_count=9),
     replace(_swish, name="train_linear_swish", trains=True),
 )

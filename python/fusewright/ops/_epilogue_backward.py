@@ -13,6 +13,7 @@ SLOPE_FROM_OUTPUT = ("relu", "tanh", "sigmoid")
 """Their derivative follows from their result, so nothing more need be saved."""
 
 _launch = launcher("epilogue_backward")
+_launch_gating = launcher("gating_backward")
 
 
 def _times_slope(grad: Tensor, kept: Tensor, activation: str, is_output: bool) -> Any:
@@ -82,7 +83,36 @@ class _BiasBackward(Operation):
         _launch(grad, None, grad_bias, None, CODES[None], 1.0, False)
 
 
+class _GatingBackward(Operation):
+    """The gradients of `gate` and `up` in `activation(gate) * up`, then their column sums."""
+
+    name = "gating_backward"
+    schema = (
+        "(Tensor grad, Tensor gate, Tensor up, str? activation, bool sums_columns)"
+        " -> (Tensor, Tensor, Tensor, Tensor)"
+    )
+
+    def stock(
+        self, grad: Tensor, gate: Tensor, up: Tensor, activation: str | None, sums_columns: bool
+    ) -> Results:
+        grad_gate = grad * up if activation is None else _times_slope(grad * up, gate, activation, False)
+        grads = grad_gate, grad * stock_activation(gate, activation)
+        return *grads, *(matrix.sum(0) if sums_columns else grad.new_empty(0) for matrix in grads)
+
+    def allocate(self, grad: Tensor, *rest: Any) -> Results:
+        sums = (grad.shape[1] if rest[-1] else 0,)
+        return tuple(grad.new_empty(shape) for shape in (grad.shape, grad.shape, sums, sums))
+
+    def launch(
+        self, grad_gate: Tensor, grad_up: Tensor, gate_sums: Tensor, up_sums: Tensor, *args: Any
+    ) -> None:
+        *tensors, activation, sums_columns = args
+        sums = (gate_sums, up_sums) if sums_columns else (None, None)
+        _launch_gating(grad_gate, grad_up, *sums, *tensors, CODES[activation])
+
+
 _epilogue_backward, _bias_backward = _EpilogueBackward(), _BiasBackward()
+gating_backward = _GatingBackward()
 
 
 def epilogue_gradients(

@@ -34,6 +34,20 @@ def as_rows(x: Tensor) -> Tensor:
     return x.unsqueeze(0) if x.ndim == 1 else x.flatten(0, -2)
 
 
+def evenly_spaced(x: Tensor) -> Tensor:
+    """`x` with one stride between all its rows: one product, even after a copy, beats many thin ones."""
+    return x if x.ndim <= 2 or x.is_contiguous() else as_rows(x).view(x.shape)
+
+
+def projection_obstacle(x: Tensor, weight: Tensor, bias: Tensor | None) -> str | None:
+    """The rare forms of `F.linear` that the kernels do not take."""
+    if x.ndim == 0 or weight.ndim != 2:
+        return "x is a scalar, or a weight is not a matrix"
+    if bias is not None and (bias.ndim != 1 or (bias.shape[0] == 1 and weight.shape[0] != 1)):
+        return "a bias is broadcast"
+    return None
+
+
 def weight_gradients(x: Tensor, weight: Tensor, grad: Tensor, needs: Sequence[bool]) -> Gradients:
     """The gradients of `x` and `weight` in `x @ weight.T`, given that of the product as a matrix."""
     return (
@@ -52,11 +66,7 @@ class _Linear(Operation):
         return (_finish(F.linear(x, weight, bias), activation, scale),)
 
     def obstacle(self, x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> str | None:
-        if x.ndim == 0 or weight.ndim != 2:
-            return "x is a scalar, or weight is not a matrix"
-        if bias is not None and (bias.ndim != 1 or (bias.shape[0] == 1 and weight.shape[0] != 1)):
-            return "bias is broadcast"
-        return None
+        return projection_obstacle(x, weight, bias)
 
     def stock_advantage(
         self, x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None, scale: float
@@ -79,10 +89,7 @@ class _Linear(Operation):
         activation: str | None,
         scale: float,
     ) -> None:
-        if (
-            x.ndim > 2 and not x.is_contiguous()
-        ):  # one product, even at the price of a copy, beats many thin ones
-            x = as_rows(x).view(x.shape)
+        x = evenly_spaced(x)
         _launch_linear(
             output, pre_activation, x, weight, bias, CODES[activation], scale, matmul_allows_tf32()
         )

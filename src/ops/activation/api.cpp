@@ -4,7 +4,7 @@
 
 namespace fusewright {
 
-static void enqueue(const ActivationProblem& problem, Execution& execution) {
+void enqueue(const ActivationProblem& problem, Execution& execution) {
   if (element_count(problem.output) == 0) return;
   const Tensor* tensors[] = {&problem.output, &problem.input};
   const ElementwisePlan plan = plan_elementwise(tensors);

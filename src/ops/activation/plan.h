@@ -27,6 +27,8 @@ struct ElementwisePlan {
 
 ElementwisePlan plan_elementwise(std::span<const Tensor* const> tensors);
 
+void enqueue(const ActivationProblem& problem, Execution& execution);
+
 void launch_activation(const ActivationProblem& problem, const ElementwisePlan& plan,
                        const Execution& execution);
 

@@ -25,7 +25,8 @@ __global__ void __launch_bounds__(kThreads) direct_conv_kernel(const __grid_cons
 
   float sum[1] = {
       direct_sum<T>(problem, sample, channel / problem.out_channels, channel % problem.out_channels, y, x)};
-  ColumnWriter<T, 1>(problem.epilogue, channel, channels).write_at(problem.output_offset(sample, y, x), sum);
+  ColumnWriter<T, 1>(problem.epilogue, channel, channels)
+      .write({problem.output_offset(sample, y, x), 0, 1}, sum);
 }
 
 }  // namespace

@@ -103,7 +103,7 @@ __device__ __forceinline__ void write_tile(const ConvProblem& problem, const Con
           values[i] = recheck_nan<T>(problem, pixel.sample, product.group, quad.channel + i, y, x);
         }
       }
-      writer.write_at(problem.output_offset(pixel.sample, y, x), values);
+      writer.write({problem.output_offset(pixel.sample, y, x), 0, 1}, values);
     }
   };
 

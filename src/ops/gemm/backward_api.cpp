@@ -14,7 +14,8 @@ EpilogueBackwardPlan plan_epilogue_backward(const EpilogueBackwardProblem& probl
            (matrix.k_stride == 1 && matrix.row_stride % width == 0 && is_aligned(matrix.data, 16));
   };
   EpilogueBackwardPlan plan{};
-  plan.width = problem.columns % width == 0 && allows_vectors(problem.grad) && allows_vectors(problem.kept)
+  plan.width = problem.columns % width == 0 && allows_vectors(problem.grad) && allows_vectors(problem.kept) &&
+                       allows_vectors(problem.up)
                    ? width
                    : 1;
   plan.column_tiles = ceil_div(problem.columns, kBackwardLanes * plan.width);
@@ -33,16 +34,20 @@ static void enqueue(const EpilogueBackwardProblem& problem, Execution& execution
   if (problem.columns == 0) return;
   const EpilogueBackwardPlan plan = plan_epilogue_backward(problem, execution.device());
   execution.name_route("epilogue_backward");
-  if (plan.slices == 1 || !problem.grad_bias.output)
-    return launch_epilogue_backward(problem, plan, execution);
-
   Execution::Scratch scratch(execution);
-  float* partials = scratch.take<float>(plan.slices * problem.columns);
   EpilogueBackwardProblem sliced = problem;
-  sliced.grad_bias = {.output = partials, .row_stride = problem.columns};
+  float* partials[2] = {};
+  for (int i = 0; i < 2; ++i) {
+    if (plan.slices == 1 || !problem.grad_bias[i].output) continue;
+    partials[i] = scratch.take<float>(plan.slices * problem.columns);
+    sliced.grad_bias[i] = {.output = partials[i], .row_stride = problem.columns};
+  }
   launch_epilogue_backward(sliced, plan, execution);
-  const GemmProblem sums{.dtype = problem.dtype, .m = 1, .n = problem.columns, .epilogue = problem.grad_bias};
-  launch_split_reduction(sums, partials, plan.slices, execution);
+  for (int i = 0; i < 2; ++i) {
+    const GemmProblem sums{
+        .dtype = problem.dtype, .m = 1, .n = problem.columns, .epilogue = problem.grad_bias[i]};
+    if (partials[i]) launch_split_reduction(sums, partials[i], plan.slices, execution);
+  }
 }
 
 namespace {
@@ -58,6 +63,12 @@ EpilogueBackwardProblem describe(const EpilogueBackwardArgs& args) {
       .has_type_of(grad)
       .is_writable();
   Argument::optional("grad_bias", args.grad_bias).has_shape({sizes[1]}).has_type_of(grad).is_writable();
+  Argument::optional("up", args.up).has_shape(sizes).has_type_of(grad);
+  Argument::optional("grad_up", args.grad_up).has_shape(sizes).has_type_of(grad).is_writable();
+  Argument::optional("grad_up_bias", args.grad_up_bias).has_shape({sizes[1]}).has_type_of(grad).is_writable();
+  const bool is_gated = is_present(args.up) || is_present(args.grad_up) || is_present(args.grad_up_bias);
+  require(!is_gated || (is_present(args.up) && is_present(args.pre_activation)),
+          "a gated product needs both up and pre_activation");
 
   const bool kept_is_output = !is_present(args.pre_activation);
   const bool output_suffices = args.activation == Activation::kRelu || args.activation == Activation::kTanh ||
@@ -69,17 +80,21 @@ EpilogueBackwardProblem describe(const EpilogueBackwardArgs& args) {
   EpilogueBackwardProblem problem{.dtype = args.grad_output.dtype,
                                   .activation = args.activation,
                                   .kept_is_output = kept_is_output,
+                                  .is_gated = is_gated,
                                   .scale = args.scale,
                                   .rows = sizes[0],
                                   .columns = sizes[1],
                                   .grad = rows_of(args.grad_output)};
-  if (args.activation != Activation::kNone)
-    problem.kept = rows_of(kept_is_output ? args.activated : args.pre_activation);
-  if (is_present(args.grad_pre_activation)) problem.grad_pre = store_into(args.grad_pre_activation);
-  if (is_present(args.grad_bias)) {
-    problem.grad_bias = {
-        .output = args.grad_bias.data, .column_stride = args.grad_bias.strides[0], .dtype = problem.dtype};
-  }
+  const Tensor& kept = kept_is_output ? args.activated : args.pre_activation;
+  if (is_present(kept)) problem.kept = rows_of(kept);
+  if (is_present(args.up)) problem.up = rows_of(args.up);
+  const auto set_results = [&](int i, const Tensor& matrix, const Tensor& bias) {
+    if (is_present(matrix)) problem.grad_of[i] = store_into(matrix);
+    if (is_present(bias))
+      problem.grad_bias[i] = {.output = bias.data, .column_stride = bias.strides[0], .dtype = bias.dtype};
+  };
+  set_results(0, args.grad_pre_activation, args.grad_bias);
+  set_results(1, args.grad_up, args.grad_up_bias);
   return problem;
 }
 

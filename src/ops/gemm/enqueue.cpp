@@ -1,5 +1,6 @@
 // From a planned product to its launches.
 #include "ops/gemm/kernels.h"
+#include "ops/gemm/sm90/plan.h"
 
 namespace fusewright {
 namespace {
@@ -8,14 +9,26 @@ bool is_empty(const GemmProblem& problem) {
   return problem.m == 0 || problem.n == 0 || problem.batch.count == 0;
 }
 
-void launch_product(const GemmLaunch& launch, const Execution& execution) {
-  if (launch.plan.kernel == GemmKernel::kSkinny) return launch_skinny_gemm(launch, {}, execution);
+void launch_portable(const GemmLaunch& launch, const GemmPlan& plan, const Execution& execution) {
+  if (plan.kernel == GemmKernel::kSkinny) return launch_skinny_gemm(launch, plan, {}, execution);
   switch (arithmetic_for(launch.problem.dtype, launch.problem.precision)) {
-    case Arithmetic::kSplitFloat32: return launch_tiled_gemm<Arithmetic::kSplitFloat32>(launch, execution);
-    case Arithmetic::kTf32: return launch_tiled_gemm<Arithmetic::kTf32>(launch, execution);
-    case Arithmetic::kFloat16: return launch_tiled_gemm<Arithmetic::kFloat16>(launch, execution);
-    case Arithmetic::kBFloat16: return launch_tiled_gemm<Arithmetic::kBFloat16>(launch, execution);
+    case Arithmetic::kSplitFloat32:
+      return launch_tiled_gemm<Arithmetic::kSplitFloat32>(launch, plan, execution);
+    case Arithmetic::kTf32: return launch_tiled_gemm<Arithmetic::kTf32>(launch, plan, execution);
+    case Arithmetic::kFloat16: return launch_tiled_gemm<Arithmetic::kFloat16>(launch, plan, execution);
+    case Arithmetic::kBFloat16: return launch_tiled_gemm<Arithmetic::kBFloat16>(launch, plan, execution);
   }
+}
+
+bool try_hopper([[maybe_unused]] const GemmProblem& problem, [[maybe_unused]] const UpProjection* up,
+                [[maybe_unused]] Execution& execution) {
+#if FUSEWRIGHT_HOPPER
+  if (const auto plan = sm90::plan_gemm(problem, execution.device(), up)) {
+    sm90::enqueue(problem, *plan, up, execution);
+    return true;
+  }
+#endif
+  return false;
 }
 
 }  // namespace
@@ -46,23 +59,33 @@ void set_batch(GemmProblem& problem, const Tensor& a, const Tensor& b, const Ten
 
 void enqueue(const GemmProblem& problem, Execution& execution) {
   if (is_empty(problem)) return;
-  GemmLaunch launch{problem, plan_gemm(problem, execution.device())};
-  execution.name_route(launch.plan.name());
-  if (!launch.plan.needs_partials()) return launch_product(launch, execution);
+  const GemmPlan plan = plan_gemm(problem, execution.device());
+  if (plan.kernel != GemmKernel::kSkinny && try_hopper(problem, nullptr, execution)) return;
+  execution.name_route(plan.name());
+  enqueue_split_k(problem, plan.grid, plan.needs_partials(), execution,
+                  [&](const GemmLaunch& launch) { launch_portable(launch, plan, execution); });
+}
 
-  Execution::Scratch scratch(execution);
-  launch.partial_stride = problem.m * problem.n;
-  float* partials = scratch.take<float>(problem.batch.count * launch.plan.splits * launch.partial_stride);
-  launch.problem.epilogue = {.output = partials, .row_stride = problem.n};
-  launch_product(launch, execution);
-  launch_split_reduction(problem, partials, launch.plan.splits, execution);
+void enqueue(const GemmProblem& gate, const UpProjection& up, Execution& execution) {
+  if (is_empty(gate) || try_hopper(gate, &up, execution)) return;
+
+  // Two products. The first leaves its result in the output, where the second multiplies it in.
+  GemmProblem first = gate, second = gate;
+  first.b = up.b;
+  first.epilogue.bias = up.bias;
+  first.epilogue.activation = Activation::kNone;
+  first.epilogue.pre_activation = nullptr;
+  if (up.pre_activation) first.epilogue.output = up.pre_activation;
+  second.epilogue.factors = first.epilogue.output;
+  enqueue(first, execution);
+  enqueue(second, execution);
 }
 
 void enqueue(const GemmProblem& problem, const ExtraTerm& extra, Execution& execution) {
   if (is_empty(problem)) return;
   if (const auto plan = plan_joint_gemm(problem, extra, execution.device())) {
     execution.name_route(plan->name());
-    return launch_skinny_gemm({problem, *plan}, extra, execution);
+    return launch_skinny_gemm({problem, plan->grid}, *plan, extra, execution);
   }
 
   Execution::Scratch scratch(execution);

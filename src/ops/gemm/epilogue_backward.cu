@@ -1,4 +1,5 @@
 // grad_pre = grad * scale * activation'(pre_activation), and the sums of its columns for the bias.
+// If gated, that is also multiplied by `up`, and grad_up = grad * scale * activation(pre_activation).
 //
 // A thread keeps one vector of columns and walks a slice of the rows, several at a time. The threads that
 // share columns add their sums through shared memory, in a fixed order, behind one barrier.
@@ -22,11 +23,12 @@ __device__ __forceinline__ float times_slope(Function function, float grad, floa
   }
 }
 
-template <class T, int kWidth>
+template <class T, int kWidth, bool kGated>
 __global__ void __launch_bounds__(kBackwardThreads)
     epilogue_backward_kernel(const __grid_constant__ EpilogueBackwardProblem problem,
                              EpilogueBackwardPlan plan) {
-  __shared__ float of_lane[kRowLanes][kBackwardLanes * kWidth];
+  constexpr int kResults = kGated ? 2 : 1, kRows = kBackwardRowsInFlight / kResults;
+  __shared__ float of_lane[kResults][kRowLanes][kBackwardLanes * kWidth];
   uint32_t slice = blockIdx.x;
   const int64_t tile_column = int64_t{peel(slice, plan.column_tiles)} * kBackwardLanes * kWidth;
   const int lane = threadIdx.x % kBackwardLanes, row_lane = threadIdx.x / kBackwardLanes;
@@ -39,49 +41,60 @@ __global__ void __launch_bounds__(kBackwardThreads)
   };
   wait_for_previous_kernel();
 
-  float sums[kWidth] = {};
-  for (int64_t first = slice * plan.slice_rows + row_lane; first < end;
-       first += kRowLanes * kBackwardRowsInFlight) {
-    Vector<T, kWidth> grad[kBackwardRowsInFlight], kept[kBackwardRowsInFlight];
+  float sums[kResults][kWidth] = {};
+  for (int64_t first = slice * plan.slice_rows + row_lane; first < end; first += kRowLanes * kRows) {
+    Vector<T, kWidth> grad[kRows], kept[kRows], up[kRows];
 #pragma unroll
-    for (int i = 0; i < kBackwardRowsInFlight; ++i) {
+    for (int i = 0; i < kRows; ++i) {
       grad[i] = load(problem.grad, first + i * kRowLanes);
       kept[i] = load(problem.kept, first + i * kRowLanes);
+      if constexpr (kGated) up[i] = load(problem.up, first + i * kRowLanes);
     }
-    float values[kBackwardRowsInFlight][kWidth];
+    float values[kResults][kRows][kWidth];
     dispatch_activation<kIsFloat<T>>(problem.activation, [&](auto function) {
 #pragma unroll
-      for (int i = 0; i < kBackwardRowsInFlight; ++i) {
-#pragma unroll
-        for (int j = 0; j < kWidth; ++j) {
-          values[i][j] = times_slope(function, problem.scale * static_cast<float>(grad[i].elements[j]),
-                                     static_cast<float>(kept[i].elements[j]), problem.kept_is_output);
+      for (int element = 0; element < kRows * kWidth; ++element) {
+        const int i = element / kWidth, j = element % kWidth;
+        float incoming = problem.scale * static_cast<float>(grad[i].elements[j]);
+        const auto argument = static_cast<float>(kept[i].elements[j]);
+        if constexpr (kGated) {
+          values[1][i][j] = incoming * function.value(argument);
+          incoming *= static_cast<float>(up[i].elements[j]);
         }
+        values[0][i][j] = times_slope(function, incoming, argument, problem.kept_is_output);
       }
     });
 #pragma unroll
-    for (int i = 0; i < kBackwardRowsInFlight; ++i) {
+    for (int i = 0; i < kRows; ++i) {
       const int64_t row = first + i * kRowLanes;
       if (row >= end) break;
 #pragma unroll
-      for (int j = 0; j < kWidth; ++j) sums[j] += values[i][j];
-      const Epilogue& target = problem.grad_pre;
-      if (!target.output) continue;
-      store_strided(static_cast<T*>(target.output) + row * target.row_stride + column * target.column_stride,
-                    target.column_stride, values[i], kWidth);
+      for (int result = 0; result < kResults; ++result) {
+#pragma unroll
+        for (int j = 0; j < kWidth; ++j) sums[result][j] += values[result][i][j];
+        const Epilogue& target = problem.grad_of[result];
+        if (!target.output) continue;
+        store_strided(
+            static_cast<T*>(target.output) + row * target.row_stride + column * target.column_stride,
+            target.column_stride, values[result][i], kWidth);
+      }
     }
   }
 
-  if (!problem.grad_bias.output) return;
 #pragma unroll
-  for (int j = 0; j < kWidth; ++j) of_lane[row_lane][lane * kWidth + j] = sums[j];
+  for (int i = 0; i < kResults * kWidth; ++i)
+    of_lane[i / kWidth][row_lane][lane * kWidth + i % kWidth] = sums[i / kWidth][i % kWidth];
   __syncthreads();
   if (threadIdx.x >= kBackwardLanes * kWidth) return;
-  float total[1] = {};
 #pragma unroll
-  for (int i = 0; i < kRowLanes; ++i) total[0] += of_lane[i][threadIdx.x];
-  ColumnWriter<T, 1>(problem.grad_bias, tile_column + threadIdx.x, problem.columns)
-      .write_row(0, slice, total);
+  for (int result = 0; result < kResults; ++result) {
+    if (!problem.grad_bias[result].output) continue;
+    float total[1] = {};
+#pragma unroll
+    for (int i = 0; i < kRowLanes; ++i) total[0] += of_lane[result][i][threadIdx.x];
+    ColumnWriter<T, 1>(problem.grad_bias[result], tile_column + threadIdx.x, problem.columns)
+        .write_row(0, slice, total);
+  }
 }
 
 }  // namespace
@@ -90,8 +103,10 @@ void launch_epilogue_backward(const EpilogueBackwardProblem& problem, const Epil
                               const Execution& execution) {
   dispatch_type(problem.dtype, [&]<class T>() {
     dispatch_bool(plan.width > 1, [&]<bool kInVectors>() {
-      launch<epilogue_backward_kernel<T, kInVectors ? kVectorWidth<T> : 1>>(
-          execution, {plan.column_tiles * plan.slices, kBackwardThreads}, problem, plan);
+      dispatch_bool(problem.is_gated, [&]<bool kGated>() {
+        launch<epilogue_backward_kernel<T, kInVectors ? kVectorWidth<T> : 1, kGated>>(
+            execution, {plan.column_tiles * plan.slices, kBackwardThreads}, problem, plan);
+      });
     });
   });
 }

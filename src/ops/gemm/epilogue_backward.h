@@ -9,13 +9,16 @@ struct EpilogueBackwardProblem {
   DType dtype;
   Activation activation;
   bool kept_is_output;
+  bool is_gated;
   float scale;
   int64_t rows;
   int64_t columns;
   Operand grad;
-  Operand kept;        // optional
-  Epilogue grad_pre;   // only stores; optional
-  Epilogue grad_bias;  // likewise
+  Operand kept;  // optional
+  Operand up;    // only if gated
+  // For the pre-activation, then for `up`. These only store, and each is optional.
+  Epilogue grad_of[2];
+  Epilogue grad_bias[2];
 };
 
 // A block takes kBackwardLanes vectors of columns and one slice of the rows.
@@ -32,7 +35,7 @@ struct EpilogueBackwardPlan {
 
 EpilogueBackwardPlan plan_epilogue_backward(const EpilogueBackwardProblem& problem, const Device& device);
 
-// Row s of `problem.grad_bias` gets the column sums of slice s.
+// Row s of each of `problem.grad_bias` gets the column sums of slice s.
 void launch_epilogue_backward(const EpilogueBackwardProblem& problem, const EpilogueBackwardPlan& plan,
                               const Execution& execution);
 

@@ -15,38 +15,15 @@ constexpr int64_t kSkinnyMaxRows = 32;
 constexpr int kMinSplitStages = 2;     // a shorter piece of K costs more to add up than it saves
 constexpr int kMaxClusterStages = 32;  // with longer pieces, more blocks beat saving a launch
 
-OperandLayout layout_of(const GemmProblem& problem, const Operand& operand, int64_t rows,
-                        int64_t BatchOffsets::* side) {
-  const bool k_major =
-      operand.k_stride == 1 || (operand.row_stride != 1 && operand.k_stride <= operand.row_stride);
-  const int64_t position_stride = k_major ? operand.k_stride : operand.row_stride;
-  const int64_t line_stride = k_major ? operand.row_stride : operand.k_stride;
-  const int64_t lines = k_major ? rows : problem.k;
-  const int width = vector_width(problem.dtype);
-  bool in_chunks =
-      position_stride == 1 && (lines == 1 || line_stride % width == 0) && is_aligned(operand.data, 16);
-  for (int axis = 0; axis < problem.batch.axes; ++axis)
-    in_chunks &= problem.batch.strides[axis].*side % width == 0;
-  return {k_major ? Major::kK : Major::kRow, in_chunks};
-}
-
 GemmPlan with_layouts(const GemmProblem& problem) {
   return {.a = layout_of(problem, problem.a, problem.m, &BatchOffsets::a),
           .b = layout_of(problem, problem.b, problem.n, &BatchOffsets::b)};
 }
 
 int64_t cover(GemmPlan& plan, const GemmProblem& problem, int tile_m, int tile_n) {
-  plan.tiles_m = ceil_div(problem.m, tile_m);
-  plan.tiles_n = ceil_div(problem.n, tile_n);
-  return plan.tiles_m * plan.tiles_n * problem.batch.count;
-}
-
-// Cuts K into at most `wanted` pieces that are whole multiples of `grain`.
-void split_k(GemmPlan& plan, int64_t k, int64_t wanted, int grain) {
-  const int64_t grains = std::max<int64_t>(ceil_div(k, grain), 1);
-  const int64_t grains_per_split = ceil_div(grains, std::max<int64_t>(wanted, 1));
-  plan.splits = static_cast<int>(ceil_div(grains, grains_per_split));
-  plan.split_depth = grains_per_split * grain;
+  plan.grid.tiles_m = ceil_div(problem.m, tile_m);
+  plan.grid.tiles_n = ceil_div(problem.n, tile_n);
+  return plan.grid.tiles_m * plan.grid.tiles_n * problem.batch.count;
 }
 
 bool suits_skinny(const GemmProblem& problem, const GemmPlan& plan, int64_t k) {
@@ -71,7 +48,7 @@ void plan_skinny(GemmPlan& plan, const GemmProblem& problem, int64_t extra_k, co
   plan.threads =
       static_cast<int>(std::clamp<int64_t>(round_up(vectors, 32), 32, is_crowded ? 128 : kSkinnyMaxThreads));
   const int64_t wanted = extra_k > 0 ? 1 : 2 * device.multiprocessors / blocks;
-  split_k(plan, problem.k, wanted, 8 * kSkinnyMaxThreads * width);
+  plan.grid.split_k(problem.k, wanted, 8 * kSkinnyMaxThreads * width);
 }
 
 void plan_tiled(GemmPlan& plan, const GemmProblem& problem, const Device& device) {
@@ -90,22 +67,43 @@ void plan_tiled(GemmPlan& plan, const GemmProblem& problem, const Device& device
   const int64_t cluster = std::bit_floor(static_cast<uint64_t>(std::clamp<int64_t>(wanted, 1, kMaxCluster)));
   plan.in_cluster = device.hopper && !is_large && cluster > 1 && stages <= cluster * kMaxClusterStages;
   if (plan.in_cluster) {
-    split_k(plan, problem.k, cluster, grain);
-    plan.splits = static_cast<int>(cluster);  // a piece past the end of K adds zeros
+    plan.grid.split_k(problem.k, cluster, grain);
+    plan.grid.splits = static_cast<int>(cluster);  // a piece past the end of K adds zeros
     return;
   }
   if (!is_large && stages >= 16 * std::max<int64_t>(wanted, 1))
     wanted = 2 * sms / tiles;  // two blocks fit an SM
-  split_k(plan, problem.k, wanted, grain);
+  plan.grid.split_k(problem.k, wanted, grain);
 }
 
 }  // namespace
 
+OperandLayout layout_of(const GemmProblem& problem, const Operand& operand, int64_t rows,
+                        int64_t BatchOffsets::* side) {
+  const bool k_major = major_of(operand) == Major::kK;
+  const int64_t position_stride = k_major ? operand.k_stride : operand.row_stride;
+  const int64_t line_stride = k_major ? operand.row_stride : operand.k_stride;
+  const int64_t lines = k_major ? rows : problem.k;
+  const int width = vector_width(problem.dtype);
+  bool in_chunks =
+      position_stride == 1 && (lines == 1 || line_stride % width == 0) && is_aligned(operand.data, 16);
+  for (int axis = 0; axis < problem.batch.axes; ++axis)
+    in_chunks &= problem.batch.strides[axis].*side % width == 0;
+  return {k_major ? Major::kK : Major::kRow, in_chunks};
+}
+
+void GemmGrid::split_k(int64_t k, int64_t wanted, int grain) {
+  const int64_t grains = std::max<int64_t>(ceil_div(k, grain), 1);
+  const int64_t grains_per_split = ceil_div(grains, std::max<int64_t>(wanted, 1));
+  splits = static_cast<int>(ceil_div(grains, grains_per_split));
+  split_depth = grains_per_split * grain;
+}
+
 const char* GemmPlan::name() const {
-  if (kernel == GemmKernel::kSkinny) return splits > 1 ? "gemm_skinny_split" : "gemm_skinny";
+  if (kernel == GemmKernel::kSkinny) return grid.splits > 1 ? "gemm_skinny_split" : "gemm_skinny";
   if (in_cluster) return "gemm_sm80_64x64_cluster";
-  if (tile == sm80::kLargeTile) return splits > 1 ? "gemm_sm80_128x128_split" : "gemm_sm80_128x128";
-  return splits > 1 ? "gemm_sm80_64x64_split" : "gemm_sm80_64x64";
+  if (tile == sm80::kLargeTile) return grid.splits > 1 ? "gemm_sm80_128x128_split" : "gemm_sm80_128x128";
+  return grid.splits > 1 ? "gemm_sm80_64x64_split" : "gemm_sm80_64x64";
 }
 
 GemmPlan plan_gemm(const GemmProblem& problem, const Device& device) {
@@ -129,7 +127,7 @@ std::optional<GemmPlan> plan_joint_gemm(const GemmProblem& problem, const ExtraT
   plan_skinny(second_plan, second, problem.k, device);
   plan.a.in_chunks &= second_plan.a.in_chunks;
   plan_skinny(plan, problem, extra.k, device);
-  return plan.splits == 1 ? std::optional(plan) : std::nullopt;
+  return plan.grid.splits == 1 ? std::optional(plan) : std::nullopt;
 }
 
 }  // namespace fusewright

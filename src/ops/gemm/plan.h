@@ -24,21 +24,35 @@ inline constexpr int kSkinnyMaxThreads = 512;
 
 inline constexpr int kMaxCluster = 8;  // the largest that needs no opt-in
 
+OperandLayout layout_of(const GemmProblem& problem, const Operand& operand, int64_t rows,
+                        int64_t BatchOffsets::* side);
+
+// A product cut into units of work: tiles of the output, times `splits` pieces of K.
+struct GemmGrid {
+  int64_t tiles_m = 0;
+  int64_t tiles_n = 0;
+  int splits = 1;
+  int64_t split_depth = 0;
+
+  // Cuts K into at most `wanted` pieces that are whole multiples of `grain`.
+  void split_k(int64_t k, int64_t wanted, int grain);
+
+  FUSEWRIGHT_HOST_DEVICE int64_t units(int64_t matrices) const {
+    return tiles_m * tiles_n * splits * matrices;
+  }
+};
+
+// For the portable kernels, which give each unit a block.
 struct GemmPlan {
   GemmKernel kernel = GemmKernel::kTiled;
   sm80::TileShape tile = sm80::kSmallTile;  // of the tiled kernel
   int threads = 0;                          // of the skinny kernel
   OperandLayout a;
   OperandLayout b;
-  int64_t tiles_m = 0;
-  int64_t tiles_n = 0;
-  // K is cut into `splits` pieces of `split_depth`, each summed by its own block. The pieces meet in a
-  // cluster's shared memory, or else in the workspace, where a second kernel adds them in order.
-  int splits = 1;
-  int64_t split_depth = 0;
-  bool in_cluster = false;
+  GemmGrid grid;
+  bool in_cluster = false;  // the pieces of K meet in a cluster's shared memory, not in the workspace
 
-  bool needs_partials() const { return splits > 1 && !in_cluster; }
+  bool needs_partials() const { return grid.splits > 1 && !in_cluster; }
   const char* name() const;
 };
 

@@ -55,6 +55,13 @@ struct ExtraTerm {
   ChannelVector bias;
 };
 
+// The second factor of a gated product: output = activation(A B^T + bias) * (A b^T + this bias).
+struct UpProjection {
+  Operand b;
+  ChannelVector bias;
+  void* pre_activation = nullptr;  // optional; typed and laid out as the output
+};
+
 // The last two axes of `tensor` as rows of K.
 inline Operand rows_of(const Tensor& tensor) {
   return {tensor.data, tensor.strides[tensor.rank - 2], tensor.strides[tensor.rank - 1]};
@@ -73,6 +80,8 @@ inline Epilogue store_into(const Tensor& tensor) {
 void set_batch(GemmProblem& problem, const Tensor& a, const Tensor& b, const Tensor& output);
 
 void enqueue(const GemmProblem& problem, Execution& execution);
+
+void enqueue(const GemmProblem& gate, const UpProjection& up, Execution& execution);
 
 // For a problem without batch or addend.
 void enqueue(const GemmProblem& problem, const ExtraTerm& extra, Execution& execution);

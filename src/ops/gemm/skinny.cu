@@ -32,7 +32,7 @@ __global__ void __launch_bounds__(kSkinnyMaxThreads)
     skinny_gemm_kernel(const __grid_constant__ GemmLaunch launch, const __grid_constant__ ExtraTerm extra) {
   __shared__ float of_warp[kSkinnyMaxThreads / kWarpSize][kSums];
   const GemmProblem& problem = launch.problem;
-  const GemmWork work = work_of_block(launch, blockIdx.x);
+  const GemmWork work = work_of_unit(launch, blockIdx.x);
   const int64_t first_row = work.tile_m * kSkinnyRows, first_column = work.tile_n * kSkinnyColumns;
   const int rows = clamp_to(problem.m - first_row, kSkinnyRows);
   const int columns = clamp_to(problem.n - first_column, kSkinnyColumns);
@@ -80,11 +80,12 @@ __global__ void __launch_bounds__(kSkinnyMaxThreads)
 
 }  // namespace
 
-void launch_skinny_gemm(const GemmLaunch& gemm, const ExtraTerm& extra, const Execution& execution) {
+void launch_skinny_gemm(const GemmLaunch& gemm, const GemmPlan& plan, const ExtraTerm& extra,
+                        const Execution& execution) {
   dispatch_type(gemm.problem.dtype, [&]<class T>() {
-    dispatch_bool(gemm.plan.a.in_chunks, [&]<bool kInVectors>() {
+    dispatch_bool(plan.a.in_chunks, [&]<bool kInVectors>() {
       launch<skinny_gemm_kernel<T, kInVectors ? kVectorWidth<T> : 1>>(
-          execution, {gemm.blocks(), dim3(gemm.plan.threads)}, gemm, extra);
+          execution, {gemm.units(), dim3(plan.threads)}, gemm, extra);
     });
   });
 }

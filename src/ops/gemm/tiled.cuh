@@ -28,44 +28,42 @@ __device__ __forceinline__ auto loader_for(const Operand& operand, const Operand
 
 template <TileSize kSize, Arithmetic kArithmetic, Major kMajorA, Major kMajorB>
 __global__ void __launch_bounds__(kThreads, kBlocksPerSm<kSize, kArithmetic>)
-    gemm_kernel(const __grid_constant__ GemmLaunch launch) {
+    gemm_kernel(const __grid_constant__ GemmLaunch launch, const __grid_constant__ GemmPlan plan) {
   using T = ElementOf<kArithmetic>;
   constexpr TileShape kShape = kTileShape<kSize>;
   extern __shared__ __align__(128) char ring[];
   const GemmProblem& problem = launch.problem;
-  const GemmWork work = work_of_block(launch, blockIdx.x);
+  const GemmWork work = work_of_unit(launch, blockIdx.x);
   const int64_t tile_row = work.tile_m * kShape.m, tile_column = work.tile_n * kShape.n;
   const auto a =
-      loader_for<T, kShape.m, kMajorA>(problem.a, launch.plan.a, work.offsets.a, tile_row, problem.m, work);
-  const auto b = loader_for<T, kShape.n, kMajorB>(problem.b, launch.plan.b, work.offsets.b, tile_column,
-                                                  problem.n, work);
+      loader_for<T, kShape.m, kMajorA>(problem.a, plan.a, work.offsets.a, tile_row, problem.m, work);
+  const auto b =
+      loader_for<T, kShape.n, kMajorB>(problem.b, plan.b, work.offsets.b, tile_column, problem.n, work);
   const int stages = ceil_div(work.depth, kStageDepthBytes / sizeof(T));
   wait_for_previous_kernel();
 
   constexpr int kThreadsPerRow = kShape.n / 4, kRowsPerPass = kThreads / kThreadsPerRow;
   const int column = threadIdx.x % kThreadsPerRow * 4, first_row = threadIdx.x / kThreadsPerRow;
-  const auto make_writer = [&] {
-    return ColumnWriter<T, 4>(problem.epilogue, tile_column + column, problem.n);
-  };
+
   const int rows = clamp_to(problem.m - tile_row, kShape.m);
 
   // Small tiles are bound by latency, so they fetch their biases early. Large ones need the registers.
   constexpr bool kIsSmall = kSize == TileSize::kSmall;
   SumTile<kShape> sums;
   if constexpr (!kIsSmall) sums = multiply<kShape, kArithmetic>(ring, a, b, stages);
-  const ColumnWriter<T, 4> writer = make_writer();
+  const ColumnWriter<T, 4> writer(problem.epilogue, tile_column + column, problem.n);
   if constexpr (kIsSmall) sums = multiply<kShape, kArithmetic>(ring, a, b, stages);
 
 #if __CUDA_ARCH__ >= 900
-  if (kIsSmall && launch.plan.in_cluster) {
+  if (kIsSmall && plan.in_cluster) {
     const auto cluster = cooperative_groups::this_cluster();
-    const int share = kShape.m / launch.plan.splits, end = min(rows, (work.split + 1) * share);
+    const int share = kShape.m / launch.grid.splits, end = min(rows, (work.split + 1) * share);
     cluster.sync();
     for (int row = work.split * share + first_row; row < end; row += kRowsPerPass) {
       float pieces[kMaxCluster][4] = {};
 #pragma unroll
       for (int split = 0; split < kMaxCluster; ++split) {
-        if (split >= launch.plan.splits) break;
+        if (split >= launch.grid.splits) break;
         SumTile<kShape>{cluster.map_shared_rank(sums.data, split)}.read(row, column, pieces[split]);
       }
 #pragma unroll
@@ -91,20 +89,19 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm<kSize, kArithmetic>)
 }  // namespace sm80
 
 template <Arithmetic kArithmetic>
-void launch_tiled_gemm(const GemmLaunch& gemm, const Execution& execution) {
-  const GemmPlan& plan = gemm.plan;
-  const LaunchShape shape{gemm.blocks(), sm80::kThreads, plan.tile.shared_bytes(),
-                          plan.in_cluster ? plan.splits : 1};
+void launch_tiled_gemm(const GemmLaunch& gemm, const GemmPlan& plan, const Execution& execution) {
+  const LaunchShape shape{gemm.units(), sm80::kThreads, plan.tile.shared_bytes(),
+                          plan.in_cluster ? plan.grid.splits : 1};
   dispatch_bool(plan.a.major == Major::kK, [&]<bool kKMajorA>() {
     dispatch_bool(plan.b.major == Major::kK, [&]<bool kKMajorB>() {
       constexpr Major kMajorA = kKMajorA ? Major::kK : Major::kRow,
                       kMajorB = kKMajorB ? Major::kK : Major::kRow;
       if (plan.tile == sm80::kLargeTile) {
         launch<sm80::gemm_kernel<sm80::TileSize::kLarge, kArithmetic, kMajorA, kMajorB>>(execution, shape,
-                                                                                         gemm);
+                                                                                         gemm, plan);
       } else {
         launch<sm80::gemm_kernel<sm80::TileSize::kSmall, kArithmetic, kMajorA, kMajorB>>(execution, shape,
-                                                                                         gemm);
+                                                                                         gemm, plan);
       }
     });
   });

@@ -1,4 +1,5 @@
 #include "ops/gemm/tiled.cuh"
 
 template void fusewright::launch_tiled_gemm<fusewright::Arithmetic::kSplitFloat32>(const GemmLaunch&,
+                                                                                   const GemmPlan&,
                                                                                    const Execution&);

@@ -1,0 +1,149 @@
+// The frame of a warp-specialised kernel: one producer thread feeds two consumer warpgroups through a ring
+// of shared-memory slots.
+//
+// Each slot has two mbarriers. `full` completes when the copies into it have landed. `empty` completes when
+// every warp that reads it has let go, in every block of the cluster, because the blocks multicast into each
+// other's slots. The cluster meets once after the barriers are set up, and once before any block exits.
+#pragma once
+
+#include <cuda.h>
+
+#include <cuda/ptx>
+
+#include "block/reduce.cuh"
+#include "block/sm90/instructions.cuh"
+#include "runtime/launch.cuh"
+
+namespace fusewright::sm90 {
+
+namespace ptx = cuda::ptx;
+
+inline constexpr int kConsumers = 2;
+inline constexpr int kConsumerWarps = kConsumers * kWarpgroupSize / kWarpSize;
+inline constexpr int kThreads = (kConsumers + 1) * kWarpgroupSize;
+
+__device__ __forceinline__ int cluster_size() { return ptx::get_sreg_cluster_nctarank(); }
+__device__ __forceinline__ int cluster_rank() { return ptx::get_sreg_cluster_ctarank(); }
+
+template <int kSlots>
+struct RingBarriers {
+  uint64_t full[kSlots];
+  uint64_t empty[kSlots];
+};
+
+// A position in the ring. Producer and consumers each walk their own.
+template <int kSlots>
+class Ring {
+ public:
+  __device__ __forceinline__ explicit Ring(RingBarriers<kSlots>& barriers) : barriers_(&barriers) {}
+
+  __device__ __forceinline__ int slot() const { return slot_; }
+
+  __device__ __forceinline__ void advance() {
+    if (++slot_ == kSlots) slot_ = 0, lap_ ^= 1;
+  }
+
+  __device__ __forceinline__ void skip(int slots) {
+    lap_ ^= (slot_ + slots) / kSlots & 1;
+    slot_ = (slot_ + slots) % kSlots;
+  }
+
+  // Producer: waits until the slot is free, and returns the barrier on which `bytes` of copies must complete.
+  __device__ __forceinline__ uint64_t* acquire(uint32_t bytes) const {
+    while (!ptx::mbarrier_try_wait_parity(&barriers_->empty[slot_], lap_ ^ 1)) {
+    }
+    uint64_t* full = &barriers_->full[slot_];
+    ptx::mbarrier_arrive_expect_tx(ptx::sem_release, ptx::scope_cta, ptx::space_shared, full, bytes);
+    return full;
+  }
+
+  __device__ __forceinline__ void wait_until_full() const {
+    while (!ptx::mbarrier_try_wait_parity(&barriers_->full[slot_], lap_)) {
+    }
+  }
+
+  // Consumer: the calling warp has finished with `slot`.
+  __device__ __forceinline__ void release(int slot) const {
+    if (lane_index() < cluster_size()) arrive_in_block(&barriers_->empty[slot], lane_index());
+  }
+
+ private:
+  RingBarriers<kSlots>* barriers_;
+  int slot_ = 0;
+  uint32_t lap_ = 0;
+};
+
+// The two consumers take turns at the tensor cores, so that one's other work hides behind the other's
+// products. Each `pass` must be met by one `wait` of the other consumer.
+struct Turns {
+  int consumer;
+
+  __device__ __forceinline__ void wait() const {
+    named_barrier_sync(1 + consumer, kConsumers * kWarpgroupSize);
+  }
+  __device__ __forceinline__ void pass() const {
+    named_barrier_arrive(2 - consumer, kConsumers * kWarpgroupSize);
+  }
+};
+
+__device__ __forceinline__ void sync_consumer(int consumer) {
+  named_barrier_sync(3 + consumer, kWarpgroupSize);
+}
+
+// Copies a box to this block's shared memory or, `to_pair`, to the same place in both blocks of the cluster.
+__device__ __forceinline__ void copy_box(void* target, const CUtensorMap& map, const int (&corner)[4],
+                                         uint64_t* full, bool to_pair = false) {
+  if (to_pair) {
+    ptx::cp_async_bulk_tensor(ptx::space_cluster, ptx::space_global, target, &map, corner, full,
+                              uint16_t{0b11});
+  } else {
+    ptx::cp_async_bulk_tensor(ptx::space_cluster, ptx::space_global, target, &map, corner, full);
+  }
+}
+
+__device__ __forceinline__ void copy_bytes(void* target, const void* source, uint32_t bytes, uint64_t* full,
+                                           bool to_pair) {
+  if (to_pair) {
+    ptx::cp_async_bulk(ptx::space_cluster, ptx::space_global, target, source, bytes, full, uint16_t{0b11});
+  } else {
+    ptx::cp_async_bulk(ptx::space_cluster, ptx::space_global, target, source, bytes, full);
+  }
+}
+
+__device__ __forceinline__ void prefetch_map(const CUtensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
+}
+
+// Runs `produce(ring)` in one thread and `consume(ring, consumer)` in each consumer warpgroup.
+// `reading_warps` of a block release each slot.
+template <int kSlots, class Produce, class Consume>
+__device__ __forceinline__ void run_roles(RingBarriers<kSlots>& barriers, int reading_warps, Produce produce,
+                                          Consume consume) {
+  const auto meet_cluster = [] {
+    asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+  };
+  if (threadIdx.x == 0) {
+    for (int slot = 0; slot < kSlots; ++slot) {
+      ptx::mbarrier_init(&barriers.full[slot], 1);
+      ptx::mbarrier_init(&barriers.empty[slot], reading_warps * cluster_size());
+    }
+    ptx::fence_mbarrier_init(ptx::sem_release, ptx::scope_cluster);
+  }
+  __syncthreads();
+  meet_cluster();
+  wait_for_previous_kernel();
+
+  const int warpgroup = warpgroup_index();
+  if (warpgroup == kConsumers) {
+    shrink_registers<40>();
+    if (threadIdx.x == kConsumers * kWarpgroupSize) produce(Ring<kSlots>(barriers));
+    __syncwarp();
+    meet_cluster();
+  } else {
+    grow_registers<232>();
+    consume(Ring<kSlots>(barriers), warpgroup);
+    meet_cluster();
+  }
+}
+
+}  // namespace fusewright::sm90

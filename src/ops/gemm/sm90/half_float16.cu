@@ -1,0 +1,10 @@
+#include "ops/gemm/sm90/half.cuh"
+
+namespace fusewright::sm90 {
+
+void launch_float16_gemm(const GemmLaunch& launch, const Plan& plan, const UpProjection* up,
+                         const Execution& execution) {
+  launch_half_gemm<__half>(launch, plan, up, execution);
+}
+
+}  // namespace fusewright::sm90

@@ -1,0 +1,99 @@
+// Splits a float32 operand, with any strides, into the records that the float32 kernel reads (plan.h).
+//
+// A block takes 64 rows of one record. It loads them along whichever axis is denser into shared memory; after
+// one barrier, eight lanes share a row and each splits 8 values into one 16-byte chunk of each plane. The
+// chunks go where the 128-byte swizzle wants them, so the kernel fetches a record by plain bulk copies.
+// Beyond the operand's edges are zeros.
+#include "block/reduce.cuh"
+#include "block/vector.cuh"
+#include "ops/gemm/sm90/split.cuh"
+#include "runtime/launch.cuh"
+
+namespace fusewright::sm90 {
+namespace {
+
+constexpr int kSplitThreads = 256;
+constexpr int kRows = 64;
+
+template <Precision kPrecision>
+__global__ void __launch_bounds__(kSplitThreads)
+    split_records_kernel(const __grid_constant__ GemmProblem problem, char* records) {
+  __shared__ float tile[kRows][kStageDepth + 1];
+  const Operand& operand = problem.b;
+  uint32_t matrix = blockIdx.x;
+  const int first_row = peel(matrix, kRecordRows / kRows) * kRows;  // within the record
+  char* record = records + int64_t{matrix} * record_bytes(kPrecision);
+  const int64_t k = int64_t{peel(matrix, ceil_div(problem.k, kStageDepth))} * kStageDepth;
+  const int64_t row = int64_t{peel(matrix, ceil_div(problem.n, kRecordRows))} * kRecordRows + first_row;
+  const float* source =
+      static_cast<const float*>(operand.data) + row * operand.row_stride + k * operand.k_stride;
+  for (int axis = 0; axis < problem.batch.axes; ++axis) {
+    const int64_t stride = problem.batch.strides[axis].b;
+    if (stride) source += peel(matrix, problem.batch.sizes[axis]) * stride;
+  }
+
+  static_assert(kRows == kStageDepth, "either axis can be the lines");
+  constexpr int kLinesPerPass = kSplitThreads / kRows;
+  const bool k_major = major_of(operand) == Major::kK;
+  const int rows = clamp_to(problem.n - row, kRows), depth = clamp_to(problem.k - k, kStageDepth);
+  const int position = threadIdx.x % kRows, first_line = threadIdx.x / kRows;
+  const int lines = position < (k_major ? depth : rows) ? (k_major ? rows : depth) : 0;
+  const int64_t line_stride = k_major ? operand.row_stride : operand.k_stride;
+  source += position * (k_major ? operand.k_stride : operand.row_stride) + first_line * line_stride;
+  wait_for_previous_kernel();
+
+  float loaded[kRows / kLinesPerPass];
+#pragma unroll
+  for (int i = 0; i < kRows / kLinesPerPass; ++i, source += kLinesPerPass * line_stride) {
+    loaded[i] = first_line + i * kLinesPerPass < lines ? *source : 0.0f;
+  }
+#pragma unroll
+  for (int i = 0; i < kRows / kLinesPerPass; ++i) {
+    const int line = first_line + i * kLinesPerPass;
+    (k_major ? tile[line][position] : tile[position][line]) = loaded[i];
+  }
+  __syncthreads();
+
+  const int chunk = threadIdx.x % 8;
+#pragma unroll
+  for (int pass = 0; pass < kRows * 8 / kSplitThreads; ++pass) {
+    const int own_row = threadIdx.x / 8 + pass * kSplitThreads / 8;
+    float values[8], largest = 0.0f, loss = 0.0f;
+#pragma unroll
+    for (int i = 0; i < 8; ++i) largest = fmaxf(largest, fabsf(values[i] = tile[own_row][8 * chunk + i]));
+#pragma unroll
+    for (int distance = 1; distance < 8; distance *= 2)
+      largest = fmaxf(largest, __shfl_xor_sync(kAllLanes, largest, distance));
+    const SplitScale<kPrecision> scale(largest);
+
+    Vector<uint32_t, 4> high, low;
+#pragma unroll
+    for (int i = 0; i < 4; ++i)
+      scale.split(values[2 * i], values[2 * i + 1], high.elements[i], low.elements[i]);
+    char* target = record + (first_row + own_row) * 128 + (chunk ^ own_row % 8) * 16;
+    high.store(reinterpret_cast<uint32_t*>(target));
+    if constexpr (scale.kHasLow) low.store(reinterpret_cast<uint32_t*>(target + kPlaneBytes));
+
+#pragma unroll
+    for (const float value : values) loss = scale.add_loss(value, loss);
+#pragma unroll
+    for (int distance = 1; distance < 8; distance *= 2) loss += __shfl_xor_sync(kAllLanes, loss, distance);
+    if (chunk == 0) {
+      auto* scales = reinterpret_cast<RecordScales*>(record + record_bytes(kPrecision)) - 1;
+      scales->unscale[first_row + own_row] = scale.unscale();
+      scales->loss[first_row + own_row] = loss;
+    }
+  }
+}
+
+}  // namespace
+
+void launch_split_records(const GemmProblem& problem, void* records, const Execution& execution) {
+  dispatch_bool(problem.precision == Precision::kTf32, [&]<bool kIsTf32>() {
+    launch<split_records_kernel<kIsTf32 ? Precision::kTf32 : Precision::kFloat32>>(
+        execution, {record_count(problem) * (kRecordRows / kRows), kSplitThreads}, problem,
+        static_cast<char*>(records));
+  });
+}
+
+}  // namespace fusewright::sm90

@@ -1,0 +1,49 @@
+#include "runtime/tensor_map.h"
+
+#include <cudaTypedefs.h>
+
+#include "runtime/launch.cuh"
+
+namespace fusewright {
+
+CUtensorMap make_tensor_map(const void* data, DType dtype, const TensorMapShape& shape, int box_lines) {
+  // Fetched through the runtime, so that loading the library needs no driver.
+  static const auto encode = [] {
+    void* function = nullptr;
+    check_cuda(
+        cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault));
+    if (!function) fail(StatusCode::kUnsupportedDevice, "the driver has no cuTensorMapEncodeTiled");
+    return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
+  }();
+
+  constexpr int kRank = TensorMapShape::kRank;
+  const int bytes = element_bytes(dtype);
+  cuuint64_t sizes[kRank], strides[kRank];
+  for (int axis = 0; axis < kRank; ++axis) {
+    sizes[axis] = shape.sizes[axis];
+    strides[axis] = shape.sizes[axis] == 1 ? 16 : shape.strides[axis] * bytes;
+  }
+  const cuuint32_t box[kRank] = {static_cast<cuuint32_t>(128 / bytes), static_cast<cuuint32_t>(box_lines), 1,
+                                 1};
+  const cuuint32_t steps[kRank] = {1, 1, 1, 1};
+
+  CUtensorMap map;
+  const auto try_encode = [&] {
+    return encode(&map, bytes == 4 ? CU_TENSOR_MAP_DATA_TYPE_UINT32 : CU_TENSOR_MAP_DATA_TYPE_UINT16, kRank,
+                  const_cast<void*>(data), sizes, strides + 1, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
+                  CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+                  CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  };
+  CUresult result = try_encode();
+  if (result == CUDA_ERROR_INVALID_CONTEXT) {  // a new thread has none until the runtime needs one
+    int device = 0;
+    check_cuda(cudaGetDevice(&device));
+    check_cuda(cudaSetDevice(device));
+    result = try_encode();
+  }
+  if (result != CUDA_SUCCESS)
+    fail(StatusCode::kCudaError, "the driver refused a tensor map with error ", result);
+  return map;
+}
+
+}  // namespace fusewright

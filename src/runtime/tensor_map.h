@@ -1,0 +1,22 @@
+// Descriptors for Hopper's tensor memory accelerator (TMA).
+#pragma once
+
+#include <cuda.h>
+
+#include "runtime/tensor.h"
+
+namespace fusewright {
+
+// A batch of matrices as TMA sees it. Axis 0 is dense; strides count elements. The caller has checked what
+// the hardware needs: a 16-byte-aligned address and strides, and sizes below 2^31.
+struct TensorMapShape {
+  static constexpr int kRank = 4;
+
+  int64_t sizes[kRank];
+  int64_t strides[kRank];
+};
+
+// Copies boxes of 128 bytes by `box_lines`, which land in the 128-byte swizzle. Outside the matrix are zeros.
+CUtensorMap make_tensor_map(const void* data, DType dtype, const TensorMapShape& shape, int box_lines);
+
+}  // namespace fusewright
