@@ -13,6 +13,14 @@ struct OutputRows {
   int count;
 };
 
+// Starts a bias on its way, so that the epilogue does not wait for device memory.
+template <class T>
+__device__ __forceinline__ void prefetch_bias(const Epilogue& epilogue, int64_t column, int64_t end) {
+  if (!epilogue.bias.data || column >= end) return;
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(static_cast<const T*>(epilogue.bias.data) +
+                                                column * epilogue.bias.stride));
+}
+
 // Finishes and stores up to kCount neighbouring columns. Their biases are read once, for any number of rows.
 // T is the operands' type. Values come as whole rows, one after the other; several at once hide latency.
 template <class T, int kCount>

@@ -11,6 +11,13 @@ inline constexpr unsigned kAllLanes = 0xffffffffu;
 __device__ __forceinline__ int lane_index() { return threadIdx.x % kWarpSize; }
 __device__ __forceinline__ int warp_index() { return threadIdx.x / kWarpSize; }
 
+// threadIdx.x, read here and now. What is computed from it cannot be hoisted into a main loop's registers.
+__device__ __forceinline__ int fresh_thread_index() {
+  int index;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
+  return index;
+}
+
 // Every lane gets the sum.
 __device__ __forceinline__ float warp_sum(float value) {
 #pragma unroll

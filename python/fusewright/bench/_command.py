@@ -8,7 +8,7 @@ from fnmatch import fnmatchcase
 
 from fusewright import _info
 from fusewright._native import extension
-from fusewright.bench import _workloads
+from fusewright.bench import _errors, _workloads
 from fusewright.bench._measure import measure
 from fusewright.bench._table import format_table
 
@@ -20,6 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--all", action="store_true", help="run every row")
     parser.add_argument("--list", action="store_true", help="list the rows and stop")
     parser.add_argument("--compile", action="store_true", help="also time torch.compile (minutes per row)")
+    parser.add_argument("--errors", action="store_true", help="tabulate float32 products' errors, not times")
     parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
 
 
@@ -37,10 +38,17 @@ def main(options: argparse.Namespace) -> int:
 
     reason = _info.why_stock()
     if reason:
-        _say(f"No kernel can be timed, because {reason}. The headline rows run small, through stock PyTorch.")
+        _say(f"No kernel can be timed, because {reason}.")
     elif problem := extension.device_problem():
         _say(problem)
         return 1
+    if options.errors:
+        if reason:
+            return 2
+        print(_errors.report(as_json=options.json))
+        return 0
+    if reason:
+        _say("The headline rows run at a small size, through stock PyTorch.")
     available = _workloads.SMALL if reason else _workloads.ALL
     patterns = options.rows or (["*"] if options.all else [workload.name for workload in _workloads.HEADLINE])
     for pattern in patterns:

@@ -41,7 +41,7 @@ struct SumTile {
   float* data;
 
   __device__ __forceinline__ float* at(int row, int column) const { return data + row * kStride + column; }
-  __device__ __forceinline__ void read(int row, int column, float (&sums)[4]) const {
+  __device__ __forceinline__ void read(int row, int column, float* sums) const {
     Vector<float, 4>::load(at(row, column)).to_floats(sums);
   }
 };
@@ -107,13 +107,13 @@ __device__ __forceinline__ SumTile<kShape> multiply(char* ring, const LoaderA& a
   if constexpr (kArithmetic == Arithmetic::kSplitFloat32) {
     RangeGuard guard;
     run_pipeline<kShape>(ring, a, b, stages, [&](auto tile_a, auto tile_b) {
-      warp.add_split_product(tile_a, tile_b);
 #pragma unroll
       for (int first = 0; first < (kShape.m + kShape.n) * tile_a.kDepth; first += 4 * kThreads) {
         for (const float value : Vector<float, 4>::load(tile_a.data + first + 4 * threadIdx.x).elements) {
           guard.see(value);  // tile B follows tile A, so this covers both
         }
       }
+      warp.add_split_product(tile_a, tile_b);
     });
     warp.for_each_pair([&](int, int, float left, float right) { guard.see_sum(left), guard.see_sum(right); });
     if (__syncthreads_or(guard.is_tripped())) {

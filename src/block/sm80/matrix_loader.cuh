@@ -36,8 +36,8 @@ class MatrixLoader {
   __device__ __forceinline__ void copy_chunks(Tile tile, const T* source, int lines, int length) const {
     constexpr int kChunksPerLine = Tile::kLineLength / Tile::kChunk;
     constexpr int kLinesPerPass = kThreads / kChunksPerLine;
-    const int first_line = threadIdx.x / kChunksPerLine,
-              position = threadIdx.x % kChunksPerLine * Tile::kChunk;
+    const unsigned thread = kIsFloat<T> ? fresh_thread_index() : threadIdx.x;
+    const int first_line = thread / kChunksPerLine, position = thread % kChunksPerLine * Tile::kChunk;
     const int bytes = min(max(length - position, 0), Tile::kChunk) * sizeof(T);
     source += first_line * line_stride_ + position;
 #pragma unroll
@@ -51,11 +51,12 @@ class MatrixLoader {
   __device__ __forceinline__ void copy_elements(Tile tile, const T* source, int lines, int length) const {
     constexpr int kLinesPerPass = kThreads / Tile::kLineLength;
     constexpr int kBatch = 4;
-    const int position = threadIdx.x % Tile::kLineLength;
+    const unsigned thread = fresh_thread_index();
+    const int position = thread % Tile::kLineLength;
     if (position >= length) lines = 0;
     source += position * position_stride_;
 #pragma unroll 1
-    for (int first = threadIdx.x / Tile::kLineLength; first < Tile::kLines; first += kBatch * kLinesPerPass) {
+    for (int first = thread / Tile::kLineLength; first < Tile::kLines; first += kBatch * kLinesPerPass) {
       [[maybe_unused]] T
           batch[kBatch];  // cp.async cannot copy two bytes, so 16-bit elements pass through here
 #pragma unroll

@@ -38,14 +38,13 @@ struct SharedTile {
 
   // The 16 rows from `row` on, at one step of K: one A operand of mma, or two B operands.
   template <Side kSide>
-  __device__ __forceinline__ void load_fragment(uint32_t (&fragment)[4], int row, int step) const {
+  __device__ __forceinline__ void load_fragment(uint32_t (&fragment)[4], int row, int step, int lane) const {
     const auto row_of = [&](int quarter) {
       return row + 8 * (kSide == Side::kA ? quarter % 2 : quarter / 2);
     };
     const auto k_of = [&](int quarter) {
       return (2 * step + (kSide == Side::kA ? quarter / 2 : quarter % 2)) * kChunk;
     };
-    const int lane = lane_index();
     if constexpr (kIsKMajor) {
       load_matrices(fragment, element(row_of(lane / 8) + lane % 8, k_of(lane / 8)));
     } else if constexpr (!kIsFloat<T>) {

@@ -32,13 +32,13 @@ class WarpTile {
       uint32_t b[kAtomsN / 2][4];
 #pragma unroll
       for (int pair = 0; pair < kAtomsN / 2; ++pair) {
-        tile_b.template load_fragment<Side::kB>(b[pair], column_ + 16 * pair, step);
+        tile_b.template load_fragment<Side::kB>(b[pair], column_ + 16 * pair, step, lane_index());
         round(b[pair]);
       }
 #pragma unroll
       for (int m = 0; m < kAtomsM; ++m) {
         uint32_t a[4];
-        tile_a.template load_fragment<Side::kA>(a, row_ + 16 * m, step);
+        tile_a.template load_fragment<Side::kA>(a, row_ + 16 * m, step, lane_index());
         round(a);
 #pragma unroll
         for (int n = 0; n < kAtomsN; ++n) mma<T>(sums_[m][n], a, &b[n / 2][n % 2 * 2]);
@@ -51,12 +51,13 @@ class WarpTile {
   // then added to the running sum by an ordinary, rounding addition.
   template <class TileA, class TileB>
   __device__ __forceinline__ void add_split_product(TileA tile_a, TileB tile_b) {
+    const int lane = fresh_thread_index() & (kWarpSize - 1);
     SplitFragment b[kAtomsN / 2][kStepsPerStage];
 #pragma unroll
     for (int step = 0; step < kStepsPerStage; ++step) {
 #pragma unroll
       for (int pair = 0; pair < kAtomsN / 2; ++pair) {
-        b[pair][step].template load<Side::kB>(tile_b, column_ + 16 * pair, step);
+        b[pair][step].template load<Side::kB>(tile_b, column_ + 16 * pair, step, lane);
       }
     }
 #pragma unroll
@@ -65,7 +66,7 @@ class WarpTile {
       float stage[kAtomsN][4] = {};
 #pragma unroll
       for (int step = 0; step < kStepsPerStage; ++step) {
-        a[step].template load<Side::kA>(tile_a, row_ + 16 * m, step);
+        a[step].template load<Side::kA>(tile_a, row_ + 16 * m, step, lane);
 #pragma unroll
         for (int n = 0; n < kAtomsN; ++n) mma<float>(stage[n], a[step].low, &b[n / 2][step].high[n % 2 * 2]);
 #pragma unroll
@@ -83,7 +84,8 @@ class WarpTile {
   // float32 by plain fused multiply-adds: slow, and right for every input.
   template <class TileA, class TileB>
   __device__ __forceinline__ void add_exact_product(TileA tile_a, TileB tile_b) {
-    const int row = row_ + lane_index() / 4, column = column_ + lane_index() % 4 * 2;
+    const unsigned lane = fresh_thread_index() & (kWarpSize - 1);
+    const int row = row_ + lane / 4, column = column_ + lane % 4 * 2;
 #pragma unroll
     for (int m = 0; m < kAtomsM; ++m) {
       float stage[kAtomsN][4] = {};
@@ -123,8 +125,8 @@ class WarpTile {
     // Veltkamp's split in two FMAs: `high` is the value rounded to 11 bits. Above 2^114 it overflows, which
     // shows as a sum that is not finite.
     template <Side kSide, class Tile>
-    __device__ __forceinline__ void load(Tile tile, int row, int step) {
-      tile.template load_fragment<kSide>(high, row, step);
+    __device__ __forceinline__ void load(Tile tile, int row, int step, int lane) {
+      tile.template load_fragment<kSide>(high, row, step, lane);
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         const float value = __uint_as_float(high[i]);

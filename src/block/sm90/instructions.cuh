@@ -7,7 +7,7 @@ namespace fusewright::sm90 {
 
 inline constexpr int kWarpgroupSize = 128;
 
-// The same for all lanes in a way that the compiler can see, which keeps descriptors in uniform registers.
+// The shuffle shows the compiler that a branch on this does not split warps.
 __device__ __forceinline__ int warpgroup_index() {
   return __shfl_sync(0xffffffffu, threadIdx.x / kWarpgroupSize, 0);
 }
@@ -20,14 +20,6 @@ __device__ __forceinline__ void shrink_registers() {
 template <int kRegisters>
 __device__ __forceinline__ void grow_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
-}
-
-__device__ __forceinline__ void named_barrier_sync(int barrier, int threads) {
-  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
-}
-
-__device__ __forceinline__ void named_barrier_arrive(int barrier, int threads) {
-  asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }
 
 // Arrives on `barrier` in block `rank` of the cluster.
@@ -43,14 +35,26 @@ __device__ __forceinline__ void arrive_in_block(uint64_t* barrier, uint32_t rank
 // 128-byte swizzle. A line is a row if the operand is K-major, and a value of k if it is not.
 inline constexpr int kBlockBytes = 64 * 128;
 
-template <bool kKMajor>
-__device__ __forceinline__ uint64_t describe_operand(const void* blocks, int step) {
-  constexpr uint64_t kSwizzle128 = uint64_t{1} << 62;
-  constexpr uint64_t kToNextEightLines = uint64_t{8 * 128 / 16} << 32;
-  constexpr uint64_t kToNextBlock = uint64_t{kKMajor ? 1 : kBlockBytes / 16} << 16;  // unused if K-major
-  const uint32_t start = (shared_address(blocks) & 0x3ffff) / 16 + step * (kKMajor ? 32 : 16 * 128) / 16;
-  return kSwizzle128 | kToNextEightLines | kToNextBlock | start;
-}
+// A place in shared memory, in the 16-byte units of wgmma's descriptors.
+class OperandBase {
+ public:
+  // The shuffle shows the compiler that all lanes agree, which keeps descriptors in uniform registers.
+  __device__ __forceinline__ explicit OperandBase(const void* blocks)
+      : start_(__shfl_sync(0xffffffffu, (shared_address(blocks) & 0x3ffff) / 16, 0)) {}
+
+  // Of the operand that starts `offset` bytes on, at its `step`-th 16 of K.
+  template <bool kKMajor>
+  __device__ __forceinline__ uint64_t descriptor(int offset, int step) const {
+    constexpr uint64_t kSwizzle128 = uint64_t{1} << 62;
+    constexpr uint64_t kToNextEightLines = uint64_t{8 * 128 / 16} << 32;
+    constexpr uint32_t kToNextBlock = (kKMajor ? 1 : kBlockBytes / 16) << 16;  // unused if K-major
+    return kSwizzle128 | kToNextEightLines |
+           (start_ + kToNextBlock + (offset + step * (kKMajor ? 32 : 16 * 128)) / 16);
+  }
+
+ private:
+  uint32_t start_;
+};
 
 __device__ __forceinline__ void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 __device__ __forceinline__ void wgmma_commit() {

@@ -25,10 +25,16 @@ inline constexpr int kThreads = (kConsumers + 1) * kWarpgroupSize;
 __device__ __forceinline__ int cluster_size() { return ptx::get_sreg_cluster_nctarank(); }
 __device__ __forceinline__ int cluster_rank() { return ptx::get_sreg_cluster_ctarank(); }
 
+__device__ __forceinline__ void wait_for_phase(uint64_t* barrier, uint32_t parity) {
+  while (!ptx::mbarrier_try_wait_parity(barrier, parity)) {
+  }
+}
+
 template <int kSlots>
 struct RingBarriers {
   uint64_t full[kSlots];
   uint64_t empty[kSlots];
+  uint64_t turn[kConsumers];
 };
 
 // A position in the ring. Producer and consumers each walk their own.
@@ -50,17 +56,13 @@ class Ring {
 
   // Producer: waits until the slot is free, and returns the barrier on which `bytes` of copies must complete.
   __device__ __forceinline__ uint64_t* acquire(uint32_t bytes) const {
-    while (!ptx::mbarrier_try_wait_parity(&barriers_->empty[slot_], lap_ ^ 1)) {
-    }
+    wait_for_phase(&barriers_->empty[slot_], lap_ ^ 1);
     uint64_t* full = &barriers_->full[slot_];
     ptx::mbarrier_arrive_expect_tx(ptx::sem_release, ptx::scope_cta, ptx::space_shared, full, bytes);
     return full;
   }
 
-  __device__ __forceinline__ void wait_until_full() const {
-    while (!ptx::mbarrier_try_wait_parity(&barriers_->full[slot_], lap_)) {
-    }
-  }
+  __device__ __forceinline__ void wait_until_full() const { wait_for_phase(&barriers_->full[slot_], lap_); }
 
   // Consumer: the calling warp has finished with `slot`.
   __device__ __forceinline__ void release(int slot) const {
@@ -74,20 +76,29 @@ class Ring {
 };
 
 // The two consumers take turns at the tensor cores, so that one's other work hides behind the other's
-// products. Each `pass` must be met by one `wait` of the other consumer.
-struct Turns {
-  int consumer;
+// products. Consumer 0 has the first.
+class Turns {
+ public:
+  __device__ __forceinline__ Turns(uint64_t (&barriers)[kConsumers], int consumer)
+      : barriers_(barriers), consumer_(consumer), parity_(consumer == 0) {}
 
-  __device__ __forceinline__ void wait() const {
-    named_barrier_sync(1 + consumer, kConsumers * kWarpgroupSize);
+  __device__ __forceinline__ void wait() {
+    wait_for_phase(&barriers_[consumer_], parity_);
+    parity_ ^= 1;
   }
+
   __device__ __forceinline__ void pass() const {
-    named_barrier_arrive(2 - consumer, kConsumers * kWarpgroupSize);
+    if (lane_index() == 0) static_cast<void>(ptx::mbarrier_arrive(&barriers_[consumer_ ^ 1]));
   }
+
+ private:
+  uint64_t* barriers_;
+  int consumer_;
+  uint32_t parity_;
 };
 
 __device__ __forceinline__ void sync_consumer(int consumer) {
-  named_barrier_sync(3 + consumer, kWarpgroupSize);
+  asm volatile("bar.sync %0, %1;" ::"r"(1 + consumer), "n"(kWarpgroupSize) : "memory");
 }
 
 // Copies a box to this block's shared memory or, `to_pair`, to the same place in both blocks of the cluster.
@@ -120,16 +131,17 @@ template <int kSlots, class Produce, class Consume>
 __device__ __forceinline__ void run_roles(RingBarriers<kSlots>& barriers, int reading_warps, Produce produce,
                                           Consume consume) {
   const auto meet_cluster = [] {
-    asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+    asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
   };
   if (threadIdx.x == 0) {
     for (int slot = 0; slot < kSlots; ++slot) {
       ptx::mbarrier_init(&barriers.full[slot], 1);
       ptx::mbarrier_init(&barriers.empty[slot], reading_warps * cluster_size());
     }
+    for (uint64_t& turn : barriers.turn) ptx::mbarrier_init(&turn, kConsumerWarps / kConsumers);
     ptx::fence_mbarrier_init(ptx::sem_release, ptx::scope_cluster);
   }
-  __syncthreads();
+  __syncwarp();
   meet_cluster();
   wait_for_previous_kernel();
 

@@ -13,7 +13,8 @@ namespace {
 constexpr int kThreads = 256;
 
 template <class T>
-__global__ void __launch_bounds__(kThreads) direct_conv_kernel(const __grid_constant__ ConvProblem problem) {
+__global__ void __launch_bounds__(kThreads, 4)
+    direct_conv_kernel(const __grid_constant__ ConvProblem problem) {
   const int channels = problem.groups * problem.out_channels;
   const bool channels_last = problem.output_strides.channel < problem.output_strides.x;
   uint64_t sample = uint64_t{blockIdx.x} * kThreads + threadIdx.x;

@@ -41,13 +41,14 @@ struct PixelLoader {
 
   __device__ __forceinline__ void load(Tile tile, int stage) const {
     constexpr int kChunksPerRow = Tile::kDepth / Tile::kChunk, kRowsPerPass = kThreads / kChunksPerRow;
-    const int position = threadIdx.x % kChunksPerRow * Tile::kChunk;
+    const unsigned thread = fresh_thread_index();
+    const int position = thread % kChunksPerRow * Tile::kChunk;
     uint32_t tap_y = stage * Tile::kDepth + position;
     const int channel = peel(tap_y, channels), tap_x = peel(tap_y, product.taps_x.count);
     const T* source = static_cast<const T*>(input.data) + product.group * input.strides.channel + channel;
 #pragma unroll
     for (int pass = 0; pass < kRows / kRowsPerPass; ++pass) {
-      const int row = threadIdx.x / kChunksPerRow + pass * kRowsPerPass;
+      const int row = thread / kChunksPerRow + pass * kRowsPerPass;
       const Pixel pixel = pixels[row];
       const int y = product.taps_y.input_position(pixel.step_y, tap_y);
       const int x = product.taps_x.input_position(pixel.step_x, tap_x);

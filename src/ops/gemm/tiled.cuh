@@ -1,7 +1,7 @@
 // output = epilogue(A B^T) on the portable main loop, for any layout, size and alignment.
 //
-// A block sums one tile over one piece of K. Then each thread finishes four neighbouring columns, row after
-// row. When the pieces of a tile form a cluster, block r finishes the r-th share of the rows, and reads the
+// A block sums one tile over one piece of K. Then each thread finishes four neighbouring columns of some
+// rows. When the pieces of a tile form a cluster, block r finishes the r-th share of the rows, and reads the
 // other blocks' sums from their shared memory in a fixed order. A cluster barrier comes before those reads,
 // and another keeps every block's memory alive until they are done.
 #pragma once
@@ -26,40 +26,28 @@ __device__ __forceinline__ auto loader_for(const Operand& operand, const Operand
                                         layout.in_chunks);
 }
 
-template <TileSize kSize, Arithmetic kArithmetic, Major kMajorA, Major kMajorB>
-__global__ void __launch_bounds__(kThreads, kBlocksPerSm<kSize, kArithmetic>)
-    gemm_kernel(const __grid_constant__ GemmLaunch launch, const __grid_constant__ GemmPlan plan) {
-  using T = ElementOf<kArithmetic>;
-  constexpr TileShape kShape = kTileShape<kSize>;
-  extern __shared__ __align__(128) char ring[];
-  const GemmProblem& problem = launch.problem;
-  const GemmWork work = work_of_unit(launch, blockIdx.x);
-  const int64_t tile_row = work.tile_m * kShape.m, tile_column = work.tile_n * kShape.n;
-  const auto a =
-      loader_for<T, kShape.m, kMajorA>(problem.a, plan.a, work.offsets.a, tile_row, problem.m, work);
-  const auto b =
-      loader_for<T, kShape.n, kMajorB>(problem.b, plan.b, work.offsets.b, tile_column, problem.n, work);
-  const int stages = ceil_div(work.depth, kStageDepthBytes / sizeof(T));
-  wait_for_previous_kernel();
+// Where a block's tile goes. It waits in shared memory, because the main loop has no registers to spare.
+struct TilePlace {
+  int64_t matrix_offset;
+  int64_t row;
+  int64_t column;
+  int split;
+};
 
+template <class T, TileShape kShape>
+__device__ __forceinline__ void write_tile(const GemmLaunch& launch, bool in_cluster, const TilePlace& place,
+                                           SumTile<kShape> sums) {
   constexpr int kThreadsPerRow = kShape.n / 4, kRowsPerPass = kThreads / kThreadsPerRow;
   const int column = threadIdx.x % kThreadsPerRow * 4, first_row = threadIdx.x / kThreadsPerRow;
-
-  const int rows = clamp_to(problem.m - tile_row, kShape.m);
-
-  // Small tiles are bound by latency, so they fetch their biases early. Large ones need the registers.
-  constexpr bool kIsSmall = kSize == TileSize::kSmall;
-  SumTile<kShape> sums;
-  if constexpr (!kIsSmall) sums = multiply<kShape, kArithmetic>(ring, a, b, stages);
-  const ColumnWriter<T, 4> writer(problem.epilogue, tile_column + column, problem.n);
-  if constexpr (kIsSmall) sums = multiply<kShape, kArithmetic>(ring, a, b, stages);
+  const ColumnWriter<T, 4> writer(launch.problem.epilogue, place.column + column, launch.problem.n);
+  const int rows = clamp_to(launch.problem.m - place.row, kShape.m);
 
 #if __CUDA_ARCH__ >= 900
-  if (kIsSmall && plan.in_cluster) {
+  if (kShape == kSmallTile && in_cluster) {
     const auto cluster = cooperative_groups::this_cluster();
-    const int share = kShape.m / launch.grid.splits, end = min(rows, (work.split + 1) * share);
+    const int share = kShape.m / launch.grid.splits, end = min(rows, (place.split + 1) * share);
     cluster.sync();
-    for (int row = work.split * share + first_row; row < end; row += kRowsPerPass) {
+    for (int row = place.split * share + first_row; row < end; row += kRowsPerPass) {
       float pieces[kMaxCluster][4] = {};
 #pragma unroll
       for (int split = 0; split < kMaxCluster; ++split) {
@@ -70,20 +58,43 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm<kSize, kArithmetic>)
       for (int split = 1; split < kMaxCluster; ++split) {
         for (int i = 0; i < 4; ++i) pieces[0][i] += pieces[split][i];
       }
-      writer.write_row(work.offsets.output, tile_row + row, pieces[0]);
+      writer.write_row(place.matrix_offset, place.row + row, pieces[0]);
     }
-    cluster.sync();
+    // Only the reads above must be over, so this need not wait for the stores as cluster.sync() would.
+    asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
     return;
   }
 #endif
 
-  if (writer.is_empty()) return;
+  constexpr int kRowsAtOnce = 4;
 #pragma unroll 1
-  for (int row = first_row; row < rows; row += kRowsPerPass) {
-    float values[4];
-    sums.read(row, column, values);
-    writer.write_row(work.offsets.output, tile_row + row, values);
+  for (int row = first_row; row < rows; row += kRowsAtOnce * kRowsPerPass) {
+    float values[kRowsAtOnce * 4];
+#pragma unroll
+    for (int i = 0; i < kRowsAtOnce; ++i) sums.read(row + i * kRowsPerPass, column, values + 4 * i);
+    writer.write_rows(place.matrix_offset, place.row + row, kRowsPerPass, ceil_div(rows - row, kRowsPerPass),
+                      values);
   }
+}
+
+template <TileSize kSize, Arithmetic kArithmetic, Major kMajorA, Major kMajorB>
+__global__ void __launch_bounds__(kThreads, kBlocksPerSm<kSize, kArithmetic>)
+    gemm_kernel(const __grid_constant__ GemmLaunch launch, const __grid_constant__ GemmPlan plan) {
+  using T = ElementOf<kArithmetic>;
+  constexpr TileShape kShape = kTileShape<kSize>;
+  extern __shared__ __align__(128) char ring[];
+  __shared__ TilePlace place;
+  const GemmProblem& problem = launch.problem;
+  const GemmWork work = work_of_unit(launch, blockIdx.x);
+  const int64_t row = work.tile_m * kShape.m, column = work.tile_n * kShape.n;
+  if (threadIdx.x == 0) place = {work.offsets.output, row, column, work.split};
+  const auto a = loader_for<T, kShape.m, kMajorA>(problem.a, plan.a, work.offsets.a, row, problem.m, work);
+  const auto b = loader_for<T, kShape.n, kMajorB>(problem.b, plan.b, work.offsets.b, column, problem.n, work);
+  const int stages = ceil_div(work.depth, kStageDepthBytes / sizeof(T));
+  wait_for_previous_kernel();
+
+  prefetch_bias<T>(problem.epilogue, column + threadIdx.x, min(problem.n, column + kShape.n));
+  write_tile<T>(launch, plan.in_cluster, place, multiply<kShape, kArithmetic>(ring, a, b, stages));
 }
 
 }  // namespace sm80

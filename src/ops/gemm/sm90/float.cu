@@ -24,6 +24,7 @@ struct FloatGemm {
   CUtensorMap map_a;
   GemmLaunch launch;
   const char* records;
+  int pass_step;  // TUNE
 };
 
 // What the guard knows of one row of an operand, over all of K.
@@ -111,7 +112,7 @@ struct FloatKernel {
   __device__ __forceinline__ void produce(Ring<kSlots> ring) const {
     const GemmProblem& problem = gemm.launch.problem;
     const int share = record_bytes(kPrecision) / cluster_size(), share_offset = share * cluster_rank();
-    for_each_tile(gemm.launch, [&](const Tile& tile, bool) {
+    for_each_tile(gemm.launch, [&](const Tile& tile) {
       const BatchCoordinates of_a(problem.batch, tile.work.matrix, &BatchOffsets::a);
       const BatchCoordinates of_b(problem.batch, tile.work.matrix, &BatchOffsets::b);
       const int64_t matrix =
@@ -136,9 +137,8 @@ struct FloatKernel {
   }
 
   __device__ __forceinline__ void consume(Ring<kSlots> ring, int consumer) const {
-    const Turns turns{consumer};
-    if (consumer == 1) turns.pass();
-    for_each_tile(gemm.launch, [&](const Tile& tile, bool) {
+    Turns turns(shared.barriers.turn, consumer);
+    for_each_tile(gemm.launch, [&](const Tile& tile) {
       Sums sums;
       int stages_left = tile.stages;
 #pragma unroll 1
@@ -158,10 +158,10 @@ struct FloatKernel {
         ExactSums(gemm.launch, tile.work, row, column).redo(sums.total, suspects);
       write(sums.total, tile.work.offsets.output, row, column);
     });
-    if (consumer == 0) turns.wait();
   }
 
-  __device__ __forceinline__ void add_stage(Sums& sums, const Slot& slot, const Turns& turns) const {
+  __device__ __forceinline__ void add_stage(Sums& sums, const Slot& slot, Turns& turns) const {
+    const OperandBase b(slot.b);
     const RawFragments<kKMajorA> raw(slot.a, 16 * warp_index());
     const Scale scales[2] = {Scale(raw.largest(0)), Scale(raw.largest(1))};
     uint32_t high[kSteps][4], low[kSteps][4];
@@ -181,16 +181,16 @@ struct FloatKernel {
     if constexpr (Scale::kHasLow) {  // the small terms first, while truncation costs them least
 #pragma unroll
       for (int step = 0; step < kSteps; ++step) {
-        wgmma(sums.stage, low[step], describe_operand<true>(slot.b[0], step), step > 0);
-        wgmma(sums.stage, high[step], describe_operand<true>(slot.b[1], step), true);
+        wgmma(sums.stage, low[step], b.descriptor<true>(0, step), step > 0);
+        wgmma(sums.stage, high[step], b.descriptor<true>(kPlaneBytes, step), true);
       }
     }
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
-      wgmma(sums.stage, high[step], describe_operand<true>(slot.b[0], step), Scale::kHasLow || step > 0);
+      wgmma(sums.stage, high[step], b.descriptor<true>(0, step), Scale::kHasLow || step > 0);
+      if (step == gemm.pass_step) turns.pass();  // early enough for the other's first product to queue up
     }
     wgmma_commit();
-    turns.pass();
 
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
@@ -222,6 +222,7 @@ struct FloatKernel {
   // stage, which speaks for a total that is small only by chance.
   __device__ __forceinline__ uint64_t find_suspects(const Sums& sums, int consumer) const {
     constexpr float kFactor = Scale::kLimit / Scale::kAllowedLoss;
+    sync_consumer(consumer);  // every warp has read the last tile's ranges
     RowRange of_column = sums.of_column;
     of_column.loss *= kFactor;
     shared.of_column[consumer][threadIdx.x % kWarpgroupSize] = of_column;
@@ -233,7 +234,7 @@ struct FloatKernel {
       loss += __shfl_xor_sync(kAllLanes, loss, 2);
       of_row[row] = {sums.of_row[row].unscale, loss * kFactor, sums.of_row[row].last_unscale};
     }
-    sync_consumer(consumer);  // the next tile's first turn keeps its writes behind these reads
+    sync_consumer(consumer);
 
     uint32_t suspects[2] = {};
 #pragma unroll
@@ -302,7 +303,7 @@ void launch_float_gemm(const GemmLaunch& described, const Plan& plan, const void
   const bool k_major = major_of(problem.a) == Major::kK;
   const FloatGemm gemm{
       map_operand(problem, problem.a, problem.m, &BatchOffsets::a, k_major ? kTileM : kStageDepth), described,
-      static_cast<const char*>(records)};
+      static_cast<const char*>(records), getenv("FW_PASS") ? atoi(getenv("FW_PASS")) : 1};
   dispatch_bool(problem.precision == Precision::kTf32, [&]<bool kIsTf32>() {
     dispatch_bool(k_major, [&]<bool kKMajorA>() {
       dispatch_bool(plan.swaps_operands, [&]<bool kTransposed>() {

@@ -50,7 +50,7 @@ struct HalfKernel {
 
   __device__ __forceinline__ void produce(Ring<kSlots> ring) const {
     const bool is_pair = cluster_size() == 2;
-    for_each_tile(gemm.launch, [&](const Tile& tile, bool) {
+    for_each_tile(gemm.launch, [&](const Tile& tile) {
       const BatchCoordinates of_a(gemm.launch.problem.batch, tile.work.matrix, &BatchOffsets::a);
       const BatchCoordinates of_b(gemm.launch.problem.batch, tile.work.matrix, &BatchOffsets::b);
       const int column = tile.work.tile_n * kColumns;
@@ -74,17 +74,19 @@ struct HalfKernel {
   }
 
   __device__ __forceinline__ void consume(Ring<kSlots> ring, int consumer) const {
-    const Turns turns{consumer};
+    Turns turns(shared.barriers.turn, consumer);
     const int first_block = kTakesTurns ? 0 : consumer;
     int count = 0;
-    for_each_tile(gemm.launch, [&](const Tile& tile, bool is_last) {
+    for_each_tile(gemm.launch, [&](const Tile& tile) {
       if (kTakesTurns) {
         if (count++ % kConsumers != consumer) return ring.skip(tile.stages);
-        if (count > 1) turns.wait();  // also keeps this consumer from running a lap ahead of the ring
+        turns.wait();  // also keeps this consumer from running a lap ahead of the ring
       }
+      const int column = tile.work.tile_n * kColumns + threadIdx.x % kColumns;
+      prefetch_bias<T>(gemm.launch.problem.epilogue, column, gemm.launch.problem.n);
       Sums sums;
       const auto issued_all = [&] {
-        if (kTakesTurns && !is_last) turns.pass();
+        if (kTakesTurns) turns.pass();
       };
       if (gemm.k_major_a) {
         gemm.k_major_b ? multiply<true, true>(sums, ring, tile.stages, first_block, issued_all)
@@ -105,16 +107,16 @@ struct HalfKernel {
     int previous = 0;
 #pragma unroll 1
     for (int stage = 0; stage < stages; ++stage, ring.advance()) {
-      ring.wait_until_full();
       const Slot& slot = shared.slots[ring.slot()];
+      const OperandBase a(slot.a[first_block]), b(slot.b);
+      ring.wait_until_full();
       wgmma_fence();
 #pragma unroll
       for (int step = 0; step < kStageDepth / 16; ++step) {
 #pragma unroll
         for (int block = 0; block < kOwnBlocks; ++block) {
-          wgmma<T, kKMajorA, kKMajorB>(sums[block],
-                                       describe_operand<kKMajorA>(slot.a[first_block + block], step),
-                                       describe_operand<kKMajorB>(slot.b, step), stage > 0 || step > 0);
+          wgmma<T, kKMajorA, kKMajorB>(sums[block], a.descriptor<kKMajorA>(block * kBlockBytes, step),
+                                       b.descriptor<kKMajorB>(0, step), stage > 0 || step > 0);
         }
       }
       wgmma_commit();
@@ -144,17 +146,12 @@ struct HalfKernel {
     const GemmProblem& problem = gemm.launch.problem;
     Staging<T>& staging = shared.staging[warp_index()];
     const int own_row = lane_index() / 8, own_column = lane_index() % 8 * 8;
-    const auto writer_of = [&](int piece) {
-      const int column = tile.work.tile_n * kColumns + piece / kOwnBlocks * 64 + own_column;
-      return ColumnWriter<T, 8>(problem.epilogue, column, piece < kPieces ? problem.n : 0);
-    };
-    ColumnWriter<T, 8> next = writer_of(0);
 #pragma unroll 1
     for (int piece = 0; piece < kPieces; ++piece) {
-      const ColumnWriter<T, 8> writer = next;
-      next = writer_of(piece + 1);  // its biases arrive meanwhile
       const int row = warp_row + piece % kOwnBlocks * 64, rows_left = problem.m - row;
       if (rows_left <= 0) continue;
+      const int column = tile.work.tile_n * kColumns + piece / kOwnBlocks * 64 + own_column;
+      const ColumnWriter<T, 8> writer(problem.epilogue, column, problem.n);
       stage_piece(sums, piece, [&](const float* of_block, int stretch) {
         staging.template put<8>(of_block + 32 * stretch);
       });

@@ -25,7 +25,7 @@ class SplitScale {
   __device__ __forceinline__ explicit SplitScale(float largest = 0.0f) {
     const uint32_t exponent = max(__float_as_uint(largest) & 0x7f800000u, 24u << 23);
     scale_ = __uint_as_float(((2 * 127 + 14u) << 23) - exponent);
-    unscale_ = __uint_as_float(exponent - (14u << 23));
+    unscale_ = largest == 0.0f ? 0.0f : __uint_as_float(exponent - (14u << 23));  // so zeros harm no sum
   }
 
   __device__ __forceinline__ float unscale() const { return unscale_; }
