@@ -60,5 +60,5 @@ def report(*, as_json: bool) -> str:
     lines += [
         f"{name:<28}" + "  ".join(f"{row[t]:>{len(t)}.1e}" for t in titles) for name, row in rows.items()
     ]
-    legend = f"M = N = {_SIZE} on {_info.card()}. norm: relative error in norm. worst: largest error / (|A| @ |B|)."
+    legend = f"M = N = {_SIZE} on {_info.card()}. norm: relative error. worst: largest error / (|A| @ |B|)."
     return "\n".join([*lines, "", legend])

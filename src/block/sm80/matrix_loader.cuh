@@ -11,6 +11,8 @@ class MatrixLoader {
  public:
   using Tile = SharedTile<T, kRows, kMajor>;
 
+  MatrixLoader() = default;  // so that a block can keep one in shared memory
+
   // `rows` and `depth` count what is left of the matrix from `corner` on.
   __device__ __forceinline__ MatrixLoader(const T* corner, int64_t row_stride, int64_t k_stride, int64_t rows,
                                           int64_t depth, bool in_chunks)

@@ -25,6 +25,8 @@ struct Product {
   int group;
   int phase_y;
   int phase_x;  // the first of the bundle
+  int tile_column;
+  int depth;
   PhaseTaps taps_y;
   PhaseTaps taps_x;
 };
@@ -81,11 +83,11 @@ __device__ __noinline__ float recheck_nan(const ConvProblem& problem, int64_t sa
 
 template <class T, TileShape kShape>
 __device__ __forceinline__ void write_tile(const ConvProblem& problem, const ConvPlan& plan,
-                                           const Product& product, const Pixel* pixels, int tile_column,
+                                           const Product& product, const Pixel* pixels,
                                            SumTile<kShape> sums) {
   const int first_channel = product.group * problem.out_channels;
   const auto write_rows = [&](int column, int first_row, int row_step) {
-    const Quad quad(plan, product, tile_column + column);
+    const Quad quad(plan, product, product.tile_column + column);
     const ColumnWriter<T, 4> writer(problem.epilogue, first_channel + quad.channel,
                                     first_channel + problem.out_channels);
     if (writer.is_empty()) return;
@@ -130,6 +132,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm<kSize, kArithmetic>)
   extern __shared__ __align__(128) char ring[];
   __shared__ Pixel pixels[kShape.m];
   __shared__ Product product;
+  __shared__ MatrixLoader<T, kShape.n, Major::kK> b;
 
   uint32_t group = blockIdx.x;
   const int tile_column = peel(group, plan.tiles_n) * kShape.n, product_index = peel(group, plan.products);
@@ -144,23 +147,26 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm<kSize, kArithmetic>)
     const int step_y = steps_y.first + peel(sample, max(steps_y.count, 1));
     pixels[threadIdx.x] = {static_cast<int64_t>(sample), step_y, step_x};
   } else if (threadIdx.x == kShape.m) {
-    product = {static_cast<int>(group), phase_y, phase_x, taps_of_phase(problem.y, phase_y),
-               taps_of_phase(problem.x, phase_x)};
+    const PhaseTaps taps_y = taps_of_phase(problem.y, phase_y), taps_x = taps_of_phase(problem.x, phase_x);
+    product = {static_cast<int>(group),
+               phase_y,
+               phase_x,
+               tile_column,
+               taps_y.count * taps_x.count * plan.padded_in_channels,
+               taps_y,
+               taps_x};
+    const T* weight =
+        static_cast<const T*>(packed_weight) +
+        ((int64_t{group} * plan.products + product_index) * plan.columns + tile_column) * plan.depth;
+    b = {weight, plan.depth, 1, plan.columns - tile_column, product.depth, true};
   }
   __syncthreads();
   wait_for_previous_kernel();
   if (tile_row >= problem.samples * steps_y.count * steps_x.count) return;
 
-  const int depth = product.taps_y.count * product.taps_x.count * plan.padded_in_channels;
-  const T* weight =
-      static_cast<const T*>(packed_weight) +
-      ((int64_t{group} * plan.products + product_index) * plan.columns + tile_column) * plan.depth;
   const PixelLoader<T, kShape.m> a{problem, input, product, pixels, plan.padded_in_channels};
-  const MatrixLoader<T, kShape.n, Major::kK> b(weight, plan.depth, 1, plan.columns - tile_column, depth,
-                                               true);
-  const SumTile<kShape> sums =
-      multiply<kShape, kArithmetic>(ring, a, b, ceil_div(depth, kStageDepthBytes / sizeof(T)));
-  write_tile<T>(problem, plan, product, pixels, tile_column, sums);
+  const int stages = ceil_div(product.depth, kStageDepthBytes / sizeof(T));
+  write_tile<T>(problem, plan, product, pixels, multiply<kShape, kArithmetic>(ring, a, b, stages));
 }
 
 }  // namespace

@@ -26,7 +26,7 @@ __device__ __forceinline__ auto loader_for(const Operand& operand, const Operand
                                         layout.in_chunks);
 }
 
-// Where a block's tile goes. It waits in shared memory, because the main loop has no registers to spare.
+// Where a block's tile goes.
 struct TilePlace {
   int64_t matrix_offset;
   int64_t row;
@@ -83,14 +83,20 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm<kSize, kArithmetic>)
   using T = ElementOf<kArithmetic>;
   constexpr TileShape kShape = kTileShape<kSize>;
   extern __shared__ __align__(128) char ring[];
+  // These are the same for all threads, and the main loop has no registers to spare for them.
   __shared__ TilePlace place;
+  __shared__ MatrixLoader<T, kShape.m, kMajorA> a;
+  __shared__ MatrixLoader<T, kShape.n, kMajorB> b;
   const GemmProblem& problem = launch.problem;
   const GemmWork work = work_of_unit(launch, blockIdx.x);
   const int64_t row = work.tile_m * kShape.m, column = work.tile_n * kShape.n;
-  if (threadIdx.x == 0) place = {work.offsets.output, row, column, work.split};
-  const auto a = loader_for<T, kShape.m, kMajorA>(problem.a, plan.a, work.offsets.a, row, problem.m, work);
-  const auto b = loader_for<T, kShape.n, kMajorB>(problem.b, plan.b, work.offsets.b, column, problem.n, work);
+  if (threadIdx.x == 0) {
+    place = {work.offsets.output, row, column, work.split};
+    a = loader_for<T, kShape.m, kMajorA>(problem.a, plan.a, work.offsets.a, row, problem.m, work);
+    b = loader_for<T, kShape.n, kMajorB>(problem.b, plan.b, work.offsets.b, column, problem.n, work);
+  }
   const int stages = ceil_div(work.depth, kStageDepthBytes / sizeof(T));
+  __syncthreads();
   wait_for_previous_kernel();
 
   prefetch_bias<T>(problem.epilogue, column + threadIdx.x, min(problem.n, column + kShape.n));
