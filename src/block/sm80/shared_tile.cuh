@@ -37,7 +37,8 @@ struct SharedTile {
   __device__ __forceinline__ T* element(int row, int k) const { return kIsKMajor ? at(row, k) : at(k, row); }
 
   // The 16 rows from `row` on, at one step of K: one A operand of mma, or two B operands.
-  template <Side kSide>
+  // By words where ldmatrix cannot serve, since it transposes only 16-bit elements.
+  template <Side kSide, bool kByWords = !kIsKMajor && kIsFloat<T>>
   __device__ __forceinline__ void load_fragment(uint32_t (&fragment)[4], int row, int step, int lane) const {
     const auto row_of = [&](int quarter) {
       return row + 8 * (kSide == Side::kA ? quarter % 2 : quarter / 2);
@@ -45,11 +46,11 @@ struct SharedTile {
     const auto k_of = [&](int quarter) {
       return (2 * step + (kSide == Side::kA ? quarter / 2 : quarter % 2)) * kChunk;
     };
-    if constexpr (kIsKMajor) {
+    if constexpr (!kByWords && kIsKMajor) {
       load_matrices(fragment, element(row_of(lane / 8) + lane % 8, k_of(lane / 8)));
-    } else if constexpr (!kIsFloat<T>) {
+    } else if constexpr (!kByWords) {
       load_matrices_transposed(fragment, element(row_of(lane / 8), k_of(lane / 8) + lane % 8));
-    } else {  // ldmatrix cannot transpose 32-bit elements
+    } else {
 #pragma unroll
       for (int quarter = 0; quarter < 4; ++quarter) {
         fragment[quarter] = __float_as_uint(*element(row_of(quarter) + lane / 4, k_of(quarter) + lane % 4));

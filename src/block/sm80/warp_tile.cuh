@@ -15,8 +15,10 @@ class WarpTile {
   static constexpr int kAtomsM = kRows / 16, kAtomsN = kColumns / 8;
 
  public:
-  __device__ __forceinline__ WarpTile()
-      : row_(warp_index() / kWarpsN * kRows), column_(warp_index() % kWarpsN * kColumns) {}
+  __device__ __forceinline__ WarpTile() {
+    const int warp = __shfl_sync(kAllLanes, warp_index(), 0);  // so that it can live in a uniform register
+    row_ = warp / kWarpsN * kRows, column_ = warp % kWarpsN * kColumns;
+  }
 
   // One tensor-core product: float16, bfloat16, or float32 rounded to TF32.
   template <class TileA, class TileB>
@@ -107,7 +109,8 @@ class WarpTile {
   // Calls `visit(row, column, left, right)` for each pair of neighbouring sums that this thread holds.
   template <class Visit>
   __device__ __forceinline__ void for_each_pair(Visit visit) {
-    const int row = row_ + lane_index() / 4, column = column_ + lane_index() % 4 * 2;
+    const unsigned lane = fresh_thread_index() & (kWarpSize - 1);
+    const int row = row_ + lane / 4, column = column_ + lane % 4 * 2;
 #pragma unroll
     for (int m = 0; m < kAtomsM; ++m) {
 #pragma unroll
@@ -126,7 +129,8 @@ class WarpTile {
     // shows as a sum that is not finite.
     template <Side kSide, class Tile>
     __device__ __forceinline__ void load(Tile tile, int row, int step, int lane) {
-      tile.template load_fragment<kSide>(high, row, step, lane);
+      // With ldmatrix for A as well, the compiler loads so far ahead that it spills.
+      tile.template load_fragment<kSide, kSide == Side::kA || !Tile::kIsKMajor>(high, row, step, lane);
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         const float value = __uint_as_float(high[i]);
