@@ -50,7 +50,7 @@ def test_compiles_whole_with_dynamic_shapes(op, device):
         with fw.record() as calls:
             verify_gradients(op, *args, **kwargs, function=compiled)
         if device == "cuda" and op in CUSTOM_OPERATIONS:
-            assert calls[0].route != "stock"
+            assert [call for call in calls if call.op.startswith(op) and call.route != "stock"]
 
 
 @pytest.mark.gpu
