@@ -5,6 +5,7 @@ add_library(fusewright SHARED
   ops/gemm/tiled_tf32.cu
   ops/gemm/tiled_float16.cu
   ops/gemm/tiled_bfloat16.cu
+  ops/gemm/direct.cu
   ops/activation/activation.cu
   ops/activation/api.cpp
   ops/activation/plan.cpp

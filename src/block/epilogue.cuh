@@ -56,13 +56,15 @@ class ColumnWriter {
       for_each_element<kValues>(of_addend, 1,
                                 [&](int i, int64_t offset) { sums[i] += epilogue_->addend[offset]; });
     }
-    write(rows_of(matrix_offset, first_row, row_step, rows), sums);
+    write({matrix_offset + first_row * epilogue_->row_stride, row_step * epilogue_->row_stride, rows}, sums);
   }
 
   // For callers that place the rows themselves, as a convolution does its pixels. Takes no addend.
   template <int kValues>
   __device__ __forceinline__ void write(const OutputRows& rows, float (&sums)[kValues]) const {
-    add_bias(rows, sums);
+#pragma unroll
+    for (int i = 0; i < kValues; ++i) sums[i] += static_cast<float>(bias_.elements[i % kCount]);
+    if (epilogue_->pre_activation) store(epilogue_->pre_activation, rows, sums);
     apply_activation<kIsFloat<T>>(epilogue_->activation, sums);
     if (const T* factors = static_cast<const T*>(epilogue_->factors)) {
       for_each_element<kValues>(rows, epilogue_->column_stride, [&](int i, int64_t offset) {
@@ -74,21 +76,7 @@ class ColumnWriter {
     store(epilogue_->output, rows, sums);
   }
 
-  // The steps of `write`, for a gated product that has both its factors at hand.
-
-  __device__ __forceinline__ OutputRows rows_of(int64_t matrix_offset, int64_t first_row, int row_step,
-                                                int rows) const {
-    return {matrix_offset + first_row * epilogue_->row_stride, row_step * epilogue_->row_stride, rows};
-  }
-
-  // Also stores the pre-activation, if it is wanted.
-  template <int kValues>
-  __device__ __forceinline__ void add_bias(const OutputRows& rows, float (&sums)[kValues]) const {
-#pragma unroll
-    for (int i = 0; i < kValues; ++i) sums[i] += static_cast<float>(bias_.elements[i % kCount]);
-    if (epilogue_->pre_activation) store(epilogue_->pre_activation, rows, sums);
-  }
-
+ private:
   template <int kValues>
   __device__ __forceinline__ void store(void* base, const OutputRows& rows,
                                         const float (&values)[kValues]) const {
@@ -99,7 +87,6 @@ class ColumnWriter {
     }
   }
 
- private:
   template <int kValues, class Visit>
   __device__ __forceinline__ void for_each_element(const OutputRows& rows, int64_t column_stride,
                                                    Visit visit) const {
@@ -123,7 +110,7 @@ class ColumnWriter {
         rows.step % (alignof(Row) / sizeof(Out)) == 0) {
 #pragma unroll
       for (int row = 0; row < kValues / kCount; ++row) {
-        if (row < rows.count) Row::from_floats(values + row * kCount).store(first + row * rows.step);
+        if (row < rows.count) Row::from_floats(values + row * kCount).store_global(first + row * rows.step);
       }
     } else {
       for_each_element<kValues>(rows, epilogue_->column_stride,

@@ -11,6 +11,13 @@ struct Operand {
   int64_t k_stride = 0;
 };
 
+// Element (row, k) of the matrix that starts `offset` elements on.
+template <class T>
+FUSEWRIGHT_HOST_DEVICE inline const T* corner_of(const Operand& operand, int64_t offset, int64_t row,
+                                                 int64_t k) {
+  return static_cast<const T*>(operand.data) + offset + row * operand.row_stride + k * operand.k_stride;
+}
+
 // Which index moves fastest in memory.
 enum class Major { kK, kRow };
 
@@ -27,6 +34,16 @@ constexpr Arithmetic arithmetic_for(DType dtype, Precision precision) {
   if (dtype == DType::kFloat16) return Arithmetic::kFloat16;
   if (dtype == DType::kBFloat16) return Arithmetic::kBFloat16;
   return precision == Precision::kTf32 ? Arithmetic::kTf32 : Arithmetic::kSplitFloat32;
+}
+
+template <class Body>
+void dispatch_arithmetic(Arithmetic arithmetic, Body body) {
+  switch (arithmetic) {
+    case Arithmetic::kSplitFloat32: return body.template operator()<Arithmetic::kSplitFloat32>();
+    case Arithmetic::kTf32: return body.template operator()<Arithmetic::kTf32>();
+    case Arithmetic::kFloat16: return body.template operator()<Arithmetic::kFloat16>();
+    case Arithmetic::kBFloat16: return body.template operator()<Arithmetic::kBFloat16>();
+  }
 }
 
 }  // namespace fusewright

@@ -11,6 +11,9 @@ inline constexpr unsigned kAllLanes = 0xffffffffu;
 __device__ __forceinline__ int lane_index() { return threadIdx.x % kWarpSize; }
 __device__ __forceinline__ int warp_index() { return threadIdx.x / kWarpSize; }
 
+// The shuffle shows the compiler that all lanes agree, so what follows from it can live in uniform registers.
+__device__ __forceinline__ int uniform_warp_index() { return __shfl_sync(kAllLanes, warp_index(), 0); }
+
 // threadIdx.x, read here and now. What is computed from it cannot be hoisted into a main loop's registers.
 __device__ __forceinline__ int fresh_thread_index() {
   int index;

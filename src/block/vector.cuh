@@ -6,7 +6,7 @@
 
 #include <type_traits>
 
-#include "runtime/tensor.h"
+#include "block/operand.h"
 
 namespace fusewright {
 
@@ -21,6 +21,11 @@ inline constexpr DType kDTypeOf = kIsFloat<T>                 ? DType::kFloat32
                                   : std::is_same_v<T, __half> ? DType::kFloat16
                                                               : DType::kBFloat16;
 
+template <Arithmetic kArithmetic>
+using ElementOf =
+    std::conditional_t<kArithmetic == Arithmetic::kFloat16, __half,
+                       std::conditional_t<kArithmetic == Arithmetic::kBFloat16, __nv_bfloat16, float>>;
+
 template <class T, int kCount>
 struct alignas(sizeof(T) * kCount < 16 ? sizeof(T) * kCount : 16) Vector {
   T elements[kCount];
@@ -30,6 +35,20 @@ struct alignas(sizeof(T) * kCount < 16 ? sizeof(T) * kCount : 16) Vector {
   }
 
   __device__ __forceinline__ void store(T* target) const { *reinterpret_cast<Vector*>(target) = *this; }
+
+  // To device memory. Under a predicate, the compiler sometimes takes `store` apart into single words.
+  __device__ __forceinline__ void store_global(T* target) const {
+    if constexpr (sizeof(Vector) < 16) {
+      store(target);
+    } else {
+#pragma unroll
+      for (int i = 0; i < kCount; i += kVectorWidth<T>) {
+        const auto& words = reinterpret_cast<const uint4&>(elements[i]);
+        asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(target + i), "r"(words.x), "r"(words.y),
+                     "r"(words.z), "r"(words.w));
+      }
+    }
+  }
 
   __device__ __forceinline__ static Vector from_floats(const float* values) {
     Vector vector;
@@ -72,7 +91,7 @@ __device__ __forceinline__ void store_strided(T* target, int64_t stride, const f
                                               int count) {
   const auto vector = Vector<T, kCount>::from_floats(values);
   if (count == kCount && stride == 1 && is_aligned(target, alignof(Vector<T, kCount>)))
-    return vector.store(target);
+    return vector.store_global(target);
 #pragma unroll
   for (int i = 0; i < kCount; ++i) {
     if (i < count) target[i * stride] = vector.elements[i];

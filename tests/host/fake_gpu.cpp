@@ -17,6 +17,7 @@ void launch_activation(const ActivationProblem&, const ElementwisePlan&, const E
 void launch_skinny_gemm(const GemmLaunch&, const GemmPlan&, const ExtraTerm&, const Execution& e) {
   count(e);
 }
+void launch_direct_gemm(const GemmLaunch&, const GemmPlan&, const Execution& e) { count(e); }
 void launch_split_reduction(const GemmProblem&, const float*, int, const Execution& e) { count(e); }
 void launch_epilogue_backward(const EpilogueBackwardProblem&, const EpilogueBackwardPlan&,
                               const Execution& e) {
@@ -44,8 +45,8 @@ void launch_float16_gemm(const GemmLaunch&, const Plan&, const UpProjection*, co
 void launch_bfloat16_gemm(const GemmLaunch&, const Plan&, const UpProjection*, const Execution& e) {
   count(e);
 }
-void launch_split_records(const GemmProblem&, void*, const Execution& e) { count(e); }
-void launch_float_gemm(const GemmLaunch&, const Plan&, const void*, const Execution& e) { count(e); }
+void launch_split_records(const GemmProblem&, const Records&, const Execution& e) { count(e); }
+void launch_float_gemm(const GemmLaunch&, const Plan&, const Records&, const Execution& e) { count(e); }
 }  // namespace sm90
 
 template <Arithmetic>

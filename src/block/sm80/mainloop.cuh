@@ -12,25 +12,10 @@
 
 namespace fusewright::sm80 {
 
-template <Arithmetic kArithmetic>
-using ElementOf =
-    std::conditional_t<kArithmetic == Arithmetic::kFloat16, __half,
-                       std::conditional_t<kArithmetic == Arithmetic::kBFloat16, __nv_bfloat16, float>>;
-
 // Split float32 needs about twice the registers of the others on the tiles of 128 rows.
 template <TileSize kSize, Arithmetic kArithmetic>
 inline constexpr int kBlocksPerSm =
     kArithmetic == Arithmetic::kSplitFloat32 && kSize != TileSize::kSmall ? 1 : 2;
-
-template <class Body>
-void dispatch_arithmetic(Arithmetic arithmetic, Body body) {
-  switch (arithmetic) {
-    case Arithmetic::kSplitFloat32: return body.template operator()<Arithmetic::kSplitFloat32>();
-    case Arithmetic::kTf32: return body.template operator()<Arithmetic::kTf32>();
-    case Arithmetic::kFloat16: return body.template operator()<Arithmetic::kFloat16>();
-    case Arithmetic::kBFloat16: return body.template operator()<Arithmetic::kBFloat16>();
-  }
-}
 
 // A block's finished sums in shared memory. The padding keeps both their writing and their reading free of
 // bank conflicts.
@@ -44,29 +29,6 @@ struct SumTile {
   __device__ __forceinline__ void read(int row, int column, float* sums) const {
     Vector<float, 4>::load(at(row, column)).to_floats(sums);
   }
-};
-
-// Notices the float32 values for which split products are not good enough.
-class RangeGuard {
- public:
-  // Near the subnormals, a low part no longer fits TF32 and a sum loses too much to truncation.
-  __device__ __forceinline__ void see(float value) {
-    smallest_ = min(smallest_, 2 * __float_as_uint(value) - 1);  // drops the sign; zero wraps to the top
-  }
-
-  // An infinity splits into NaN, and NaN may hide the sign that a saturating activation needs.
-  __device__ __forceinline__ void see_sum(float sum) {
-    see(sum);
-    finite_ &= isfinite(sum);
-  }
-
-  __device__ __forceinline__ bool is_tripped() const { return !finite_ || smallest_ < 2 * kBitsOfLimit - 1; }
-
- private:
-  static constexpr uint32_t kBitsOfLimit = (127 - 112) << 23;  // 2^-112
-
-  uint32_t smallest_ = ~0u;
-  bool finite_ = true;
 };
 
 template <TileShape kShape, class LoaderA, class LoaderB, class Consume>

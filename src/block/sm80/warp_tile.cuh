@@ -5,6 +5,7 @@
 #pragma once
 
 #include "block/sm80/shared_tile.cuh"
+#include "block/sm80/split.cuh"
 
 namespace fusewright::sm80 {
 
@@ -16,7 +17,7 @@ class WarpTile {
 
  public:
   __device__ __forceinline__ WarpTile() {
-    const int warp = __shfl_sync(kAllLanes, warp_index(), 0);  // so that it can live in a uniform register
+    const int warp = uniform_warp_index();
     row_ = warp / kWarpsN * kRows, column_ = warp % kWarpsN * kColumns;
   }
 
@@ -48,9 +49,7 @@ class WarpTile {
     }
   }
 
-  // float32 as three TF32 products of high and low parts (after Ootomo and Yokota, arXiv 2203.03341).
-  // Tensor cores truncate as they accumulate. So a stage is summed from zero, small terms first, and only
-  // then added to the running sum by an ordinary, rounding addition.
+  // float32 as split.cuh describes.
   template <class TileA, class TileB>
   __device__ __forceinline__ void add_split_product(TileA tile_a, TileB tile_b) {
     const int lane = fresh_thread_index() & (kWarpSize - 1);
@@ -125,19 +124,12 @@ class WarpTile {
   struct SplitFragment {
     uint32_t high[4], low[4];
 
-    // Veltkamp's split in two FMAs: `high` is the value rounded to 11 bits. Above 2^114 it overflows, which
-    // shows as a sum that is not finite.
     template <Side kSide, class Tile>
     __device__ __forceinline__ void load(Tile tile, int row, int step, int lane) {
       // With ldmatrix for A as well, the compiler loads so far ahead that it spills.
       tile.template load_fragment<kSide, kSide == Side::kA || !Tile::kIsKMajor>(high, row, step, lane);
 #pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const float value = __uint_as_float(high[i]);
-        const float rounded = fmaf(value, -8192.0f, fmaf(value, 8192.0f, value));
-        high[i] = __float_as_uint(rounded);
-        low[i] = __float_as_uint(value - rounded);
-      }
+      for (int i = 0; i < 4; ++i) split_float(high[i], high[i], low[i]);
     }
   };
 

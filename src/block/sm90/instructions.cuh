@@ -31,6 +31,13 @@ __device__ __forceinline__ void arrive_in_block(uint64_t* barrier, uint32_t rank
       : "memory");
 }
 
+// Four 8 x 16-byte matrices in mma's layout; lanes 8j to 8j + 7 give the addresses of the rows of matrix j.
+__device__ __forceinline__ void store_matrices(void* row, const uint32_t (&r)[4]) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(shared_address(row)),
+               "r"(r[0]), "r"(r[1]), "r"(r[2]), "r"(r[3])
+               : "memory");
+}
+
 // A 16-bit operand of wgmma in shared memory: blocks of 64 rows by 64 of K, each 64 lines of 128 bytes in the
 // 128-byte swizzle. A line is a row if the operand is K-major, and a value of k if it is not.
 inline constexpr int kBlockBytes = 64 * 128;
@@ -95,7 +102,7 @@ __device__ __forceinline__ void pin(uint32_t (&registers)[kCount]) {
 
 // d (64 x 2 kSums) = a (64 x 16) * b + (accumulate ? d : 0), both operands in shared memory.
 // Warp w holds rows 16 w to 16 w + 15, as a row of mma's 16 x 8 atoms.
-template <class T, bool kKMajorA, bool kKMajorB, int kSums>
+template <class T = __half, bool kKMajorA = true, bool kKMajorB = true, int kSums>
 __device__ __forceinline__ void wgmma(float (&d)[kSums], uint64_t a, uint64_t b, bool accumulate) {
 #define FUSEWRIGHT_INPUTS "l"(a), "l"(b), "r"(int{accumulate}), "n"(int{!kKMajorA}), "n"(int{!kKMajorB})
 #define FUSEWRIGHT_WGMMA(types) \

@@ -6,6 +6,7 @@
 #pragma once
 
 #include "block/reduce.cuh"
+#include "block/sm90/instructions.cuh"
 #include "block/vector.cuh"
 
 namespace fusewright::sm90 {
@@ -20,24 +21,45 @@ struct alignas(16) Staging {
 
   float data[kRows * kColumns];
 
-  // Stages kAtoms atoms of 16 x 8 from `column` on.
-  template <int kAtoms>
-  __device__ __forceinline__ void put(const float* sums, int column = 0) {
+  __device__ __forceinline__ void put(const float* sums) {
     const int group = lane_index() / 4;
 #pragma unroll
-    for (int i = 0; i < 4 * kAtoms; i += 2) {
+    for (int i = 0; i < kColumns / 2; i += 2) {
       const int half = i / 2 % 2, row = kRowsArePaired ? 2 * group + half : group + 8 * half;
-      *reinterpret_cast<float2*>(at(row, column + i / 4 * 8 + lane_index() % 4 * 2)) = {sums[i], sums[i + 1]};
+      *reinterpret_cast<float2*>(at(row, i / 4 * 8 + lane_index() % 4 * 2)) = {sums[i], sums[i + 1]};
     }
   }
 
-  // The vectors at `column` of the rows from `first_row` on, `row_step` apart.
-  template <int kValues>
-  __device__ __forceinline__ void get(float (&values)[kValues], int first_row, int row_step, int column) {
+  __device__ __forceinline__ void get(float (&values)[4 * kWidth]) {
 #pragma unroll
-    for (int i = 0; i < kValues; i += 4) {
-      Vector<float, 4>::load(at(first_row + i / kWidth * row_step, column + i % kWidth))
+    for (int i = 0; i < 4 * kWidth; i += 4) {
+      Vector<float, 4>::load(at(lane_index() / 8 + i / kWidth * 4, lane_index() % 8 * kWidth + i % kWidth))
           .to_floats(values + i);
+    }
+  }
+
+  // The short way for a piece of finished 16-bit results: they are rounded first, and go on to device memory.
+  // `target` is this lane's first vector, and `count` of its four exist.
+  __device__ __forceinline__ void store(const float (&results)[32], T* target, int64_t row_stride,
+                                        int count) {
+    const auto vector_at = [&](int row, int vector) {
+      return reinterpret_cast<T*>(data) + row * kColumns + (vector ^ row % 8) * kWidth;
+    };
+    __syncwarp();
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const auto rounded = Vector<T, 8>::from_floats(results + 8 * i);
+      store_matrices(vector_at(lane_index() % 16, 2 * i + lane_index() / 16),
+                     reinterpret_cast<const uint32_t (&)[4]>(rounded));
+    }
+    __syncwarp();
+    Vector<T, 8> vectors[4];
+#pragma unroll
+    for (int i = 0; i < 4; ++i)
+      vectors[i] = Vector<T, 8>::load(vector_at(lane_index() / 8 + 4 * i, lane_index() % 8));
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      if (i < count) vectors[i].store_global(target + 4 * i * row_stride);
     }
   }
 

@@ -176,7 +176,7 @@ void launch_tiled_conv(const ConvProblem& problem, const ConvPlan& plan, const v
                        const PackedInput& input, const Execution& execution) {
   const LaunchShape shape{plan.tiles_m * plan.tiles_n * plan.products * problem.groups, sm80::kThreads,
                           plan.tile.shared_bytes()};
-  sm80::dispatch_arithmetic(arithmetic_for(problem.dtype, problem.precision), [&]<Arithmetic kArithmetic>() {
+  dispatch_arithmetic(arithmetic_for(problem.dtype, problem.precision), [&]<Arithmetic kArithmetic>() {
     dispatch_bool(plan.tile == sm80::kLargeTile, [&]<bool kIsLarge>() {
       constexpr auto kSize = kIsLarge ? sm80::TileSize::kLarge : sm80::TileSize::kNarrow;
       launch<sm80::conv_transpose_kernel<kSize, kArithmetic>>(execution, shape, problem, plan, packed_weight,

@@ -11,13 +11,10 @@ bool is_empty(const GemmProblem& problem) {
 
 void launch_portable(const GemmLaunch& launch, const GemmPlan& plan, const Execution& execution) {
   if (plan.kernel == GemmKernel::kSkinny) return launch_skinny_gemm(launch, plan, {}, execution);
-  switch (arithmetic_for(launch.problem.dtype, launch.problem.precision)) {
-    case Arithmetic::kSplitFloat32:
-      return launch_tiled_gemm<Arithmetic::kSplitFloat32>(launch, plan, execution);
-    case Arithmetic::kTf32: return launch_tiled_gemm<Arithmetic::kTf32>(launch, plan, execution);
-    case Arithmetic::kFloat16: return launch_tiled_gemm<Arithmetic::kFloat16>(launch, plan, execution);
-    case Arithmetic::kBFloat16: return launch_tiled_gemm<Arithmetic::kBFloat16>(launch, plan, execution);
-  }
+  if (plan.kernel == GemmKernel::kDirect) return launch_direct_gemm(launch, plan, execution);
+  dispatch_arithmetic(
+      arithmetic_for(launch.problem.dtype, launch.problem.precision),
+      [&]<Arithmetic kArithmetic>() { launch_tiled_gemm<kArithmetic>(launch, plan, execution); });
 }
 
 bool try_hopper([[maybe_unused]] const GemmProblem& problem, [[maybe_unused]] const UpProjection* up,
@@ -60,7 +57,7 @@ void set_batch(GemmProblem& problem, const Tensor& a, const Tensor& b, const Ten
 void enqueue(const GemmProblem& problem, Execution& execution) {
   if (is_empty(problem)) return;
   const GemmPlan plan = plan_gemm(problem, execution.device());
-  if (plan.kernel != GemmKernel::kSkinny && try_hopper(problem, nullptr, execution)) return;
+  if (plan.kernel == GemmKernel::kTiled && try_hopper(problem, nullptr, execution)) return;
   execution.name_route(plan.name());
   enqueue_split_k(problem, plan.grid, plan.needs_partials(), execution,
                   [&](const GemmLaunch& launch) { launch_portable(launch, plan, execution); });

@@ -5,6 +5,22 @@
 
 namespace fusewright {
 
+// Units that run together cover a band of tile rows, so that they share their operands in L2.
+struct UnitOrder {
+  static constexpr int kBand = 8;
+
+  explicit UnitOrder(const GemmGrid& grid)
+      : splits(grid.splits),
+        tiles(grid.tiles_m * grid.tiles_n),
+        tiles_of_band(kBand * grid.tiles_n),
+        rows_of_last_band(grid.tiles_m % kBand) {}
+
+  Divisor splits;
+  Divisor tiles;
+  Divisor tiles_of_band;
+  Divisor rows_of_last_band;  // if it is short
+};
+
 // What the kernels read. With `partial_stride` set, the epilogue stores the plain sums of piece s of matrix b
 // at (b * splits + s) * partial_stride.
 struct GemmLaunch {
@@ -12,6 +28,7 @@ struct GemmLaunch {
   GemmGrid grid;
   int64_t partial_stride = 0;
   RedoCounters* counters = nullptr;
+  UnitOrder order{grid};
 
   FUSEWRIGHT_HOST_DEVICE int64_t units() const { return grid.units(problem.batch.count); }
 };
@@ -27,17 +44,15 @@ struct GemmWork {
   BatchOffsets offsets;
 };
 
-// Units that run together cover a band of kBand tile rows, so that they share their operands in L2.
 FUSEWRIGHT_HOST_DEVICE inline GemmWork work_of_unit(const GemmLaunch& launch, uint32_t unit) {
-  constexpr uint32_t kBand = 8;
   const GemmGrid& grid = launch.grid;
-  const auto tiles_m = static_cast<uint32_t>(grid.tiles_m), tiles_n = static_cast<uint32_t>(grid.tiles_n);
-  const auto split = static_cast<int>(peel(unit, grid.splits));
-  const uint32_t tile = peel(unit, tiles_m * tiles_n);
-  const uint32_t band_start = tile / tiles_n / kBand * kBand;
-  uint32_t tile_n = tile - band_start * tiles_n;
+  const UnitOrder& order = launch.order;
+  const auto split = static_cast<int>(peel(unit, order.splits));
+  uint32_t band = peel(unit, order.tiles);
+  uint32_t tile_n = peel(band, order.tiles_of_band);
+  const bool is_whole = (band + 1) * order.kBand <= grid.tiles_m;
   const uint32_t tile_m =
-      band_start + peel(tile_n, tiles_m - band_start < kBand ? tiles_m - band_start : kBand);
+      band * order.kBand + (is_whole ? peel(tile_n, order.kBand) : peel(tile_n, order.rows_of_last_band));
 
   const int64_t k = split * grid.split_depth, left = launch.problem.k - k;
   BatchOffsets offsets = launch.problem.batch.offsets(unit);
@@ -48,6 +63,8 @@ FUSEWRIGHT_HOST_DEVICE inline GemmWork work_of_unit(const GemmLaunch& launch, ui
 
 void launch_skinny_gemm(const GemmLaunch& launch, const GemmPlan& plan, const ExtraTerm& extra,
                         const Execution& execution);
+
+void launch_direct_gemm(const GemmLaunch& launch, const GemmPlan& plan, const Execution& execution);
 
 template <Arithmetic kArithmetic>
 void launch_tiled_gemm(const GemmLaunch& launch, const GemmPlan& plan, const Execution& execution);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <cstdlib>
 
 namespace fusewright {
 namespace {
@@ -14,6 +15,11 @@ constexpr int64_t kSkinnyMaxRows = 32;
 
 constexpr int kMinSplitStages = 2;     // a shorter piece of K costs more to add up than it saves
 constexpr int kMaxClusterStages = 32;  // with longer pieces, more blocks beat saving a launch
+
+int tune(const char* name, int fallback) {
+  const char* v = std::getenv(name);
+  return v ? std::atoi(v) : fallback;
+}  // TUNE
 
 GemmPlan with_layouts(const GemmProblem& problem) {
   return {.a = layout_of(problem, problem.a, problem.m, &BatchOffsets::a),
@@ -49,6 +55,36 @@ void plan_skinny(GemmPlan& plan, const GemmProblem& problem, int64_t extra_k, co
       static_cast<int>(std::clamp<int64_t>(round_up(vectors, 32), 32, is_crowded ? 128 : kSkinnyMaxThreads));
   const int64_t wanted = extra_k > 0 ? 1 : 2 * device.multiprocessors / blocks;
   plan.grid.split_k(problem.k, wanted, 8 * kSkinnyMaxThreads * width);
+}
+
+// The direct kernel loads whole vectors only, and counts K in 32 bits.
+bool suits_direct(const GemmProblem& problem, const GemmPlan& plan) {
+  const auto is_in_vectors = [&](const OperandLayout& layout, int64_t rows) {
+    return layout.in_chunks &&
+           (layout.major == Major::kK ? problem.k % vector_width(problem.dtype) : rows % 4) == 0;
+  };
+  return is_in_vectors(plan.a, problem.m) && is_in_vectors(plan.b, problem.n) && problem.k <= 1 << 30;
+}
+
+void plan_direct(GemmPlan& plan, const GemmProblem& problem, const Device& device) {
+  constexpr int kMaxWarps = kDirectMaxThreads / 32;
+  plan.kernel = GemmKernel::kDirect;
+  const int grain = kDirectTurnBytes / element_bytes(problem.dtype);
+  const int64_t tiles = cover(plan, problem, kDirectTile, kDirectTile), turns = ceil_div(problem.k, grain);
+
+  // As many warps a tile as the card holds at once. If that is too few to go round, short blocks even out
+  // best.
+  const int64_t fitting =
+      direct_warps_per_sm(arithmetic_for(problem.dtype, problem.precision)) * device.multiprocessors / tiles;
+  const int64_t warps = std::max<int64_t>(fitting > 2 ? std::min(fitting, turns) : turns / 2, 1);
+  plan.threads = 32 * tune("FW_WARPS", static_cast<int>(std::min<int64_t>(warps, kMaxWarps)));
+
+  const int64_t blocks = tune("FW_SPLITS", std::min(fitting, turns) / kMaxWarps);
+  const int64_t cluster = std::bit_floor(static_cast<uint64_t>(std::clamp<int64_t>(blocks, 1, kMaxCluster)));
+  plan.in_cluster =
+      device.hopper && cluster > 1 && (blocks < 2 * kMaxCluster || turns <= cluster * kMaxWarps * 8);
+  plan.grid.split_k(problem.k, plan.in_cluster ? cluster : std::min(blocks, turns / (4 * kMaxWarps)), grain);
+  if (plan.in_cluster) plan.grid.splits = static_cast<int>(cluster);  // a piece past the end of K adds zeros
 }
 
 void plan_tiled(GemmPlan& plan, const GemmProblem& problem, const Device& device) {
@@ -101,6 +137,8 @@ void GemmGrid::split_k(int64_t k, int64_t wanted, int grain) {
 
 const char* GemmPlan::name() const {
   if (kernel == GemmKernel::kSkinny) return grid.splits > 1 ? "gemm_skinny_split" : "gemm_skinny";
+  if (kernel == GemmKernel::kDirect)
+    return in_cluster ? "gemm_direct_cluster" : grid.splits > 1 ? "gemm_direct_split" : "gemm_direct";
   if (in_cluster) return "gemm_sm80_64x64_cluster";
   if (tile == sm80::kLargeTile) return grid.splits > 1 ? "gemm_sm80_128x128_split" : "gemm_sm80_128x128";
   return grid.splits > 1 ? "gemm_sm80_64x64_split" : "gemm_sm80_64x64";
@@ -108,8 +146,12 @@ const char* GemmPlan::name() const {
 
 GemmPlan plan_gemm(const GemmProblem& problem, const Device& device) {
   GemmPlan plan = with_layouts(problem);
-  if (suits_skinny(problem, plan, problem.k)) {
+  if (tune("FW_SKINNY", suits_skinny(problem, plan, problem.k))) {
     plan_skinny(plan, problem, 0, device);
+  } else if (suits_direct(problem, plan) &&
+             tune("FW_DIRECT", std::min(problem.m, problem.n) <= 32 ||
+                                   double(problem.batch.count) * problem.m * problem.n * problem.k < 2e8)) {
+    plan_direct(plan, problem, device);
   } else {
     plan_tiled(plan, problem, device);
   }

@@ -9,6 +9,7 @@ namespace fusewright {
 
 enum class GemmKernel {
   kSkinny,  // a few rows, on the ordinary float32 units
+  kDirect,  // small or thin products: tensor cores fed straight from device memory
   kTiled,   // the portable tensor-core main loop
 };
 
@@ -21,6 +22,16 @@ struct OperandLayout {
 inline constexpr int kSkinnyRows = 8;
 inline constexpr int kSkinnyColumns = 2;
 inline constexpr int kSkinnyMaxThreads = 512;
+
+// The direct kernel's tile is square. Its warps take turns of this many bytes along K.
+inline constexpr int kDirectTile = 32;
+inline constexpr int kDirectTurnBytes = 128;
+inline constexpr int kDirectMaxThreads = 256;
+
+// As many as its registers allow.
+constexpr int direct_warps_per_sm(Arithmetic arithmetic) {
+  return arithmetic == Arithmetic::kSplitFloat32 || arithmetic == Arithmetic::kTf32 ? 8 : 16;
+}
 
 inline constexpr int kMaxCluster = 8;  // the largest that needs no opt-in
 
@@ -46,11 +57,12 @@ struct GemmGrid {
 struct GemmPlan {
   GemmKernel kernel = GemmKernel::kTiled;
   sm80::TileShape tile = sm80::kSmallTile;  // of the tiled kernel
-  int threads = 0;                          // of the skinny kernel
+  int threads = 0;                          // of the other two
   OperandLayout a;
   OperandLayout b;
   GemmGrid grid;
   bool in_cluster = false;  // the pieces of K meet in a cluster's shared memory, not in the workspace
+  double microseconds = 0;  // an estimate, by which plans are compared
 
   bool needs_partials() const { return grid.splits > 1 && !in_cluster; }
   const char* name() const;

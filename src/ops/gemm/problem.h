@@ -22,8 +22,10 @@ struct Batch {
   int64_t sizes[kMaxAxes] = {};
   BatchOffsets strides[kMaxAxes];
 
-  FUSEWRIGHT_HOST_DEVICE BatchOffsets offsets(uint64_t index) const {
+  template <class Index>
+  FUSEWRIGHT_HOST_DEVICE BatchOffsets offsets(Index index) const {
     BatchOffsets result;
+    FUSEWRIGHT_NO_UNROLL
     for (int axis = 0; axis < axes; ++axis) {
       const auto coordinate = static_cast<int64_t>(peel(index, sizes[axis]));
       result.a += coordinate * strides[axis].a;

@@ -20,10 +20,8 @@ namespace sm80 {
 template <class T, int kRows, Major kMajor>
 __device__ __forceinline__ auto loader_for(const Operand& operand, const OperandLayout& layout,
                                            int64_t offset, int64_t row, int64_t rows, const GemmWork& work) {
-  const T* corner =
-      static_cast<const T*>(operand.data) + offset + row * operand.row_stride + work.k * operand.k_stride;
-  return MatrixLoader<T, kRows, kMajor>(corner, operand.row_stride, operand.k_stride, rows - row, work.depth,
-                                        layout.in_chunks);
+  return MatrixLoader<T, kRows, kMajor>(corner_of<T>(operand, offset, row, work.k), operand.row_stride,
+                                        operand.k_stride, rows - row, work.depth, layout.in_chunks);
 }
 
 // Where a block's tile goes.

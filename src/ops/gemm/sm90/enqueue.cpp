@@ -60,9 +60,8 @@ void enqueue_halves(const GemmProblem& problem, const Plan& plan, Execution& exe
       if (part_size == 1) --part->batch.axes;
     }
   } else {
-    const bool is_float = problem.dtype == DType::kFloat32;
-    const int64_t rows_a = plan.copies_a || (is_float && plan.swaps_operands) ? problem.m : 0;
-    const int64_t rows_b = plan.copies_b || (is_float && !plan.swaps_operands) ? problem.n : 0;
+    const int64_t rows_a = plan.a == Preparation::kNone ? 0 : problem.m;
+    const int64_t rows_b = plan.b == Preparation::kNone ? 0 : problem.n;
     int64_t GemmProblem::* extent = rows_a > rows_b ? &GemmProblem::m : &GemmProblem::n;
     const int64_t half = round_up(problem.*extent / 2, kTileM);
     second = rows_a > rows_b ? shifted(problem, {}, half, 0) : shifted(problem, {}, 0, half);
@@ -73,8 +72,11 @@ void enqueue_halves(const GemmProblem& problem, const Plan& plan, Execution& exe
 }
 
 const char* route_name(const GemmProblem& problem, const Plan& plan, bool is_gated) {
-  if (problem.dtype == DType::kFloat32)
-    return problem.precision == Precision::kTf32 ? "gemm_sm90_tf32" : "gemm_sm90_float32";
+  if (problem.dtype == DType::kFloat32) {
+    if (problem.precision == Precision::kTf32)
+      return plan.a == plan.b ? "gemm_sm90_tf32" : "gemm_sm90_tf32_streaming";
+    return plan.a == plan.b ? "gemm_sm90_float32" : "gemm_sm90_float32_streaming";
+  }
   if (is_gated) return plan.tile_n == 256 ? "gemm_sm90_128x256_gated" : "gemm_sm90_128x128_gated";
   return plan.tile_n == 256 ? "gemm_sm90_128x256" : "gemm_sm90_128x128";
 }
@@ -87,15 +89,21 @@ void enqueue(const GemmProblem& given, const Plan& plan, const UpProjection* up,
 
   Execution::Scratch scratch(execution);
   GemmProblem problem = given;
-  if (plan.copies_a) copy_to_aligned(problem, problem.a, problem.m, &BatchOffsets::a, scratch, execution);
-  if (plan.copies_b) copy_to_aligned(problem, problem.b, problem.n, &BatchOffsets::b, scratch, execution);
+  if (plan.a == Preparation::kCopy)
+    copy_to_aligned(problem, problem.a, problem.m, &BatchOffsets::a, scratch, execution);
+  if (plan.b == Preparation::kCopy)
+    copy_to_aligned(problem, problem.b, problem.n, &BatchOffsets::b, scratch, execution);
 
   enqueue_split_k(problem, plan.grid, plan.grid.splits > 1, execution, [&](GemmLaunch launch) {
     if (problem.dtype == DType::kFloat16) return launch_float16_gemm(launch, plan, up, execution);
     if (problem.dtype == DType::kBFloat16) return launch_bfloat16_gemm(launch, plan, up, execution);
-    if (plan.swaps_operands) launch.problem = with_operands_swapped(launch.problem);
+    if (plan.swaps_operands()) launch.problem = with_operands_swapped(launch.problem);
     Execution::Scratch inner(execution);
-    void* records = inner.take_bytes(record_count(launch.problem) * record_bytes(problem.precision));
+    const auto take_records = [&](int64_t rows, int64_t BatchOffsets::* side) {
+      return inner.take<char>(record_count(launch.problem, rows, side) * record_bytes(problem.precision));
+    };
+    const Records records{plan.a == plan.b ? take_records(launch.problem.m, &BatchOffsets::a) : nullptr,
+                          take_records(launch.problem.n, &BatchOffsets::b)};
     launch_split_records(launch.problem, records, execution);
     launch_float_gemm(launch, plan, records, execution);
   });

@@ -15,8 +15,8 @@ class ExactSums {
  public:
   __device__ __forceinline__ ExactSums(const GemmLaunch& launch, const GemmWork& work, int row, int column)
       : launch_(launch),
-        a_(corner(launch.problem.a, work.offsets.a, row, work.k)),
-        b_(corner(launch.problem.b, work.offsets.b, column, work.k)),
+        a_(corner_of<float>(launch.problem.a, work.offsets.a, row, work.k)),
+        b_(corner_of<float>(launch.problem.b, work.offsets.b, column, work.k)),
         rows_(clamp_to(launch.problem.m - row, 16)),
         columns_(clamp_to(launch.problem.n - column, kRecordRows)),
         depth_(work.depth) {}
@@ -52,11 +52,6 @@ class ExactSums {
   __device__ __forceinline__ static int row_of(int lane, int i) { return lane / 4 * 2 + i / 2 % 2; }
   __device__ __forceinline__ static int column_of(int lane, int i) {
     return i / 4 * 8 + lane % 4 * 2 + i % 2;
-  }
-
-  __device__ __forceinline__ static const float* corner(const Operand& operand, int64_t offset, int row,
-                                                        int64_t k) {
-    return static_cast<const float*>(operand.data) + offset + row * operand.row_stride + k * operand.k_stride;
   }
 
   __device__ __forceinline__ float dot(int row, int column) const {

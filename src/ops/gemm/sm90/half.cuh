@@ -19,9 +19,11 @@ struct HalfGemm {
   CUtensorMap map_b;
   CUtensorMap map_up;
   GemmLaunch launch;
-  Epilogue up;  // only its bias and pre-activation count
+  UpProjection up;
   bool k_major_a;
   bool k_major_b;
+  bool writes_whole_vectors;
+  int box_rows_a;  // fewer than 64 if A has no more, since TMA is slow to make up zeros
 };
 
 template <class T, int kTileN, bool kGated>
@@ -42,6 +44,7 @@ struct HalfKernel {
   struct Shared {
     Slot slots[kSlots];
     Staging<T> staging[kConsumerWarps];
+    alignas(16) float biases[kConsumers][kTileN];
     RingBarriers<kSlots> barriers;
   };
 
@@ -54,9 +57,11 @@ struct HalfKernel {
       const BatchCoordinates of_a(gemm.launch.problem.batch, tile.work.matrix, &BatchOffsets::a);
       const BatchCoordinates of_b(gemm.launch.problem.batch, tile.work.matrix, &BatchOffsets::b);
       const int column = tile.work.tile_n * kColumns;
+      // Rows past the edge keep stale values, and their sums are never stored.
+      const int blocks_a = ceil_div(clamp_to(gemm.launch.problem.m - tile.row, kTileM), 64);
 #pragma unroll 1
       for (int stage = 0, k = tile.work.k; stage < tile.stages; ++stage, k += kStageDepth, ring.advance()) {
-        uint64_t* full = ring.acquire(sizeof(Slot));
+        uint64_t* full = ring.acquire(sizeof(Slot::b) + blocks_a * gemm.box_rows_a * 128);
         Slot& slot = shared.slots[ring.slot()];
 #pragma unroll
         for (int block = 0; block < kBlocksB; ++block) {
@@ -67,6 +72,7 @@ struct HalfKernel {
         }
 #pragma unroll
         for (int block = 0; block < kBlocksA; ++block) {
+          if (block >= blocks_a) break;
           copy_operand_box(slot.a[block], gemm.map_a, gemm.k_major_a, tile.row + 64 * block, k, of_a, full);
         }
       }
@@ -82,8 +88,7 @@ struct HalfKernel {
         if (count++ % kConsumers != consumer) return ring.skip(tile.stages);
         turns.wait();  // also keeps this consumer from running a lap ahead of the ring
       }
-      const int column = tile.work.tile_n * kColumns + threadIdx.x % kColumns;
-      prefetch_bias<T>(gemm.launch.problem.epilogue, column, gemm.launch.problem.n);
+      const auto biases = load_biases(tile);
       Sums sums;
       const auto issued_all = [&] {
         if (kTakesTurns) turns.pass();
@@ -96,7 +101,9 @@ struct HalfKernel {
                        : multiply<false, false>(sums, ring, tile.stages, first_block, issued_all);
       }
       const int row = tile.row + 64 * first_block + warp_index() % 4 * 16;
-      kGated ? write_gated(sums, tile, row) : write(sums, tile, row);
+      if (!kGated && !gemm.writes_whole_vectors) return write_any(sums, tile, row);
+      share_biases(biases, consumer);
+      write_vectors(sums, shared.biases[consumer], tile, row);
     });
   }
 
@@ -131,18 +138,85 @@ struct HalfKernel {
     for (auto& of_block : sums) pin(of_block);
   }
 
-  // A consumer's sums leave as four pieces: for each stretch of columns, each of its blocks of rows.
-  static constexpr int kPieces = 4;
+  // Loaded before the products and first used after them. A gated tile has the gate's, then up's.
+  using OwnBiases = Vector<T, kTileN / kWarpgroupSize>;
 
-  template <class Put>
-  __device__ __forceinline__ void stage_piece(Sums& sums, int piece, Put put) const {
-    __syncwarp();
-    with_constant<kPieces>(piece,
-                           [&](int constant) { put(sums[constant % kOwnBlocks], constant / kOwnBlocks); });
-    __syncwarp();
+  __device__ __forceinline__ OwnBiases load_biases(const Tile& tile) const {
+    OwnBiases biases = {};
+#pragma unroll
+    for (int i = 0; i < kTileN / kWarpgroupSize; ++i) {
+      const int place = i * kWarpgroupSize + threadIdx.x % kWarpgroupSize;
+      const ChannelVector& bias = place < kColumns ? gemm.launch.problem.epilogue.bias : gemm.up.bias;
+      const int column = tile.work.tile_n * kColumns + place % kColumns;
+      if (bias.data && column < gemm.launch.problem.n)
+        biases.elements[i] = static_cast<const T*>(bias.data)[column * bias.stride];
+    }
+    return biases;
   }
 
-  __device__ __forceinline__ void write(Sums& sums, const Tile& tile, int warp_row) const {
+  __device__ __forceinline__ void share_biases(const OwnBiases& biases, int consumer) const {
+    sync_consumer(consumer);  // every warp has read the last tile's
+#pragma unroll
+    for (int i = 0; i < kTileN / kWarpgroupSize; ++i) {
+      shared.biases[consumer][i * kWarpgroupSize + threadIdx.x % kWarpgroupSize] =
+          static_cast<float>(biases.elements[i]);
+    }
+    sync_consumer(consumer);
+  }
+
+  // A warp's results leave in pieces of 16 x 64: for each stretch of columns, each of its blocks of rows.
+  static constexpr int kPieces = kOwnBlocks * kColumns / 64;
+
+  // The usual case, in half the instructions of `write_any`: all arithmetic is done where the sums lie.
+  __device__ __forceinline__ void write_vectors(const Sums& sums, const float* biases, const Tile& tile,
+                                                int warp_row) const {
+    const GemmProblem& problem = gemm.launch.problem;
+    const Epilogue& epilogue = problem.epilogue;
+#pragma unroll 1
+    for (int piece = 0; piece < kPieces; ++piece) {
+      const int first_row = warp_row + piece % kOwnBlocks * 64, row = first_row + lane_index() / 8;
+      if (first_row >= problem.m) continue;
+      const int column = tile.work.tile_n * kColumns + piece / kOwnBlocks * 64 + lane_index() % 8 * 8;
+      const int count = column < problem.n ? static_cast<int>(problem.m - row + 3) >> 2 : 0;
+      const int64_t offset = tile.work.offsets.output + row * epilogue.row_stride + column;
+      const auto store = [&](void* matrix, const float (&results)[32]) {
+        shared.staging[warp_index()].store(results, static_cast<T*>(matrix) + offset, epilogue.row_stride,
+                                           count);
+      };
+      // Calls `visit(i, sum + bias)` for this piece of the columns from `first_column` on.
+      const auto with_biases = [&](int first_column, auto visit) {
+        with_constant<kPieces>(piece, [&](int constant) {
+          const int stretch = first_column + constant / kOwnBlocks * 64;
+#pragma unroll
+          for (int i = 0; i < 32; i += 4) {
+            const auto pair = Vector<float, 2>::load(biases + stretch + 2 * i + lane_index() % 4 * 2);
+#pragma unroll
+            for (int j = i; j < i + 4; ++j)
+              visit(j, sums[constant % kOwnBlocks][stretch / 2 + j] + pair.elements[j % 2]);
+          }
+        });
+      };
+
+      float values[32];
+      const auto keep = [&](int i, float value) { values[i] = value; };
+      if (kGated && gemm.up.pre_activation) {
+        with_biases(kTileN - kColumns, keep);
+        store(gemm.up.pre_activation, values);
+      }
+      with_biases(0, keep);
+      if (epilogue.pre_activation) store(epilogue.pre_activation, values);
+      apply_activation<false>(epilogue.activation, values);
+      if constexpr (kGated) {
+        with_biases(kColumns, [&](int i, float up) { values[i] *= up; });
+      } else if (epilogue.scale != 1.0f) {
+#pragma unroll
+        for (float& value : values) value *= epilogue.scale;
+      }
+      store(epilogue.output, values);
+    }
+  }
+
+  __device__ __forceinline__ void write_any(const Sums& sums, const Tile& tile, int warp_row) const {
     const GemmProblem& problem = gemm.launch.problem;
     Staging<T>& staging = shared.staging[warp_index()];
     const int own_row = lane_index() / 8, own_column = lane_index() % 8 * 8;
@@ -152,42 +226,14 @@ struct HalfKernel {
       if (rows_left <= 0) continue;
       const int column = tile.work.tile_n * kColumns + piece / kOwnBlocks * 64 + own_column;
       const ColumnWriter<T, 8> writer(problem.epilogue, column, problem.n);
-      stage_piece(sums, piece, [&](const float* of_block, int stretch) {
-        staging.template put<8>(of_block + 32 * stretch);
+      __syncwarp();
+      with_constant<kPieces>(piece, [&](int constant) {
+        staging.put(sums[constant % kOwnBlocks] + constant / kOwnBlocks * 32);
       });
+      __syncwarp();
       float values[4 * 8];
-      staging.get(values, own_row, 4, own_column);
+      staging.get(values);
       writer.write_rows(tile.work.offsets.output, row + own_row, 4, (rows_left - own_row + 3) >> 2, values);
-    }
-  }
-
-  // A piece is 32 columns of the gate beside the same 32 of up.
-  __device__ __forceinline__ void write_gated(Sums& sums, const Tile& tile, int warp_row) const {
-    const GemmProblem& problem = gemm.launch.problem;
-    Staging<T>& staging = shared.staging[warp_index()];
-    const int own_row = lane_index() / 4, own_column = lane_index() % 4 * 8;
-#pragma unroll 1
-    for (int piece = 0; piece < kPieces; ++piece) {
-      const int row = warp_row + piece % kOwnBlocks * 64, rows_left = problem.m - row;
-      if (rows_left <= 0) continue;
-      const int column = tile.work.tile_n * kColumns + piece / kOwnBlocks * 32 + own_column;
-      const ColumnWriter<T, 8> gate_writer(problem.epilogue, column, problem.n),
-          up_writer(gemm.up, column, problem.n);
-      stage_piece(sums, piece, [&](const float* of_block, int stretch) {
-        staging.template put<4>(of_block + 16 * stretch);
-        staging.template put<4>(of_block + 16 * stretch + kColumns / 2, 32);
-      });
-      float gate[2 * 8], up[2 * 8];
-      staging.get(gate, own_row, 8, own_column);
-      staging.get(up, own_row, 8, 32 + own_column);
-      const OutputRows rows =
-          gate_writer.rows_of(tile.work.offsets.output, row + own_row, 8, (rows_left - own_row + 7) >> 3);
-      gate_writer.add_bias(rows, gate);
-      up_writer.add_bias(rows, up);
-      apply_activation<false>(problem.epilogue.activation, gate);
-#pragma unroll
-      for (int i = 0; i < 2 * 8; ++i) gate[i] *= up[i];
-      gate_writer.store(problem.epilogue.output, rows, gate);
     }
   }
 };
@@ -209,16 +255,17 @@ void launch_half_gemm(const GemmLaunch& described, const Plan& plan, const UpPro
                       const Execution& execution) {
   if (!execution.is_live()) return;  // a rehearsal has no addresses to put into tensor maps
   const GemmProblem& problem = described.problem;
-  HalfGemm gemm{.map_a = map_operand(problem, problem.a, problem.m, &BatchOffsets::a, 64),
+  const bool k_major_a = major_of(problem.a) == Major::kK;
+  const int box_rows_a = k_major_a ? clamp_to(problem.m, 64) : 64;
+  HalfGemm gemm{.map_a = map_operand(problem, problem.a, problem.m, &BatchOffsets::a, box_rows_a),
                 .map_b = map_operand(problem, problem.b, problem.n, &BatchOffsets::b, 64),
                 .launch = described,
-                .up = problem.epilogue,
-                .k_major_a = major_of(problem.a) == Major::kK,
-                .k_major_b = major_of(problem.b) == Major::kK};
-  if (up) {
-    gemm.map_up = map_operand(problem, up->b, problem.n, &BatchOffsets::b, 64);
-    gemm.up.bias = up->bias, gemm.up.pre_activation = up->pre_activation;
-  }
+                .up = up ? *up : UpProjection{},
+                .k_major_a = k_major_a,
+                .k_major_b = major_of(problem.b) == Major::kK,
+                .writes_whole_vectors = writes_whole_vectors(problem),
+                .box_rows_a = box_rows_a};
+  if (up) gemm.map_up = map_operand(problem, up->b, problem.n, &BatchOffsets::b, 64);
   dispatch_bool(plan.tile_n == 256, [&]<bool kIsWide>() {
     dispatch_bool(up != nullptr, [&]<bool kGated>() {
       constexpr int kTileN = kIsWide ? 256 : 128;

@@ -36,34 +36,32 @@ bool tma_can_read(const GemmProblem& problem, const Operand& operand, int64_t ro
 }
 
 // Decides which operands are copied or split ahead, and adds up their scratch memory.
-void plan_operands(Plan& plan, const GemmProblem& problem) {
-  const int64_t matrices_a = distinct_matrices(problem.batch, &BatchOffsets::a);
-  const int64_t matrices_b = distinct_matrices(problem.batch, &BatchOffsets::b);
-  const auto copy_bytes = [&](const Operand& operand, int64_t rows, int64_t matrices,
-                              int64_t BatchOffsets::* side) {
+void plan_operands(Plan& plan, const GemmProblem& problem, bool splits_both) {
+  const auto copy_bytes = [&](const Operand& operand, int64_t rows, int64_t BatchOffsets::* side) {
     if (tma_can_read(problem, operand, rows, side)) return int64_t{0};
-    return matrices * AlignedCopy(problem, operand, rows).matrix_elements * element_bytes(problem.dtype);
+    return distinct_matrices(problem.batch, side) * AlignedCopy(problem, operand, rows).matrix_elements *
+           element_bytes(problem.dtype);
   };
-  int64_t copy_a = copy_bytes(problem.a, problem.m, matrices_a, &BatchOffsets::a);
-  int64_t copy_b = copy_bytes(problem.b, problem.n, matrices_b, &BatchOffsets::b);
+  int64_t bytes_a = copy_bytes(problem.a, problem.m, &BatchOffsets::a);
+  int64_t bytes_b = copy_bytes(problem.b, problem.n, &BatchOffsets::b);
+  plan.a = bytes_a ? Preparation::kCopy : Preparation::kNone;
+  plan.b = bytes_b ? Preparation::kCopy : Preparation::kNone;
 
   if (problem.dtype == DType::kFloat32) {
-    const auto records = [&](int64_t rows, int64_t matrices) {
-      return matrices * ceil_div(rows, kRecordRows) * ceil_div(problem.k, kStageDepth) *
-             record_bytes(problem.precision);
-    };
-    const int64_t records_a = records(problem.m, matrices_a), records_b = records(problem.n, matrices_b);
-    plan.swaps_operands = records_a + copy_b < records_b + copy_a;
-    plan.scratch_bytes = plan.swaps_operands ? records_a : records_b;
-    (plan.swaps_operands ? copy_a : copy_b) = 0;
+    const int64_t split_a =
+        record_count(problem, problem.m, &BatchOffsets::a) * record_bytes(problem.precision);
+    const int64_t split_b =
+        record_count(problem, problem.n, &BatchOffsets::b) * record_bytes(problem.precision);
+    const bool a_is_cheaper = split_a + bytes_b < split_b + bytes_a;
+    if (splits_both || a_is_cheaper) plan.a = Preparation::kSplit, bytes_a = split_a;
+    if (splits_both || !a_is_cheaper) plan.b = Preparation::kSplit, bytes_b = split_b;
   }
-  plan.copies_a = copy_a > 0, plan.copies_b = copy_b > 0;
-  plan.scratch_bytes += copy_a + copy_b;
+  plan.scratch_bytes = bytes_a + bytes_b;
 }
 
 void plan_grid(Plan& plan, const GemmProblem& problem, const Device& device, bool is_gated) {
-  const int64_t m = plan.swaps_operands ? problem.n : problem.m,
-                n = plan.swaps_operands ? problem.m : problem.n;
+  const int64_t m = plan.swaps_operands() ? problem.n : problem.m,
+                n = plan.swaps_operands() ? problem.m : problem.n;
   const int64_t rows = ceil_div(m, kTileM), stages = ceil_div(problem.k, kStageDepth);
   plan.cluster = rows % 2 == 0 || rows > 16 ? 2 : 1;             // an odd count wastes one tile row
   plan.cluster = std::min(plan.cluster, tune("FW_CLUSTER", 2));  // TUNE
@@ -115,6 +113,17 @@ AlignedCopy::AlignedCopy(const GemmProblem& problem, const Operand& operand, int
   matrix_elements = line_stride * (k_major ? rows : problem.k);
 }
 
+bool writes_whole_vectors(const GemmProblem& problem) {
+  const Epilogue& epilogue = problem.epilogue;
+  const int width = vector_width(problem.dtype);
+  bool is_aligned_throughout = is_aligned(epilogue.output, 16) && is_aligned(epilogue.pre_activation, 16) &&
+                               epilogue.column_stride == 1 && epilogue.row_stride % width == 0 &&
+                               problem.n % width == 0;
+  for (const BatchOffsets& strides : problem.batch.strides)
+    is_aligned_throughout &= strides.output % width == 0;
+  return is_aligned_throughout && epilogue.dtype == problem.dtype && !epilogue.addend && !epilogue.factors;
+}
+
 int64_t distinct_matrices(const Batch& batch, int64_t BatchOffsets::* side) {
   int64_t count = 1;
   for (int axis = 0; axis < batch.axes; ++axis) count *= batch.strides[axis].*side ? batch.sizes[axis] : 1;
@@ -132,14 +141,16 @@ std::optional<Plan> plan_gemm(const GemmProblem& problem, const Device& device, 
   if (!device.hopper || problem.k == 0 || problem.batch.axes > kBatchAxes) return std::nullopt;
   if (std::max({problem.m, problem.n, problem.k, problem.batch.count}) > kMaxExtent) return std::nullopt;
   Plan plan;
-  plan_operands(plan, problem);
+  plan_operands(plan, problem, tune("FW_BOTH", std::min(problem.m, problem.n) > 4 * kTileM));
+  if (!keeps_scratch_small(plan, problem)) plan_operands(plan, problem, false);
   // Panels are whole tiles, so they only help while a tile row of each operand fits, with room to spare.
   const bool fits_in_panels = 3 * kTileM * problem.k * element_bytes(problem.dtype) <= kMaxOperandScratch;
   if (plan.scratch_bytes > kMaxOperandScratch && !fits_in_panels) return std::nullopt;
   if (up) {
-    const bool weights_match = major_of(up->b) == major_of(problem.b) && !plan.copies_b &&
+    const bool weights_match = major_of(up->b) == major_of(problem.b) && plan.b == Preparation::kNone &&
                                tma_can_read(problem, up->b, problem.n, &BatchOffsets::b);
-    if (problem.dtype == DType::kFloat32 || !weights_match || plan.scratch_bytes > kMaxOperandScratch)
+    if (problem.dtype == DType::kFloat32 || !weights_match || !writes_whole_vectors(problem) ||
+        !is_aligned(up->pre_activation, 16) || plan.scratch_bytes > kMaxOperandScratch)
       return std::nullopt;
   }
   plan_grid(plan, problem, device, up != nullptr);

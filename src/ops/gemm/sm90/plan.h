@@ -11,7 +11,8 @@ inline constexpr int kTileM = 128;
 inline constexpr int kStageDepth = 64;
 inline constexpr int kBatchAxes = 2;  // what is left of a tensor map's four dimensions
 
-// The float32 kernel reads B from a copy that is already split: one record for each 128 rows by 64 of K.
+// The float32 kernel reads B, and A too if many tiles share it, from a copy that is already split: one record
+// for each 128 rows by 64 of K.
 // A record is the float16 high parts, then the low parts unless the precision is TF32, then RecordScales.
 inline constexpr int kRecordRows = 128;
 inline constexpr int kPlaneBytes = kRecordRows * kStageDepth * 2;
@@ -25,18 +26,22 @@ FUSEWRIGHT_HOST_DEVICE constexpr int record_bytes(Precision precision) {
   return (precision == Precision::kTf32 ? 1 : 2) * kPlaneBytes + sizeof(RecordScales);
 }
 
+// What happens to an operand before the product. One that TMA cannot read is copied to aligned rows.
+enum class Preparation { kNone, kCopy, kSplit };
+
 // Two blocks of a cluster take neighbouring tile rows and share their B, so `grid.tiles_m` counts clusters.
 struct Plan {
   GemmGrid grid;
   int cluster = 1;
   int tile_n = 128;
-  // The float32 kernel splits the larger operand in registers, as its A. This says that it was the problem's
-  // B, so the kernel computes the transpose.
-  bool swaps_operands = false;
-  // These three are in the problem's terms. An operand that TMA cannot read is first copied to aligned rows.
-  bool copies_a = false;
-  bool copies_b = false;
+  Preparation a = Preparation::kNone;  // of the problem's A
+  Preparation b = Preparation::kNone;
   int64_t scratch_bytes = 0;
+  double microseconds = 0;  // an estimate, by which plans are compared
+
+  // The float32 kernel can split only its A in registers. If that is the problem's B, it computes the
+  // transpose.
+  bool swaps_operands() const { return a == Preparation::kSplit && b != Preparation::kSplit; }
 };
 
 // Larger products are cut into panels. With the partial sums of a split K, scratch memory stays below 1 GiB.
@@ -55,17 +60,24 @@ struct AlignedCopy {
 std::optional<Plan> plan_gemm(const GemmProblem& problem, const Device& device,
                               const UpProjection* up = nullptr);
 
+// Whether the epilogue reads only a bias, and its rows are aligned 16-byte vectors of the operands' type.
+bool writes_whole_vectors(const GemmProblem& problem);
+
 // The same product with the roles of A and B exchanged. The epilogue is left as it is.
 GemmProblem with_operands_swapped(GemmProblem problem);
 
 // How many different matrices one side of the batch has.
 int64_t distinct_matrices(const Batch& batch, int64_t BatchOffsets::* side);
 
-// Of the problem's B.
-inline int64_t record_count(const GemmProblem& problem) {
-  return distinct_matrices(problem.batch, &BatchOffsets::b) * ceil_div(problem.n, kRecordRows) *
+inline int64_t record_count(const GemmProblem& problem, int64_t rows, int64_t BatchOffsets::* side) {
+  return distinct_matrices(problem.batch, side) * ceil_div(rows, kRecordRows) *
          ceil_div(problem.k, kStageDepth);
 }
+
+struct Records {
+  char* of_a = nullptr;  // null if the kernel splits A itself
+  char* of_b = nullptr;
+};
 
 void enqueue(const GemmProblem& problem, const Plan& plan, const UpProjection* up, Execution& execution);
 
@@ -75,8 +87,8 @@ void launch_bfloat16_gemm(const GemmLaunch& launch, const Plan& plan, const UpPr
                           const Execution& execution);
 
 // For these two, the operands are already swapped.
-void launch_split_records(const GemmProblem& problem, void* records, const Execution& execution);
-void launch_float_gemm(const GemmLaunch& launch, const Plan& plan, const void* records,
+void launch_split_records(const GemmProblem& problem, const Records& records, const Execution& execution);
+void launch_float_gemm(const GemmLaunch& launch, const Plan& plan, const Records& records,
                        const Execution& execution);
 
 }  // namespace fusewright::sm90

@@ -1,9 +1,9 @@
-// Splits a float32 operand, with any strides, into the records that the float32 kernel reads (plan.h).
+// Splits float32 operands, with any strides, into the records that the float32 kernel reads (plan.h).
 //
 // A block takes 64 rows of one record. It loads them along whichever axis is denser into shared memory; after
 // one barrier, eight lanes share a row and each splits 8 values into one 16-byte chunk of each plane. The
 // chunks go where the 128-byte swizzle wants them, so the kernel fetches a record by plain bulk copies.
-// Beyond the operand's edges are zeros.
+// Beyond the operand's edges are zeros. A's rows are stored in the order of block/sm90/staging.cuh.
 #include "block/reduce.cuh"
 #include "block/vector.cuh"
 #include "ops/gemm/sm90/split.cuh"
@@ -15,27 +15,44 @@ namespace {
 constexpr int kSplitThreads = 256;
 constexpr int kRows = 64;
 
+struct Source {
+  Operand operand;
+  int64_t rows;
+  int64_t BatchOffsets::* side;
+  char* records;
+  Divisor tile_rows;
+};
+
+struct Split {
+  Source sources[2];  // A, then B
+  uint32_t blocks_of_a;
+  int64_t k;
+  Divisor stages;
+  Batch batch;
+};
+
 template <Precision kPrecision>
-__global__ void __launch_bounds__(kSplitThreads)
-    split_records_kernel(const __grid_constant__ GemmProblem problem, char* records) {
+__global__ void __launch_bounds__(kSplitThreads) split_records_kernel(const __grid_constant__ Split split) {
   __shared__ float tile[kRows][kStageDepth + 1];
-  const Operand& operand = problem.b;
-  uint32_t matrix = blockIdx.x;
+  const bool is_a = blockIdx.x < split.blocks_of_a;
+  const Source& from = split.sources[!is_a];
+  const Operand& operand = from.operand;
+  uint32_t matrix = blockIdx.x - (is_a ? 0 : split.blocks_of_a);
   const int first_row = peel(matrix, kRecordRows / kRows) * kRows;  // within the record
-  char* record = records + int64_t{matrix} * record_bytes(kPrecision);
-  const int64_t k = int64_t{peel(matrix, ceil_div(problem.k, kStageDepth))} * kStageDepth;
-  const int64_t row = int64_t{peel(matrix, ceil_div(problem.n, kRecordRows))} * kRecordRows + first_row;
-  const float* source =
-      static_cast<const float*>(operand.data) + row * operand.row_stride + k * operand.k_stride;
-  for (int axis = 0; axis < problem.batch.axes; ++axis) {
-    const int64_t stride = problem.batch.strides[axis].b;
-    if (stride) source += peel(matrix, problem.batch.sizes[axis]) * stride;
+  char* record = from.records + int64_t{matrix} * record_bytes(kPrecision);
+  const int64_t k = int64_t{peel(matrix, split.stages)} * kStageDepth;
+  const int64_t row = int64_t{peel(matrix, from.tile_rows)} * kRecordRows + first_row;
+  const float* source = corner_of<float>(operand, 0, row, k);
+#pragma unroll 1
+  for (int axis = 0; axis < split.batch.axes; ++axis) {
+    const int64_t stride = split.batch.strides[axis].*from.side;
+    if (stride) source += peel(matrix, split.batch.sizes[axis]) * stride;
   }
 
   static_assert(kRows == kStageDepth, "either axis can be the lines");
   constexpr int kLinesPerPass = kSplitThreads / kRows;
   const bool k_major = major_of(operand) == Major::kK;
-  const int rows = clamp_to(problem.n - row, kRows), depth = clamp_to(problem.k - k, kStageDepth);
+  const int rows = clamp_to(from.rows - row, kRows), depth = clamp_to(split.k - k, kStageDepth);
   const int position = threadIdx.x % kRows, first_line = threadIdx.x / kRows;
   const int lines = position < (k_major ? depth : rows) ? (k_major ? rows : depth) : 0;
   const int64_t line_stride = k_major ? operand.row_stride : operand.k_stride;
@@ -70,7 +87,8 @@ __global__ void __launch_bounds__(kSplitThreads)
 #pragma unroll
     for (int i = 0; i < 4; ++i)
       scale.split(values[2 * i], values[2 * i + 1], high.elements[i], low.elements[i]);
-    char* target = record + (first_row + own_row) * 128 + (chunk ^ own_row % 8) * 16;
+    const int line = is_a ? own_row / 16 * 16 + own_row % 16 / 2 + own_row % 2 * 8 : own_row;
+    char* target = record + (first_row + line) * 128 + (chunk ^ line % 8) * 16;
     high.store(reinterpret_cast<uint32_t*>(target));
     if constexpr (scale.kHasLow) low.store(reinterpret_cast<uint32_t*>(target + kPlaneBytes));
 
@@ -88,11 +106,21 @@ __global__ void __launch_bounds__(kSplitThreads)
 
 }  // namespace
 
-void launch_split_records(const GemmProblem& problem, void* records, const Execution& execution) {
+void launch_split_records(const GemmProblem& problem, const Records& records, const Execution& execution) {
+  constexpr int kBlocksPerRecord = kRecordRows / kRows;
+  const int64_t blocks_of_a =
+      records.of_a ? record_count(problem, problem.m, &BatchOffsets::a) * kBlocksPerRecord : 0;
+  const int64_t blocks = blocks_of_a + record_count(problem, problem.n, &BatchOffsets::b) * kBlocksPerRecord;
+  const Split split{
+      {{problem.a, problem.m, &BatchOffsets::a, records.of_a, ceil_div(problem.m, kRecordRows)},
+       {problem.b, problem.n, &BatchOffsets::b, records.of_b, ceil_div(problem.n, kRecordRows)}},
+      static_cast<uint32_t>(blocks_of_a),
+      problem.k,
+      ceil_div(problem.k, kStageDepth),
+      problem.batch};
   dispatch_bool(problem.precision == Precision::kTf32, [&]<bool kIsTf32>() {
     launch<split_records_kernel<kIsTf32 ? Precision::kTf32 : Precision::kFloat32>>(
-        execution, {record_count(problem) * (kRecordRows / kRows), kSplitThreads}, problem,
-        static_cast<char*>(records));
+        execution, {blocks, kSplitThreads}, split);
   });
 }
 

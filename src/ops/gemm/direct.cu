@@ -1,0 +1,298 @@
+// output = epilogue(A B^T) for small or thin products, whose time is latency or one pass over the weights.
+//
+// A block takes a tile of 32 x 32, and its warps take turns along K, 128 bytes at a time. No warp needs
+// another's operands, so they go from device memory straight to registers. Lane 4 g + t loads a patch of
+// each: rows 4 g to 4 g + 3 by the t-th 16 bytes of K. mma may see rows and K in any order that both operands
+// agree on, so a patch is a set of fragments as it stands, in either major order.
+//
+// The warps' sums meet in shared memory behind one barrier. If K is also split over a cluster, block r then
+// receives the r-th share of the tile from every block. Both additions have a fixed order.
+#include "block/cluster.cuh"
+#include "block/epilogue.cuh"
+#include "block/reduce.cuh"
+#include "block/sm80/split.cuh"
+#include "ops/gemm/kernels.h"
+#include "runtime/launch.cuh"
+
+namespace fusewright {
+namespace {
+
+constexpr int kPatchesPerTurn = kDirectTurnBytes / 64;
+constexpr int kTileVectors = kDirectTile * kDirectTile / 4;
+
+using Quad = Vector<float, 4>;
+
+// Rows 4 g to 4 g + 3 by columns 8 t to 8 t + 7, as mma's atoms.
+struct LaneSums {
+  float atoms[2][4][4] = {};
+
+  __device__ __forceinline__ float& at(int row, int column) {
+    return atoms[row / 2][column % 4][row % 2 * 2 + column / 4];
+  }
+
+  __device__ __forceinline__ void add(LaneSums& other) {
+#pragma unroll
+    for (int i = 0; i < 32; ++i) at(i / 8, i % 8) += other.at(i / 8, i % 8);
+  }
+};
+
+// Four rows by four 32-bit words of K.
+struct Patch {
+  uint32_t words[4][4];
+};
+
+template <class T>
+__device__ __forceinline__ void add_product(LaneSums& sums, const Patch& a, const Patch& b) {
+#pragma unroll
+  for (int word = 0; word < 4; word += 2) {
+#pragma unroll
+    for (int atom = 0; atom < 8; ++atom) {
+      const int m = atom / 4, n = atom % 4;
+      const uint32_t *upper = a.words[2 * m] + word, *lower = a.words[2 * m + 1] + word;
+      sm80::mma<T>(sums.atoms[m][n], {upper[0], lower[0], upper[1], lower[1]}, b.words[n] + word);
+    }
+  }
+}
+
+// Walks one lane's patches of an operand. Its dense axis ends on a whole vector; beyond its edges are zeros.
+template <class T, bool kKMajor>
+class PatchLoader {
+  static constexpr int kDepth = kVectorWidth<T>;
+  using Line = Vector<uint32_t, kKMajor ? 4 : sizeof(T)>;
+
+ public:
+  // A patch as it was loaded. Turning it around any earlier would wait for the loads.
+  struct Loaded {
+    Line lines[kKMajor ? 4 : kDepth];
+
+    __device__ __forceinline__ Patch patch() const {
+      Patch patch;
+#pragma unroll
+      for (int i = 0; i < 16; ++i) {
+        const int row = i / 4, word = i % 4;
+        if constexpr (kKMajor) {
+          patch.words[row][word] = lines[row].elements[word];
+        } else if constexpr (kIsFloat<T>) {
+          patch.words[row][word] = lines[word].elements[row];
+        } else {
+          patch.words[row][word] =
+              __byte_perm(lines[2 * word].elements[row / 2], lines[2 * word + 1].elements[row / 2],
+                          row % 2 ? 0x7632 : 0x5410);
+        }
+      }
+      return patch;
+    }
+  };
+
+  __device__ __forceinline__ PatchLoader(const T* corner, const Operand& operand, int rows)
+      : first_(corner + lane_index() / 4 * 4 * operand.row_stride),
+        line_stride_(kKMajor ? operand.row_stride : operand.k_stride),
+        rows_(rows - lane_index() / 4 * 4) {}
+
+  __device__ __forceinline__ void load(Loaded& loaded, int k, int depth) const {
+    const T* source = first_ + (kKMajor ? k : k * line_stride_);
+    const int lines = kKMajor ? (k < depth ? rows_ : 0) : (rows_ > 0 ? depth - k : 0);
+#pragma unroll
+    for (int i = 0; i < (kKMajor ? 4 : kDepth); ++i, source += line_stride_) {
+      loaded.lines[i] = i < lines ? Line::load(reinterpret_cast<const uint32_t*>(source)) : Line{};
+    }
+  }
+
+ private:
+  const T* first_;
+  int64_t line_stride_;
+  int rows_;
+};
+
+template <Arithmetic kArithmetic>
+__device__ __forceinline__ void add_patches(LaneSums& sums, Patch a, Patch b, sm80::RangeGuard& guard) {
+  if constexpr (kArithmetic == Arithmetic::kSplitFloat32) {
+    const auto split_off_low = [&](Patch& patch) {
+      Patch low;
+#pragma unroll
+      for (int i = 0; i < 16; ++i) {
+        uint32_t& word = patch.words[i / 4][i % 4];
+        guard.see(__uint_as_float(word));
+        sm80::split_float(word, word, low.words[i / 4][i % 4]);
+      }
+      return low;
+    };
+    const Patch low_a = split_off_low(a), low_b = split_off_low(b);
+    LaneSums stage;
+    add_product<float>(stage, low_a, b);
+    add_product<float>(stage, a, low_b);
+    add_product<float>(stage, a, b);
+    sums.add(stage);
+  } else {
+    if constexpr (kArithmetic == Arithmetic::kTf32) {
+#pragma unroll
+      for (int i = 0; i < 32; ++i) {
+        uint32_t& word = (i < 16 ? a : b).words[i / 4 % 4][i % 4];
+        word = sm80::round_to_tf32(word);
+      }
+    }
+    add_product<ElementOf<kArithmetic>>(sums, a, b);
+  }
+}
+
+// A block's share of the operands.
+template <class T>
+struct TileOperands {
+  const GemmProblem& problem;
+  const T* a;
+  const T* b;
+  int rows;
+  int columns;
+  int depth;
+
+  static constexpr int kTurn = kDirectTurnBytes / sizeof(T);
+  __device__ __forceinline__ int first_turn() const { return uniform_warp_index() * kTurn; }
+  __device__ __forceinline__ int round() const { return blockDim.x / kWarpSize * kTurn; }
+};
+
+// By plain FMAs: slow, and right for every input. Rows and columns past the edge repeat the last.
+__device__ __forceinline__ LaneSums exact_sums(const TileOperands<float>& tile) {
+  const Operand &of_a = tile.problem.a, &of_b = tile.problem.b;
+  LaneSums sums;
+#pragma unroll 1
+  for (int turn = tile.first_turn(); turn < tile.depth; turn += tile.round()) {
+    LaneSums stage;
+#pragma unroll 1
+    for (int k = turn; k < min(turn + tile.kTurn, tile.depth); ++k) {
+      const int lane = fresh_thread_index() % kWarpSize;
+#pragma unroll
+      for (int i = 0; i < 32; ++i) {
+        const int row = min(lane / 4 * 4 + i / 8, tile.rows - 1),
+                  column = min(lane % 4 * 8 + i % 8, tile.columns - 1);
+        stage.at(i / 8, i % 8) += tile.a[row * of_a.row_stride + k * of_a.k_stride] *
+                                  tile.b[column * of_b.row_stride + k * of_b.k_stride];
+      }
+    }
+    sums.add(stage);
+  }
+  return sums;
+}
+
+template <Arithmetic kArithmetic, bool kKMajorA, bool kKMajorB, class T>
+__device__ __forceinline__ LaneSums warp_sums(const TileOperands<T>& tile) {
+  constexpr int kPatchDepth = tile.kTurn / kPatchesPerTurn;
+  const PatchLoader<T, kKMajorA> a(tile.a, tile.problem.a, tile.rows);
+  const PatchLoader<T, kKMajorB> b(tile.b, tile.problem.b, tile.columns);
+  typename PatchLoader<T, kKMajorA>::Loaded of_a[kPatchesPerTurn];
+  typename PatchLoader<T, kKMajorB>::Loaded of_b[kPatchesPerTurn];
+  const auto load = [&](int patch, int turn) {
+    const int k = turn + patch * kPatchDepth + lane_index() % 4 * kVectorWidth<T>;
+    b.load(of_b[patch], k, tile.depth);
+    a.load(of_a[patch], k, tile.depth);
+  };
+#pragma unroll
+  for (int patch = 0; patch < kPatchesPerTurn; ++patch) load(patch, tile.first_turn());
+
+  LaneSums sums;
+  sm80::RangeGuard guard;
+#pragma unroll 1
+  for (int turn = tile.first_turn(); turn < tile.depth; turn += tile.round()) {
+#pragma unroll
+    for (int patch = 0; patch < kPatchesPerTurn; ++patch) {
+      // As a branch, this also keeps one patch's next loads ahead of the other's products.
+      if (turn + patch * kPatchDepth >= tile.depth) break;
+      add_patches<kArithmetic>(sums, of_a[patch].patch(), of_b[patch].patch(), guard);
+      load(patch, turn + tile.round());
+    }
+  }
+  if constexpr (kArithmetic == Arithmetic::kSplitFloat32) {
+#pragma unroll
+    for (int i = 0; i < 32; ++i) guard.see_sum(sums.at(i / 8, i % 8));
+    if (__any_sync(kAllLanes, guard.is_tripped())) return exact_sums(tile);
+  }
+  return sums;
+}
+
+// The `count` vectors from `first` on, `stride` apart.
+__device__ __forceinline__ Quad sum_of(const Quad* first, int stride, int count) {
+  Quad total = *first;
+#pragma unroll 4
+  for (int piece = 1; piece < count; ++piece) {
+    const Quad next = first[piece * stride];
+#pragma unroll
+    for (int i = 0; i < 4; ++i) total.elements[i] += next.elements[i];
+  }
+  return total;
+}
+
+template <Arithmetic kArithmetic, bool kKMajorA, bool kKMajorB>
+__global__ void __launch_bounds__(kDirectMaxThreads,
+                                  direct_warps_per_sm(kArithmetic) * kWarpSize / kDirectMaxThreads)
+    direct_gemm_kernel(const __grid_constant__ GemmLaunch launch, bool in_cluster) {
+  using T = ElementOf<kArithmetic>;
+  extern __shared__ __align__(16) char memory[];
+  __shared__ Mailbox mailbox;
+  Quad* of_warps = reinterpret_cast<Quad*>(memory);
+  const int warps = blockDim.x / kWarpSize;
+  Quad* of_blocks = of_warps + warps * kTileVectors;
+  if (in_cluster) mailbox.open(kTileVectors * sizeof(Quad));
+
+  const GemmProblem& problem = launch.problem;
+  const GemmWork work = work_of_unit(launch, blockIdx.x);
+  const int64_t row = work.tile_m * kDirectTile, column = work.tile_n * kDirectTile;
+  const TileOperands<T> tile{problem,
+                             corner_of<T>(problem.a, work.offsets.a, row, work.k),
+                             corner_of<T>(problem.b, work.offsets.b, column, work.k),
+                             clamp_to(problem.m - row, kDirectTile),
+                             clamp_to(problem.n - column, kDirectTile),
+                             static_cast<int>(work.depth)};
+  wait_for_previous_kernel();
+
+  prefetch_bias<T>(problem.epilogue, column + lane_index(), problem.n);
+  LaneSums sums = warp_sums<kArithmetic, kKMajorA, kKMajorB>(tile);
+  const ColumnWriter<T, 4> writer(problem.epilogue, column + threadIdx.x % 8 * 4, problem.n);
+
+  const auto swizzled = [](int vector) { return vector ^ (vector / 32 % 2); };  // against bank conflicts
+#pragma unroll
+  for (int i = 0; i < 8; ++i) {
+    const int own_row = i / 2, first = i % 2 * 4;
+    of_warps[warp_index() * kTileVectors +
+             swizzled(lane_index() / 4 * 32 + own_row * 8 + lane_index() % 4 * 2 + i % 2)] = {
+        sums.at(own_row, first), sums.at(own_row, first + 1), sums.at(own_row, first + 2),
+        sums.at(own_row, first + 3)};
+  }
+  __syncthreads();
+
+  const int share = in_cluster ? kTileVectors / launch.grid.splits : kTileVectors;
+  if (in_cluster) {
+    mailbox.wait_until_all_are_open();
+    for (int vector = threadIdx.x; vector < kTileVectors; vector += blockDim.x) {
+      mailbox.send(of_blocks + work.split * share + vector % share, vector / share,
+                   sum_of(of_warps + swizzled(vector), kTileVectors, warps));
+    }
+    mailbox.wait_for_delivery();
+  }
+#pragma unroll 1
+  for (int vector = threadIdx.x; vector < share; vector += blockDim.x) {
+    const int own_row = (in_cluster ? work.split * share + vector : vector) / 8;
+    if (own_row >= tile.rows) break;
+    Quad total = in_cluster ? sum_of(of_blocks + vector, share, launch.grid.splits)
+                            : sum_of(of_warps + swizzled(vector), kTileVectors, warps);
+    writer.write_row(work.offsets.output, row + own_row, total.elements);
+  }
+}
+
+}  // namespace
+
+void launch_direct_gemm(const GemmLaunch& gemm, const GemmPlan& plan, const Execution& execution) {
+  const int tiles_in_memory = plan.threads / kWarpSize + plan.in_cluster;
+  const LaunchShape shape{gemm.units(), dim3(plan.threads),
+                          tiles_in_memory * kTileVectors * int{sizeof(Quad)},
+                          plan.in_cluster ? plan.grid.splits : 1};
+  dispatch_arithmetic(arithmetic_for(gemm.problem.dtype, gemm.problem.precision),
+                      [&]<Arithmetic kArithmetic>() {
+                        dispatch_bool(plan.a.major == Major::kK, [&]<bool kKMajorA>() {
+                          dispatch_bool(plan.b.major == Major::kK, [&]<bool kKMajorB>() {
+                            launch<direct_gemm_kernel<kArithmetic, kKMajorA, kKMajorB>>(
+                                execution, shape, gemm, plan.in_cluster);
+                          });
+                        });
+                      });
+}
+
+}  // namespace fusewright

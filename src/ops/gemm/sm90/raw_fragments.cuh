@@ -1,0 +1,52 @@
+// float32 values of A, from the boxes that TMA put into shared memory to the lanes that split them.
+#pragma once
+
+#include "block/reduce.cuh"
+#include "ops/gemm/sm90/plan.h"
+
+namespace fusewright::sm90 {
+
+inline constexpr int kSteps = kStageDepth / 16;
+inline constexpr int kBoxBytes = 32 * kStageDepth * sizeof(float);  // TMA's lines are 32 floats
+
+// One lane's share of A in one stage: 16 values of each of two rows, in the order of mma's fragments.
+// Taking rows 2 g and 2 g + 1 where mma has g and g + 8 makes both major orders 8-byte loads without
+// conflicts.
+template <bool kKMajor>
+struct RawFragments {
+  float values[2][4 * kSteps];
+
+  // K-major, the tile is two boxes of 128 rows by 32 of K. Otherwise it is four of 64 of K by 32 rows.
+  __device__ __forceinline__ RawFragments(const char* tile, int warp_row) {
+    const int row = warp_row + lane_index() / 4 * 2;
+    const auto pair_at = [](const char* box, int line, int position) {
+      return *reinterpret_cast<const float2*>(box + line * 128 + ((position % 32 * 4) ^ (line % 8 * 16)));
+    };
+#pragma unroll
+    for (int i = 0; i < 4 * kSteps; i += 2) {
+      const int k = 4 * i + lane_index() % 4 * 2;
+#pragma unroll
+      for (int j = 0; j < 2; ++j) {
+        if constexpr (kKMajor) {
+          const float2 pair = pair_at(tile + i / 8 * 2 * kBoxBytes, row + j, k);
+          values[j][i] = pair.x, values[j][i + 1] = pair.y;
+        } else {
+          const float2 pair = pair_at(tile + row / 32 * kBoxBytes + 4 * i * 128, k % 8 + j, row);
+          values[0][i + j] = pair.x, values[1][i + j] = pair.y;
+        }
+      }
+    }
+  }
+
+  // Of the whole row, which four lanes share.
+  __device__ __forceinline__ float largest(int row) const {
+    float halves[2] = {};
+#pragma unroll
+    for (int i = 0; i < 4 * kSteps; ++i) halves[i % 2] = fmaxf(halves[i % 2], fabsf(values[row][i]));
+    float result = fmaxf(halves[0], halves[1]);
+    result = fmaxf(result, __shfl_xor_sync(kAllLanes, result, 1));
+    return fmaxf(result, __shfl_xor_sync(kAllLanes, result, 2));
+  }
+};
+
+}  // namespace fusewright::sm90
