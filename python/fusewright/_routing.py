@@ -6,15 +6,20 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor
+from torch import Tensor, strided
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
+from torch.compiler import is_compiling
 
 KERNEL_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 REAL_TYPES = (Tensor, torch.nn.Parameter)
 PLAIN_TYPES = (*REAL_TYPES, FakeTensor, FunctionalTensor)
 _MAX_DIMENSIONS = 8
+
+_are_transforms_active = torch._C._are_functorch_transforms_active
+_dispatch_modes = torch._C._len_torch_dispatch_stack
+_is_jit_tracing = torch._C._is_tracing
 
 
 @dataclass(frozen=True)
@@ -75,56 +80,50 @@ def admit_stock(op: str, reason: str) -> None:
     """Every use of stock PyTorch in place of a kernel passes through here first."""
     if watchers.strict_depth:
         raise RuntimeError(f"{op} has no kernel for this call ({reason}), and fusewright.strict() is active")
-    if watchers.recorders and not torch.compiler.is_compiling():
+    if watchers.recorders and not is_compiling():
         note(op, "stock", reason)
 
 
-def tensor_obstacle(tensors: Sequence[Tensor | None]) -> str | None:
-    """Why no kernel takes these tensors, from facts that a compiler's trace knows too."""
-    if torch._C._are_functorch_transforms_active():
-        return "a torch.func transform is active"
+def inspect(tensors: Sequence[Tensor | None]) -> tuple[str | None, bool, bool]:
+    """Three facts that a compiler's trace knows too, from one pass because every eager call pays for it.
+
+    They are why no kernel takes these tensors; whether a compiler, fake tensors or a mode are meant to see
+    the call instead of the GPU; and whether any tensor requires a gradient.
+    """
+    if _are_transforms_active():
+        return "a torch.func transform is active", False, False
+    is_traced, requires_grad = is_compiling() or _dispatch_modes() > 0, False
     for tensor in tensors:
         if tensor is None:
             continue
-        if type(tensor) not in PLAIN_TYPES:
-            return f"an argument is a {type(tensor).__name__}"
+        if type(tensor) not in REAL_TYPES:
+            if type(tensor) not in PLAIN_TYPES:
+                return f"an argument is a {type(tensor).__name__}", False, False
+            is_traced = True
         if not tensor.is_cuda:
-            return "a tensor is not on a CUDA device"
+            return "a tensor is not on a CUDA device", False, False
         if tensor.dtype not in KERNEL_DTYPES:
-            return f"a tensor is {tensor.dtype}"
-        if tensor.layout != torch.strided or tensor.is_nested:
-            return "a tensor is sparse or nested"
+            return f"a tensor is {tensor.dtype}", False, False
+        if tensor.layout is not strided or tensor.is_nested:
+            return "a tensor is sparse or nested", False, False
         if tensor.ndim > _MAX_DIMENSIONS:
-            return f"a tensor has more than {_MAX_DIMENSIONS} dimensions"
-    return None
+            return f"a tensor has more than {_MAX_DIMENSIONS} dimensions", False, False
+        requires_grad = requires_grad or tensor.requires_grad
+    return None, is_traced, requires_grad
 
 
 _capabilities: dict[int, tuple[int, int]] = {}
 
 
-def capability(tensor: Tensor) -> tuple[int, int]:
+def runtime_obstacle(tensor: Tensor) -> str | None:
+    """Why no kernel can run now on the device of `tensor`."""
     index = tensor.get_device()
     if index not in _capabilities:
         _capabilities[index] = torch.cuda.get_device_capability(index)
-    return _capabilities[index]
-
-
-def runtime_obstacle(tensor: Tensor) -> str | None:
-    """Why no kernel can run now on the device of `tensor`."""
-    if capability(tensor) < (8, 0):
+    if _capabilities[index] < (8, 0):
         return "the GPU is older than sm_80"
     if forward_ad._current_level >= 0:
         return "forward-mode autograd is active"
-    if torch._C._get_tracing_state() is not None:
+    if _is_jit_tracing():
         return "torch.jit is tracing"
     return None
-
-
-def is_traced(tensors: Sequence[Tensor | None]) -> bool:
-    """Whether something other than the GPU is meant to see this call: a compiler, fake tensors or a mode."""
-    if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack():
-        return True
-    for tensor in tensors:  # noqa: SIM110  # a generator would double this function's time
-        if tensor is not None and type(tensor) not in REAL_TYPES:
-            return True
-    return False

@@ -72,3 +72,12 @@ TEST(moments_do_not_cancel) {
   CHECK(std::abs(moments.mean_high - 100.0 + moments.mean_low - mean) < 1e-8);
   CHECK(std::abs(moments.variance() / variance - 1) < 2e-6);
 }
+
+TEST(a_divisor_divides_exactly) {
+  for (int trial = 0; trial < 200'000; ++trial) {
+    const auto divisor = static_cast<uint32_t>(random_size(INT32_MAX));
+    const uint32_t multiple = random_bits()() % INT32_MAX / divisor * divisor;
+    for (const uint32_t dividend : {0u, multiple, std::max(multiple, 1u) - 1, uint32_t{INT32_MAX}})
+      CHECK(Divisor(divisor).quotient(dividend) == dividend / divisor);
+  }
+}

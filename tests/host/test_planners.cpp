@@ -43,6 +43,9 @@ TEST(gemm_plans_fit_every_card) {
       CHECK(!plan.needs_partials() || plan.grid.splits * problem.m * problem.n * 4 <= 32 << 20);
       if (plan.kernel == GemmKernel::kSkinny) {
         CHECK(plan.threads % 32 == 0 && plan.threads > 0 && plan.threads <= kSkinnyMaxThreads);
+      } else if (plan.kernel == GemmKernel::kDirect) {
+        CHECK(plan.threads % 32 == 0 && plan.threads > 0 && plan.threads <= kDirectMaxThreads);
+        CHECK(plan.grid.tiles_m * kDirectTile >= problem.m && plan.grid.tiles_n * kDirectTile >= problem.n);
       } else {
         CHECK(plan.tile.shared_bytes() <= device.shared_bytes_per_block);
         CHECK(plan.grid.tiles_m * plan.tile.m >= problem.m && plan.grid.tiles_n * plan.tile.n >= problem.n);

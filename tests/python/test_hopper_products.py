@@ -38,14 +38,19 @@ ORDINARY = {
 }
 
 
-@pytest.mark.parametrize("rows", [1024, 4096], ids=["split_ahead", "split_in_registers"])
+@pytest.mark.parametrize(
+    ("rows", "columns", "route"),
+    [(2048, 2048, ""), (16384, 128, "_streaming"), (128, 16384, "_streaming")],
+    ids=["both_split_ahead", "split_in_registers", "split_ahead"],
+)
 @pytest.mark.parametrize("kind", ORDINARY)
-def test_ordinary_data_stays_on_the_fast_route(kind, rows):
+def test_ordinary_data_stays_on_the_fast_route(kind, rows, columns, route):
+    a, b = ORDINARY[kind](rows, 1024), randn(1024, columns)
     with redo_counters() as counters:
-        assert verify("matmul", ORDINARY[kind](rows, 1024), randn(1024, 2048)) == "gemm_sm90_float32"
+        assert verify("matmul", a, b) == "gemm_sm90_float32" + route
     tiles, redone_tiles, redone_sums = counters.tolist()
     assert redone_tiles < 0.01 * tiles
-    assert redone_sums < 0.01 * rows * 2048
+    assert redone_sums < 0.01 * rows * columns
 
 
 @pytest.mark.parametrize("tf32", [False, True])
@@ -100,7 +105,7 @@ def test_huge_operands_are_worked_in_panels(a, b, dtype):
         ((8192, 3072, 768), "128x128"),
         ((4096, 4096, 4096), "128x256"),
         ((2200, 3800, 1600), "128x"),
-        ((16, 4096, 14336), "128x128"),
+        ((40, 14336, 4096), "128x128"),
     ],
     ids=str,
 )

@@ -63,7 +63,9 @@ def test_every_kernel_waits_for_the_one_before(kernels):
     ("pattern", "wanted"),
     [
         ("sm80.*gemm_kernel", ["HMMA", "LDGSTS.E.BYPASS.128"]),
-        ("(half|float)_gemm_kernel", ["HGMMA", "UTMALDG", "USETMAXREG"]),
+        ("direct_gemm_kernel", ["HMMA", "LDG.E.64|LDG.E.128"]),
+        ("half_gemm_kernel", ["HGMMA", "UTMALDG", "USETMAXREG", "STSM"]),
+        ("float_gemm_kernel", ["HGMMA", "UBLKCP", "USETMAXREG"]),
         ("conv_transpose_kernel", ["HMMA", "LDSM", "LDGSTS.E.BYPASS.128"]),
         ("activation_kernel.*Li[48]E", ["LDG.E.128", "STG.E.128"]),
         ("skinny_gemm_kernel.*Li[48]E", ["LDG.E.128"]),
@@ -77,4 +79,4 @@ def test_expected_instructions(kernels, pattern, wanted):
     assert matching
     for name, code in matching:
         for prefix in wanted:
-            assert any(instruction.startswith(prefix) for instruction in code), (name, prefix)
+            assert any(re.match(prefix, instruction) for instruction in code), (name, prefix)

@@ -25,6 +25,9 @@ SIZES = [
     (3000, 24, 1000),
     (512, 640, 8192),
     (2304, 2560, 520),
+    (36, 44, 40_000),
+    (9000, 200, 1000),
+    (200, 9000, 1000),
 ]
 
 
@@ -40,7 +43,9 @@ def test_sizes(size, layout, dtype):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("size", [(128, 512, 1024), (1500, 1304, 1000)], ids=str)
+@pytest.mark.parametrize(
+    "size", [(128, 512, 1024), (1500, 1304, 1000), (9000, 200, 1000), (200, 9000, 1000)], ids=str
+)
 def test_tf32(size, layout):
     with tf32_flags(matmul=True, convolution=True):
         verify("matmul", *operands(*size, layout))
@@ -128,7 +133,7 @@ def test_long_sums():
         assert not run("matmul", signs, torch.ones_like(signs).T)[0].any()
 
 
-WIDE_SIZES = [(4, 200, 256), (200, 136, 1000), (1536, 1408, 520)]
+WIDE_SIZES = [(4, 200, 256), (200, 136, 1000), (1536, 1408, 520), (130, 12000, 520)]
 
 
 @pytest.mark.parametrize("size", WIDE_SIZES, ids=str)
@@ -171,7 +176,9 @@ class TestRange:
 
 
 @pytest.mark.parametrize("value", NON_FINITE)
-@pytest.mark.parametrize("size", [(5, 200, 77), (131, 137, 1001), (1540, 1412, 516)], ids=str)
+@pytest.mark.parametrize(
+    "size", [(5, 200, 77), (131, 137, 1001), (132, 140, 1000), (1540, 1412, 516), (140, 9000, 1000)], ids=str
+)
 def test_non_finite_values_stay_in_place(size, value, dtype):
     for layout in ("NT", "TN"):
         a, b = operands(*size, layout, dtype=dtype)

@@ -53,7 +53,11 @@ def _flat(geometry: Sequence[Any]) -> list[int]:
     return [*stride, *padding, *output_padding, *dilation, groups]
 
 
-def _output_format(x: Tensor, weight: Tensor) -> torch.memory_format:
+def _output_format(x: Tensor, weight: Tensor, geometry: Sequence[Any]) -> torch.memory_format:
+    """Stock keeps channels_last only through cuDNN, which takes no output_padding as large as the stride."""
+    stride, _, output_padding, _, _ = geometry
+    if output_padding[0] >= stride[0] or output_padding[1] >= stride[1] or not torch._C._get_cudnn_enabled():
+        return torch.contiguous_format
     is_channels_last = torch.channels_last in (memory_format_of(x), memory_format_of(weight))
     return torch.channels_last if is_channels_last else torch.contiguous_format
 
@@ -70,7 +74,8 @@ def _allocate(x: Tensor, weight: Tensor, geometry: Sequence[Any], dtype: torch.d
     ]
     # A size below zero is left for the library, which knows the argument that is at fault.
     shape = [torch.sym_max(size, 0) for size in (x.shape[0], weight.shape[1] * groups, *extents)]
-    return (torch.empty(shape, dtype=dtype, device=x.device, memory_format=_output_format(x, weight)),)
+    memory_format = _output_format(x, weight, geometry)
+    return (torch.empty(*shape, dtype=dtype, device=x.device, memory_format=memory_format),)
 
 
 class _Conv(Operation):
@@ -107,7 +112,7 @@ class _ConvGroupNorm(Operation):
     ) -> Results:
         convolved = F.conv_transpose2d(x, weight, bias, *options[:_GEOMETRY_COUNT])
         output = stock_group_norm(convolved, norm_weight, norm_bias, *options[_GEOMETRY_COUNT:])
-        return (output.contiguous(memory_format=_output_format(x, weight)),)
+        return (output.contiguous(memory_format=memory_format_of(convolved)),)
 
     def allocate(self, x: Tensor, weight: Tensor, *rest: Any) -> Results:
         return _allocate(x, weight, rest[3 : 3 + _GEOMETRY_COUNT], torch.float32 if rest[-1] else x.dtype)

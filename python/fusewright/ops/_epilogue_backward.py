@@ -51,7 +51,7 @@ class _EpilogueBackward(Operation):
         return grad, grad.sum(0) if sums_columns else grad.new_empty(0)
 
     def allocate(self, grad: Tensor, *rest: Any) -> Results:
-        return grad.new_empty(grad.shape), grad.new_empty(grad.shape[1] if rest[-1] else 0)
+        return grad.new_empty(*grad.shape), grad.new_empty(grad.shape[1] if rest[-1] else 0)
 
     def launch(
         self,
@@ -101,7 +101,7 @@ class _GatingBackward(Operation):
 
     def allocate(self, grad: Tensor, *rest: Any) -> Results:
         sums = (grad.shape[1] if rest[-1] else 0,)
-        return tuple(grad.new_empty(shape) for shape in (grad.shape, grad.shape, sums, sums))
+        return tuple(grad.new_empty(*shape) for shape in (grad.shape, grad.shape, sums, sums))
 
     def launch(
         self, grad_gate: Tensor, grad_up: Tensor, gate_sums: Tensor, up_sums: Tensor, *args: Any

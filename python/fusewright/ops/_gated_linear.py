@@ -13,7 +13,7 @@ from fusewright._speed import product_advantage
 from fusewright.ops._activation import CODES, ActivationName, check_activation, stock_activation
 from fusewright.ops._epilogue_backward import gating_backward
 from fusewright.ops._linear import as_rows, evenly_spaced, projection_obstacle, weight_gradients
-from fusewright.ops._operation import Gradients, Operation, Results, needs_gradient
+from fusewright.ops._operation import Gradients, Operation, Results, needs_gradient, new_with_width
 
 _launch = launcher("gated_linear")
 
@@ -51,7 +51,7 @@ class _GatedTraining(Operation):
         return product_advantage(x, gate_weight.shape[0], is_fused=True)
 
     def allocate(self, x: Tensor, gate_weight: Tensor, *rest: Any) -> Results:
-        return tuple(x.new_empty((*x.shape[:-1], gate_weight.shape[0])) for _ in range(self._result_count))
+        return tuple(new_with_width(x, gate_weight.shape[0]) for _ in range(self._result_count))
 
     def launch(self, output: Tensor, *args: Any) -> None:
         gate, up, x, *parameters, activation = args

@@ -13,7 +13,7 @@ from fusewright._speed import product_advantage
 from fusewright.ops._activation import CODES, ActivationName, check_activation, stock_activation
 from fusewright.ops._epilogue_backward import SLOPE_FROM_OUTPUT, epilogue_gradients
 from fusewright.ops._matmul import product, right_gradient
-from fusewright.ops._operation import Gradients, Operation, Results, needs_gradient
+from fusewright.ops._operation import Gradients, Operation, Results, needs_gradient, new_with_width
 
 _launch_linear = launcher("linear")
 
@@ -74,7 +74,7 @@ class _Linear(Operation):
         return product_advantage(x, weight.shape[0], is_fused=activation is not None or scale != 1.0)
 
     def allocate(self, x: Tensor, weight: Tensor, *rest: Any) -> Results:
-        return (x.new_empty((*x.shape[:-1], weight.shape[0])),)
+        return (new_with_width(x, weight.shape[0]),)
 
     def launch(self, output: Tensor, *args: Any) -> None:
         self._launch(output, None, *args)

@@ -35,7 +35,7 @@ class _Matmul(Operation):
                 raise RuntimeError(
                     f"matmul: the batches of a {tuple(a.shape)} and b {tuple(b.shape)} do not broadcast"
                 ) from None
-        return (a.new_empty((*batch, a.shape[-2], b.shape[-1])),)
+        return (a.new_empty(*batch, a.shape[-2], b.shape[-1]),)
 
     def launch(self, output: Tensor, a: Tensor, b: Tensor) -> None:
         _launch_matmul(output, a, b, matmul_allows_tf32())

@@ -91,15 +91,15 @@ class Operation:
         return [next(found, None) if need else None for need in needs]
 
     def __call__(self, *args: Any) -> Results:
-        tensors = args[: self._tensor_count]
-        reason = _routing.tensor_obstacle(tensors) or self.obstacle(*args)
-        if reason is None and _routing.is_traced(tensors):
+        obstacle, is_traced, requires_grad = _routing.inspect(args[: self._tensor_count])
+        reason = obstacle or self.obstacle(*args)
+        if reason is None and is_traced:
             if self.decomposes:
                 return self.stock(*args)
             traced = self._custom_op(*args)
             return (traced,) if self._result_count == 1 else tuple(traced)
         reason = reason or self._runtime_reason(args)
-        if reason is None and needs_gradient(*tensors):
+        if reason is None and requires_grad and torch.is_grad_enabled():
             results: Results = _Differentiable.apply(self, *args)  # type: ignore[no-untyped-call]
             return results
         return self._body(reason, args)
@@ -135,8 +135,8 @@ class Operation:
             return results[0] if self._result_count == 1 else results
 
         def run(*args: Any) -> Tensor | Results:
-            tensors = args[: self._tensor_count]
-            reason = _routing.tensor_obstacle(tensors) or self.obstacle(*args) or self._runtime_reason(args)
+            obstacle, _, _ = _routing.inspect(args[: self._tensor_count])
+            reason = obstacle or self.obstacle(*args) or self._runtime_reason(args)
             results = self._body(reason, args)
             if reason is not None:  # the trace has already relied on the strides that `allocate` gives
                 results = tuple(map(_laid_out_as, self.allocate(*args), results))
@@ -161,6 +161,12 @@ def needs_gradient(*tensors: Tensor | None) -> bool:
             if tensor is not None and tensor.requires_grad:
                 return True
     return False
+
+
+def new_with_width(x: Tensor, width: int) -> Tensor:
+    """An empty tensor like `x`, but for its last size. torch parses loose sizes 2 us faster than a tuple."""
+    *leading, _ = x.shape
+    return x.new_empty(*leading, width)
 
 
 def _laid_out_as(template: Tensor, result: Tensor) -> Tensor:

@@ -9,10 +9,14 @@ from torch import Tensor
 from fusewright._native import launcher
 from fusewright._precision import lowered, matmul_allows_tf32
 from fusewright.ops._activation import CODES
-from fusewright.ops._operation import Operation, Results
+from fusewright.ops._operation import Operation, Results, new_with_width
 
 _launch_cell = launcher("rnn_cell")
 _launch_vanilla = launcher("vanilla_rnn")
+
+
+def _new_state(x: Tensor, hidden: Tensor) -> Tensor:
+    return x.new_empty(*hidden.shape or (0,))  # a scalar is left for the library to refuse
 
 
 class _Cell(Operation):
@@ -27,7 +31,7 @@ class _Cell(Operation):
         return ((torch.rnn_tanh_cell if nonlinearity == "tanh" else torch.rnn_relu_cell)(*tensors),)
 
     def allocate(self, x: Tensor, hidden: Tensor, *rest: Any) -> Results:
-        return (x.new_empty(hidden.shape),)
+        return (_new_state(x, hidden),)
 
     def launch(self, *args: Any) -> None:
         _launch_cell(*args[:-1], CODES[args[-1]], matmul_allows_tf32())
@@ -58,7 +62,7 @@ class _Vanilla(Operation):
     def allocate(
         self, x: Tensor, hidden: Tensor, i2h_weight: Tensor, i2h_bias: Any, h2o_weight: Tensor, h2o_bias: Any
     ) -> Results:
-        return x.new_empty((*x.shape[:-1], h2o_weight.shape[0])), x.new_empty(hidden.shape)
+        return new_with_width(x, h2o_weight.shape[0]), _new_state(x, hidden)
 
     def launch(self, *args: Any) -> None:
         _launch_vanilla(*args, matmul_allows_tf32())
