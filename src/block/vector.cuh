@@ -75,6 +75,10 @@ struct alignas(sizeof(T) * kCount < 16 ? sizeof(T) * kCount : 16) Vector {
   }
 };
 
+__device__ __forceinline__ void prefetch_to_l2(const void* line) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(line));
+}
+
 // For parameters whose type is either T or float32.
 template <class T>
 __device__ __forceinline__ float load_channel(const ChannelVector& vector, int64_t channel, float fallback) {

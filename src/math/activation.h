@@ -69,7 +69,9 @@ struct Gelu {
 };
 
 // (1 + tanh(u)) / 2 is logistic(2u), which neither cancels in the lower tail nor overflows in the upper.
-// That leaves room for the approximate instructions in float32 too.
+// That leaves room for the approximate instructions in float32 too. Where float64's 1 + tanh(u) is zero, at
+// odds of 2^54, so is this.
+template <bool kPrecise>
 struct GeluTanh {
   static constexpr float kLinear = 1.59576912f;  // 2 sqrt(2 / pi)
   static constexpr float kCubic = kLinear * 0.044715f;
@@ -78,11 +80,13 @@ struct GeluTanh {
     return x * fmaf(x * x, -kLog2E * kCubic, -kLog2E * kLinear);
   }
   FUSEWRIGHT_HOST_DEVICE static float value(float x) {
-    return x * fast_reciprocal(1.0f + fast_exp2(exponent(x)));
+    // 2^74 times the odds overflows just there. Inside the exponent it is free, but costs five bits.
+    const float odds = kPrecise ? fast_exp2(exponent(x)) * 0x1p74f : fast_exp2(exponent(x) + 74.0f);
+    return x * fast_reciprocal(fmaf(odds, 0x1p-74f, 1.0f));
   }
   FUSEWRIGHT_HOST_DEVICE static float slope(float x) {
-    const float odds = fast_exp2(-fabsf(exponent(x))), upper = fast_reciprocal(1.0f + odds),
-                lower = odds * upper;
+    const float size = fabsf(exponent(x)), odds = size > 54.0f ? 0.0f : fast_exp2(-size);
+    const float upper = fast_reciprocal(1.0f + odds), lower = odds * upper;
     const float bell = x * upper * lower;  // 1 - upper would cancel
     return (x > 0.0f ? upper : lower) + bell * kLinear + bell * x * x * (3.0f * kCubic);
   }
@@ -123,7 +127,7 @@ FUSEWRIGHT_HOST_DEVICE inline void dispatch_activation(Activation activation, Bo
   switch (activation) {
     case Activation::kNone: return body(Identity{});
     case Activation::kGelu: return body(Gelu{});
-    case Activation::kGeluTanh: return body(GeluTanh{});
+    case Activation::kGeluTanh: return body(GeluTanh<kPrecise>{});
     case Activation::kSilu: return body(Silu<kPrecise>{});
     case Activation::kRelu: return body(Relu{});
     case Activation::kTanh: return body(Tanh{});

@@ -40,7 +40,9 @@ TEST(gemm_plans_fit_every_card) {
       CHECK(plan.grid.split_depth * element_bytes(problem.dtype) % 16 == 0);
       CHECK(!plan.in_cluster ||
             (device.hopper && plan.grid.splits <= kMaxCluster && plan.tile.m % plan.grid.splits == 0));
-      CHECK(!plan.needs_partials() || plan.grid.splits * problem.m * problem.n * 4 <= 32 << 20);
+      const int64_t for_accuracy = (problem.m + problem.n) * problem.k / 5;
+      CHECK(!plan.needs_partials() ||
+            plan.grid.splits * problem.m * problem.n <= std::max<int64_t>(8 << 20, for_accuracy));
       if (plan.kernel == GemmKernel::kSkinny) {
         CHECK(plan.threads % 32 == 0 && plan.threads > 0 && plan.threads <= kSkinnyMaxThreads);
       } else if (plan.kernel == GemmKernel::kDirect) {

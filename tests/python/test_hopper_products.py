@@ -63,8 +63,8 @@ def test_the_slow_route_is_taken_only_where_it_is_needed(tf32):
     assert 2048 <= redone_tiles * 2048 + redone_sums <= 0.02 * tiles * 2048
 
 
-@pytest.mark.parametrize("k", [16, 64, 128, 192, 1024])
-@pytest.mark.parametrize("spread", [0.5, 2, 4])
+@pytest.mark.parametrize("k", [16, 64, 128, 192, 256, 320, 1024])
+@pytest.mark.parametrize("spread", [0.5, 1.5, 2, 2.5, 4])
 def test_one_large_term_among_small_positive_ones(spread, k):
     """The worst case for tensor cores, which truncate every term to the exponent of the largest."""
     verify("matmul", randn(4096, k, scale=spread).exp(), randn(k, 4096, scale=spread).exp())
@@ -102,7 +102,7 @@ def test_huge_operands_are_worked_in_panels(a, b, dtype):
 @pytest.mark.parametrize(
     ("size", "route"),
     [
-        ((8192, 3072, 768), "128x128"),
+        ((8192, 3072, 640), "128x128"),
         ((4096, 4096, 4096), "128x256"),
         ((2200, 3800, 1600), "128x"),
         ((40, 14336, 4096), "128x128"),

@@ -49,6 +49,12 @@ class OperandBase {
   __device__ __forceinline__ explicit OperandBase(const void* blocks)
       : start_(__shfl_sync(0xffffffffu, (shared_address(blocks) & 0x3ffff) / 16, 0)) {}
 
+  __device__ __forceinline__ OperandBase plus(int bytes) const {
+    OperandBase moved = *this;
+    moved.start_ += static_cast<uint32_t>(bytes) / 16;
+    return moved;
+  }
+
   // Of the operand that starts `offset` bytes on, at its `step`-th 16 of K.
   template <bool kKMajor>
   __device__ __forceinline__ uint64_t descriptor(int offset, int step) const {

@@ -64,8 +64,16 @@ class Ring {
 
   __device__ __forceinline__ void wait_until_full() const { wait_for_phase(&barriers_->full[slot_], lap_); }
 
+  // Whether the next slot is full already. Asking early takes the barrier's latency off the critical path.
+  __device__ __forceinline__ bool is_next_full() const {
+    Ring next = *this;
+    next.advance();
+    return ptx::mbarrier_test_wait_parity(&barriers_->full[next.slot_], next.lap_);
+  }
+
   // Consumer: the calling warp has finished with `slot`.
   __device__ __forceinline__ void release(int slot) const {
+    __syncwarp();
     if (lane_index() < cluster_size()) arrive_in_block(&barriers_->empty[slot], lane_index());
   }
 

@@ -104,6 +104,19 @@ class PatchLoader {
   int rows_;
 };
 
+// Asks L2 for one turn of an operand. Registers hold too little to cover the latency of device memory.
+template <class T, bool kKMajor>
+__device__ __forceinline__ void prefetch_turn(const T* corner, const Operand& operand, int rows, int turn,
+                                              int depth) {
+#pragma unroll
+  for (int first = 0; first < (kKMajor ? kDirectTile : kDirectTurnBytes / sizeof(T)); first += kWarpSize) {
+    const int line = first + fresh_thread_index() % kWarpSize, row = kKMajor ? line : 0,
+              k = kKMajor ? turn : turn + line;
+    if (row < rows && k < depth)
+      prefetch_to_l2(corner + (kKMajor ? row * operand.row_stride + k : k * operand.k_stride));
+  }
+}
+
 template <Arithmetic kArithmetic>
 __device__ __forceinline__ void add_patches(LaneSums& sums, Patch a, Patch b, sm80::RangeGuard& guard) {
   if constexpr (kArithmetic == Arithmetic::kSplitFloat32) {
@@ -174,7 +187,7 @@ __device__ __forceinline__ LaneSums exact_sums(const TileOperands<float>& tile) 
 }
 
 template <Arithmetic kArithmetic, bool kKMajorA, bool kKMajorB, class T>
-__device__ __forceinline__ LaneSums warp_sums(const TileOperands<T>& tile) {
+__device__ __forceinline__ LaneSums warp_sums(const TileOperands<T>& tile, int ahead) {
   constexpr int kPatchDepth = tile.kTurn / kPatchesPerTurn;
   const PatchLoader<T, kKMajorA> a(tile.a, tile.problem.a, tile.rows);
   const PatchLoader<T, kKMajorB> b(tile.b, tile.problem.b, tile.columns);
@@ -187,11 +200,19 @@ __device__ __forceinline__ LaneSums warp_sums(const TileOperands<T>& tile) {
   };
 #pragma unroll
   for (int patch = 0; patch < kPatchesPerTurn; ++patch) load(patch, tile.first_turn());
+  const auto prefetch = [&](int turn) {  // the operand that fewer tiles share
+    if (tile.problem.m > tile.problem.n)
+      return prefetch_turn<T, kKMajorA>(tile.a, tile.problem.a, tile.rows, turn, tile.depth);
+    prefetch_turn<T, kKMajorB>(tile.b, tile.problem.b, tile.columns, turn, tile.depth);
+  };
+#pragma unroll 1
+  for (int rounds = 1; rounds < ahead; ++rounds) prefetch(tile.first_turn() + rounds * tile.round());
 
   LaneSums sums;
   sm80::RangeGuard guard;
 #pragma unroll 1
   for (int turn = tile.first_turn(); turn < tile.depth; turn += tile.round()) {
+    if (ahead) prefetch(turn + ahead * tile.round());
 #pragma unroll
     for (int patch = 0; patch < kPatchesPerTurn; ++patch) {
       // As a branch, this also keeps one patch's next loads ahead of the other's products.
@@ -223,7 +244,7 @@ __device__ __forceinline__ Quad sum_of(const Quad* first, int stride, int count)
 template <Arithmetic kArithmetic, bool kKMajorA, bool kKMajorB>
 __global__ void __launch_bounds__(kDirectMaxThreads,
                                   direct_warps_per_sm(kArithmetic) * kWarpSize / kDirectMaxThreads)
-    direct_gemm_kernel(const __grid_constant__ GemmLaunch launch, bool in_cluster) {
+    direct_gemm_kernel(const __grid_constant__ GemmLaunch launch, bool in_cluster, int ahead) {
   using T = ElementOf<kArithmetic>;
   extern __shared__ __align__(16) char memory[];
   __shared__ Mailbox mailbox;
@@ -244,7 +265,7 @@ __global__ void __launch_bounds__(kDirectMaxThreads,
   wait_for_previous_kernel();
 
   prefetch_bias<T>(problem.epilogue, column + lane_index(), problem.n);
-  LaneSums sums = warp_sums<kArithmetic, kKMajorA, kKMajorB>(tile);
+  LaneSums sums = warp_sums<kArithmetic, kKMajorA, kKMajorB>(tile, ahead);
   const ColumnWriter<T, 4> writer(problem.epilogue, column + threadIdx.x % 8 * 4, problem.n);
 
   const auto swizzled = [](int vector) { return vector ^ (vector / 32 % 2); };  // against bank conflicts
@@ -289,7 +310,7 @@ void launch_direct_gemm(const GemmLaunch& gemm, const GemmPlan& plan, const Exec
                         dispatch_bool(plan.a.major == Major::kK, [&]<bool kKMajorA>() {
                           dispatch_bool(plan.b.major == Major::kK, [&]<bool kKMajorB>() {
                             launch<direct_gemm_kernel<kArithmetic, kKMajorA, kKMajorB>>(
-                                execution, shape, gemm, plan.in_cluster);
+                                execution, shape, gemm, plan.in_cluster, plan.ahead);
                           });
                         });
                       });

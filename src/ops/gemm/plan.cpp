@@ -69,6 +69,7 @@ bool suits_direct(const GemmProblem& problem, const GemmPlan& plan) {
 void plan_direct(GemmPlan& plan, const GemmProblem& problem, const Device& device) {
   constexpr int kMaxWarps = kDirectMaxThreads / 32;
   plan.kernel = GemmKernel::kDirect;
+  plan.ahead = tune("FW_AHEAD", 2);
   const int grain = kDirectTurnBytes / element_bytes(problem.dtype);
   const int64_t tiles = cover(plan, problem, kDirectTile, kDirectTile), turns = ceil_div(problem.k, grain);
 
@@ -128,6 +129,20 @@ OperandLayout layout_of(const GemmProblem& problem, const Operand& operand, int6
   return {k_major ? Major::kK : Major::kRow, in_chunks};
 }
 
+int64_t pieces_for_accuracy(const GemmProblem& problem) {
+  constexpr int64_t kLongestSum = 16384;
+  constexpr double kMaxPartialBytes = 200 << 20;
+  if (problem.k <= kLongestSum ||
+      arithmetic_for(problem.dtype, problem.precision) != Arithmetic::kSplitFloat32)
+    return 1;
+  // The partial sums may take a fifth of one pair of operands.
+  const double room = std::min(0.2 * static_cast<double>(problem.m + problem.n) * problem.k,
+                               kMaxPartialBytes / sizeof(float));
+  const auto fitting =
+      static_cast<int64_t>(room / (static_cast<double>(problem.batch.count * problem.m) * problem.n));
+  return std::max<int64_t>(std::min(ceil_div(problem.k, kLongestSum), fitting), 1);
+}
+
 void GemmGrid::split_k(int64_t k, int64_t wanted, int grain) {
   const int64_t grains = std::max<int64_t>(ceil_div(k, grain), 1);
   const int64_t grains_per_split = ceil_div(grains, std::max<int64_t>(wanted, 1));
@@ -154,6 +169,10 @@ GemmPlan plan_gemm(const GemmProblem& problem, const Device& device) {
     plan_direct(plan, problem, device);
   } else {
     plan_tiled(plan, problem, device);
+  }
+  if (const int64_t pieces = pieces_for_accuracy(problem); pieces > plan.grid.splits) {
+    plan.in_cluster = false;
+    plan.grid.split_k(problem.k, pieces, sm80::kStageDepthBytes / sizeof(float));
   }
   return plan;
 }

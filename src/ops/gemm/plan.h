@@ -38,12 +38,16 @@ inline constexpr int kMaxCluster = 8;  // the largest that needs no opt-in
 OperandLayout layout_of(const GemmProblem& problem, const Operand& operand, int64_t rows,
                         int64_t BatchOffsets::* side);
 
+// How many pieces K should have at least, so that the roundings of one long float32 sum do not pile up.
+int64_t pieces_for_accuracy(const GemmProblem& problem);
+
 // A product cut into units of work: tiles of the output, times `splits` pieces of K.
 struct GemmGrid {
   int64_t tiles_m = 0;
   int64_t tiles_n = 0;
   int splits = 1;
   int64_t split_depth = 0;
+  int band = 8;  // TUNE
 
   // Cuts K into at most `wanted` pieces that are whole multiples of `grain`.
   void split_k(int64_t k, int64_t wanted, int grain);
@@ -61,6 +65,7 @@ struct GemmPlan {
   OperandLayout a;
   OperandLayout b;
   GemmGrid grid;
+  int ahead = 0;            // TUNE
   bool in_cluster = false;  // the pieces of K meet in a cluster's shared memory, not in the workspace
   double microseconds = 0;  // an estimate, by which plans are compared
 

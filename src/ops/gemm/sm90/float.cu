@@ -18,19 +18,20 @@
 namespace fusewright::sm90 {
 namespace {
 
-enum class FormOfA { kRecords, kKMajor, kRowMajor };
+// How A arrives. With kHalfRecords, each half of a stage is summed on its own.
+enum class FormOfA { kRecords, kHalfRecords, kKMajor, kRowMajor };
 
 struct FloatGemm {
   CUtensorMap map_a;
   GemmLaunch launch;
   Records records;
-  int pass_step;  // TUNE
+  bool turns;  // TUNE
 };
 
-template <Precision kPrecision, FormOfA kForm, bool kTransposed>
+template <Precision kPrecision, FormOfA kForm, bool kTransposed, int kV>
 struct FloatKernel {
   using Scale = SplitScale<kPrecision>;
-  static constexpr bool kSplitsA = kForm != FormOfA::kRecords;
+  static constexpr bool kSplitsA = kForm == FormOfA::kKMajor || kForm == FormOfA::kRowMajor;
 
   struct Record {
     char planes[Scale::kHasLow ? 2 : 1][kPlaneBytes];
@@ -99,6 +100,8 @@ struct FloatKernel {
 
   __device__ __forceinline__ void consume(Ring<kSlots> ring, int consumer) const {
     Turns turns(shared.barriers.turn, consumer);
+    const OperandBase first_a(reinterpret_cast<char*>(&shared.slots[0].a) + consumer * kBlockBytes),
+        first_b(&shared.slots[0].b);
     for_each_tile(gemm.launch, [&](const Tile& tile) {
       const GemmProblem& problem = gemm.launch.problem;
       prefetch_bias<float>(
@@ -107,16 +110,16 @@ struct FloatKernel {
           kTransposed ? problem.m : problem.n);
       Sums sums;
       int stages_left = tile.stages;
+      bool is_full = false;
 #pragma unroll 1
       do {
-        ring.wait_until_full();
-        const Slot& slot = shared.slots[ring.slot()];
+        if (!is_full) ring.wait_until_full();
+        const int offset = ring.slot() * sizeof(Slot);
         if constexpr (kSplitsA) {
-          split_and_multiply(sums, slot, turns);
+          add_raw_stage(sums, first_b.plus(offset), ring, turns);
         } else {
-          multiply_records(sums, slot, turns, consumer);
+          is_full = add_split_stage(sums, first_a.plus(offset), first_b.plus(offset), ring, turns);
         }
-        add_stage(sums, slot.b.scales, ring);
         ring.advance();
       } while (--stages_left > 0);
       if constexpr (kSplitsA) {  // four lanes each saw a quarter of a row
@@ -137,43 +140,98 @@ struct FloatKernel {
     });
   }
 
-  // Starts a stage's products. `high(step)` and `low(step)` give A's parts.
-  template <class High, class Low>
-  __device__ __forceinline__ void multiply(Sums& sums, High high, Low low, OperandBase b,
+  // Starts the products of kCount steps from `first` on. `high(step)` and `low(step)` give A's parts.
+  template <int kCount, class High, class Low>
+  __device__ __forceinline__ void multiply(Sums& sums, int first, High high, Low low, OperandBase b,
                                            Turns& turns) const {
-    turns.wait();
+    if (gemm.turns) turns.wait();
     wgmma_fence();
     if constexpr (Scale::kHasLow) {  // the small terms first, while truncation costs them least
 #pragma unroll
-      for (int step = 0; step < kSteps; ++step) {
-        wgmma(sums.stage, low(step), b.descriptor<true>(0, step), step > 0);
+      for (int step = first; step < first + kCount; ++step) {
+        wgmma(sums.stage, low(step), b.descriptor<true>(0, step), step > first);
         wgmma(sums.stage, high(step), b.descriptor<true>(kPlaneBytes, step), true);
       }
     }
 #pragma unroll
-    for (int step = 0; step < kSteps; ++step) {
-      wgmma(sums.stage, high(step), b.descriptor<true>(0, step), Scale::kHasLow || step > 0);
-      if (step == gemm.pass_step) turns.pass();  // early enough for the other's first product to queue up
+    for (int step = first; step < first + kCount; ++step) {
+      wgmma(sums.stage, high(step), b.descriptor<true>(0, step), Scale::kHasLow || step > first);
+      if (step == first) turns.pass();  // early enough for the other's first product to queue up
     }
     wgmma_commit();
   }
 
-  __device__ __forceinline__ void multiply_records(Sums& sums, const Slot& slot, Turns& turns,
-                                                   int consumer) const {
-    const OperandBase a(slot.a.planes[0] + consumer * kBlockBytes);
-    multiply(
-        sums, [&](int step) { return a.descriptor<true>(0, step); },
-        [&](int step) { return a.descriptor<true>(kPlaneBytes, step); }, OperandBase(&slot.b), turns);
+  // What this lane's columns must be multiplied by.
+  struct ColumnFactors {
+    float values[kLaneSums / 2];
+
+    __device__ __forceinline__ void load(const RecordScales& scales) {
 #pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      const int row = 16 * warp_index() + lane_index() / 4 * 2 + i;
-      sums.of_row[i].add_stage(slot.a.scales.unscale[row]);
-      sums.of_row[i].loss += slot.a.scales.loss[row];
+      for (int i = 0; i < kLaneSums / 2; i += 4) {
+        Vector<float, 4>::load(&scales.unscale[4 * i + lane_index() % 4 * 4]).to_floats(values + i);
+      }
     }
+    __device__ __forceinline__ float of_sum(int i) const { return values[i / 4 * 2 + i % 2]; }
+  };
+
+  __device__ __forceinline__ static void watch(RowRange& range, const RecordScales& scales, int position) {
+    range.add_stage(scales.unscale[position]);
+    range.loss += scales.loss[position];
   }
 
-  __device__ __forceinline__ void split_and_multiply(Sums& sums, const Slot& slot, Turns& turns) const {
-    const OperandBase b(&slot.b);
+  __device__ __forceinline__ static void wait_for_products(Sums& sums) {
+    wgmma_wait<0>();
+    pin(sums.stage);
+  }
+
+  // Both operands are records. All that can be is done while the products run, so one FMA a sum is left.
+  // Returns whether the next slot is known to be full.
+  __device__ __forceinline__ bool add_split_stage(Sums& sums, OperandBase a, OperandBase b,
+                                                  const Ring<kSlots>& ring, Turns& turns) const {
+    constexpr int kCount = kForm == FormOfA::kHalfRecords ? kSteps / 2 : kSteps;
+    const Slot& slot = shared.slots[ring.slot()];
+    ColumnFactors of_b;
+    float factors[kLaneSums];
+    bool is_next_full = false;
+    if (kV & 2) of_b.load(slot.b.scales);
+#pragma unroll
+    for (int first = 0; first < kSteps; first += kCount) {
+      multiply<kCount>(
+          sums, first, [&](int step) { return a.descriptor<true>(0, step); },
+          [&](int step) { return a.descriptor<true>(kPlaneBytes, step); }, b, turns);
+      if (first == 0) {
+#pragma unroll
+        for (int i = 0; i < 2; ++i)
+          watch(sums.of_row[i], slot.a.scales, 16 * warp_index() + lane_index() / 4 * 2 + i);
+        if (!(kV & 2)) of_b.load(slot.b.scales);
+        watch(sums.of_column, slot.b.scales, threadIdx.x % kWarpgroupSize);
+        is_next_full = ring.is_next_full();
+        if constexpr (kV & 1) {
+#pragma unroll
+          for (int i = 0; i < kLaneSums; ++i)
+            factors[i] = of_b.of_sum(i) * sums.of_row[i / 2 % 2].last_unscale;
+          pin(factors);
+        } else
+          pin(of_b.values);
+      }
+      wait_for_products(sums);
+      if (first + kCount == kSteps) ring.release(ring.slot());
+#pragma unroll
+      for (int i = 0; i < kLaneSums; ++i) {
+        if constexpr (kV & 1)
+          sums.total[i] = fmaf(sums.stage[i], factors[i], sums.total[i]);
+        else
+          sums.total[i] =
+              fmaf(sums.stage[i] * of_b.of_sum(i), sums.of_row[i / 2 % 2].last_unscale, sums.total[i]);
+      }
+    }
+    return is_next_full;
+  }
+
+  // A is as it is in memory. Its parts leave no registers for multiplying the two factors ahead.
+  __device__ __forceinline__ void add_raw_stage(Sums& sums, OperandBase b, const Ring<kSlots>& ring,
+                                                Turns& turns) const {
+    const Slot& slot = shared.slots[ring.slot()];
     const RawFragments<kForm == FormOfA::kKMajor> raw(slot.a[0], 16 * warp_index());
     const Scale scales[2] = {Scale(raw.largest(0)), Scale(raw.largest(1))};
     uint32_t high[kSteps][4], low[kSteps][4];
@@ -187,9 +245,9 @@ struct FloatKernel {
       pin(high[step]);
       if constexpr (Scale::kHasLow) pin(low[step]);
     }
-    multiply(
-        sums, [&](int step) -> auto& { return high[step]; }, [&](int step) -> auto& { return low[step]; }, b,
-        turns);
+    multiply<kSteps>(
+        sums, 0, [&](int step) -> auto& { return high[step]; }, [&](int step) -> auto& { return low[step]; },
+        b, turns);
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
       RowRange& range = sums.of_row[row];
@@ -198,27 +256,15 @@ struct FloatKernel {
       for (const float value : raw.values[row]) range.loss = scales[row].add_loss(value, range.loss);
       asm volatile("" : "+f"(range.loss));  // while the products run, not after
     }
-  }
-
-  // Reads B's scales while the products run, so that the slot is free as soon as they end.
-  __device__ __forceinline__ void add_stage(Sums& sums, const RecordScales& scales,
-                                            const Ring<kSlots>& ring) const {
-    sums.of_column.add_stage(scales.unscale[threadIdx.x % kWarpgroupSize]);
-    sums.of_column.loss += scales.loss[threadIdx.x % kWarpgroupSize];
-    float of_b[kLaneSums / 2];
-#pragma unroll
-    for (int i = 0; i < kLaneSums / 2; i += 2) {
-      Vector<float, 2>::load(&scales.unscale[4 * i + lane_index() % 4 * 2]).to_floats(of_b + i);
-    }
-    pin(of_b);
-    wgmma_wait<0>();
-    pin(sums.stage);
-    __syncwarp();
+    watch(sums.of_column, slot.b.scales, threadIdx.x % kWarpgroupSize);
+    ColumnFactors of_b;
+    of_b.load(slot.b.scales);
+    pin(of_b.values);
+    wait_for_products(sums);
     ring.release(ring.slot());
 #pragma unroll
     for (int i = 0; i < kLaneSums; ++i) {
-      sums.total[i] =
-          fmaf(sums.stage[i] * of_b[i / 4 * 2 + i % 2], sums.of_row[i / 2 % 2].last_unscale, sums.total[i]);
+      sums.total[i] = fmaf(sums.stage[i] * of_b.of_sum(i), scales[i / 2 % 2].unscale(), sums.total[i]);
     }
   }
 
@@ -252,9 +298,9 @@ struct FloatKernel {
   }
 };
 
-template <Precision kPrecision, FormOfA kForm, bool kTransposed>
+template <Precision kPrecision, FormOfA kForm, bool kTransposed, int kV>
 __global__ void __launch_bounds__(kThreads, 1) float_gemm_kernel(const __grid_constant__ FloatGemm gemm) {
-  using Kernel = FloatKernel<kPrecision, kForm, kTransposed>;
+  using Kernel = FloatKernel<kPrecision, kForm, kTransposed, kV>;
   extern __shared__ __align__(1024) char memory[];
   const Kernel kernel{gemm, *reinterpret_cast<typename Kernel::Shared*>(memory)};
   if (Kernel::kSplitsA && threadIdx.x == kWarpSize) prefetch_map(gemm.map_a);
@@ -269,17 +315,26 @@ void launch_float_gemm(const GemmLaunch& described, const Plan& plan, const Reco
                        const Execution& execution) {
   if (!execution.is_live()) return;  // a rehearsal has no addresses to put into tensor maps
   const GemmProblem& problem = described.problem;
-  FloatGemm gemm{
-      .launch = described, .records = records, .pass_step = getenv("FW_PASS") ? atoi(getenv("FW_PASS")) : 1};
-  const auto launch_for = [&]<FormOfA kForm, bool kTransposed>() {
+  FloatGemm gemm{.launch = described,
+                 .records = records,
+                 .turns = getenv("FW_TURNS") ? atoi(getenv("FW_TURNS")) != 0 : true};
+  const auto launch_as = [&]<Precision kPrecision, FormOfA kForm, bool kTransposed, int kV>() {
+    constexpr int kSharedBytes = sizeof(typename FloatKernel<kPrecision, kForm, kTransposed, kV>::Shared);
+    launch<float_gemm_kernel<kPrecision, kForm, kTransposed, kV>>(
+        execution, persistent_shape(described, plan, execution.device(), kSharedBytes), gemm);
+  };
+  const auto launch_for = [&]<FormOfA kForm, bool kTransposed, int kV = 0>() {
     dispatch_bool(problem.precision == Precision::kTf32, [&]<bool kIsTf32>() {
-      constexpr Precision kPrecision = kIsTf32 ? Precision::kTf32 : Precision::kFloat32;
-      constexpr int kSharedBytes = sizeof(typename FloatKernel<kPrecision, kForm, kTransposed>::Shared);
-      launch<float_gemm_kernel<kPrecision, kForm, kTransposed>>(
-          execution, persistent_shape(described, plan, execution.device(), kSharedBytes), gemm);
+      launch_as
+          .template operator()<kIsTf32 ? Precision::kTf32 : Precision::kFloat32, kForm, kTransposed, kV>();
     });
   };
-  if (records.of_a) return launch_for.operator()<FormOfA::kRecords, false>();
+  if (plan.halves_stages) return launch_as.operator()<Precision::kFloat32, FormOfA::kHalfRecords, false, 0>();
+  const int v = getenv("FW_V") ? atoi(getenv("FW_V")) : 3;  // TUNE
+  if (records.of_a && v == 0) return launch_for.operator()<FormOfA::kRecords, false, 0>();
+  if (records.of_a && v == 1) return launch_for.operator()<FormOfA::kRecords, false, 1>();
+  if (records.of_a && v == 2) return launch_for.operator()<FormOfA::kRecords, false, 2>();
+  if (records.of_a) return launch_for.operator()<FormOfA::kRecords, false, 3>();
 
   dispatch_bool(major_of(problem.a) == Major::kK, [&]<bool kKMajorA>() {
     gemm.map_a =

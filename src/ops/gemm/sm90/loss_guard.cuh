@@ -12,12 +12,14 @@ namespace fusewright::sm90 {
 
 // What the guard knows of one row of an operand, over all of K.
 struct alignas(16) RowRange {
-  float unscale = 0.0f;  // the largest
-  float loss = 0.0f;     // the sum
+  float unscale = 0.0f;               // the largest
+  float loss = 0.0f;                  // the sum
+  float smallest_unscale = INFINITY;  // of the stages that are not all zero
   float last_unscale = 0.0f;
 
   __device__ __forceinline__ void add_stage(float stage_unscale) {
     unscale = fmaxf(unscale, stage_unscale);
+    if (stage_unscale != 0.0f) smallest_unscale = fminf(smallest_unscale, stage_unscale);
     last_unscale = stage_unscale;
   }
 };
@@ -27,7 +29,7 @@ struct Sums {
   float total[kLaneSums] = {};
   float stage[kLaneSums];  // the last one's, still scaled
   RowRange of_row[2];
-  RowRange of_column;  // thread t watches column t
+  RowRange of_column;  // thread t watches the column whose scales are at position t
 };
 
 // In shared memory, one for each consumer.
@@ -38,18 +40,23 @@ class LossGuard {
   __device__ __forceinline__ uint64_t find_suspects(const Sums& sums, int consumer) {
     constexpr float kFactor = SplitScale<kPrecision>::kLimit / SplitScale<kPrecision>::kAllowedLoss;
     const auto needed = [](const RowRange& a, const RowRange& b) {
-      return fmaf(a.loss * kFactor, b.unscale, a.unscale * (b.loss * kFactor));
+      // A stage whose two factors multiply to zero is lost whole. It is below 2^-114, and there are at most
+      // 2^24.
+      const float for_lost_stages = a.smallest_unscale * b.smallest_unscale == 0.0f ? 0x1p-68f : 0.0f;
+      return fmaf(a.loss * kFactor, b.unscale, fmaf(a.unscale, b.loss * kFactor, for_lost_stages));
     };
     sync_consumer(consumer);  // every warp has read the last tile's ranges
     of_column_[threadIdx.x % kWarpgroupSize] = sums.of_column;
-    of_warp_[warp_index() % kWarps] = {warp_max(sums.of_column.unscale), warp_max(sums.of_column.loss)};
+    of_warp_[warp_index() % kWarps] = {warp_max(sums.of_column.unscale), warp_max(sums.of_column.loss),
+                                       warp_min(sums.of_column.smallest_unscale)};
     sync_consumer(consumer);
 
     // Nearly always, each row's smallest sum passes even beside the worst column.
     RowRange worst;
 #pragma unroll
     for (const RowRange& range : of_warp_)
-      worst = {fmaxf(worst.unscale, range.unscale), fmaxf(worst.loss, range.loss)};
+      worst = {fmaxf(worst.unscale, range.unscale), fmaxf(worst.loss, range.loss),
+               fminf(worst.smallest_unscale, range.smallest_unscale)};
     float smallest[2] = {INFINITY, INFINITY}, zero_if_finite[2] = {};
 #pragma unroll
     for (int i = 0; i < kLaneSums; ++i) {
@@ -63,7 +70,8 @@ class LossGuard {
     uint32_t suspects[2] = {};
 #pragma unroll
     for (int i = 0; i < kLaneSums; ++i) {
-      const RowRange &a = sums.of_row[i / 2 % 2], b = of_column_[i / 4 * 8 + lane_index() % 4 * 2 + i % 2];
+      const RowRange &a = sums.of_row[i / 2 % 2],
+                     b = of_column_[scale_position(i / 4 * 8 + i % 2) + lane_index() % 4 * 4];
       const float shown = fmaxf(fabsf(sums.total[i]), fabsf(sums.stage[i]) * b.last_unscale * a.last_unscale);
       if (!(shown >= needed(a, b) && isfinite(sums.total[i]))) suspects[i / 32] |= 1u << i % 32;
     }
@@ -76,6 +84,10 @@ class LossGuard {
   // Values that are not negative order as their bits do.
   __device__ __forceinline__ static float warp_max(float value) {
     return __uint_as_float(__reduce_max_sync(kAllLanes, __float_as_uint(value)));
+  }
+
+  __device__ __forceinline__ static float warp_min(float value) {
+    return __uint_as_float(__reduce_min_sync(kAllLanes, __float_as_uint(value)));
   }
 
   RowRange of_column_[kRecordRows];

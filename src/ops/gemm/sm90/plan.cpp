@@ -10,6 +10,9 @@ constexpr int64_t kMaxExtent = int64_t{1} << 30;  // TMA's coordinates are 32 bi
 constexpr int64_t kMaxStride = int64_t{1} << 37;
 constexpr int kMinSplitStages = 4;
 
+// Below this K, plain float32 makes so few roundings that truncation over a whole stage can double its error.
+constexpr int kShortK = 256;
+
 int tune(const char* name, int fallback) {
   const char* v = std::getenv(name);
   return v ? std::atoi(v) : fallback;
@@ -66,6 +69,7 @@ void plan_grid(Plan& plan, const GemmProblem& problem, const Device& device, boo
   plan.cluster = rows % 2 == 0 || rows > 16 ? 2 : 1;             // an odd count wastes one tile row
   plan.cluster = std::min(plan.cluster, tune("FW_CLUSTER", 2));  // TUNE
   plan.grid.tiles_m = ceil_div(rows, plan.cluster);
+  plan.grid.band = tune("FW_BAND", 8);
   const auto cover = [&](int tile_n) {
     plan.tile_n = tile_n;
     plan.grid.tiles_n = ceil_div(n, is_gated ? tile_n / 2 : tile_n);
@@ -76,10 +80,13 @@ void plan_grid(Plan& plan, const GemmProblem& problem, const Device& device, boo
   const int sms = device.multiprocessors;
   const int64_t wide_rounds = ceil_div(cover(256), sms);
   int64_t tiles = cover(128);
-  const bool is_wide = problem.dtype != DType::kFloat32 &&
-                       tune("FW_WIDE", stages >= 24 && 2 * wide_rounds * 10 <= ceil_div(tiles, sms) * 11);
+  const bool is_wide =
+      problem.dtype != DType::kFloat32 &&
+      tune("FW_WIDE", stages >= (problem.epilogue.activation == Activation::kNone ? 12 : 48) &&
+                          2 * wide_rounds * 10 <= ceil_div(tiles, sms) * 11);
   if (is_wide) tiles = cover(256);
-  plan.grid.split_k(problem.k, is_gated ? 1 : std::min(sms / tiles, stages / kMinSplitStages), kStageDepth);
+  const int64_t to_fill_card = is_gated ? 1 : std::min(sms / tiles, stages / kMinSplitStages);
+  plan.grid.split_k(problem.k, std::max(to_fill_card, pieces_for_accuracy(problem)), kStageDepth);
 }
 
 bool beats_portable(const Plan& plan, const GemmProblem& problem, const Device& device, int products) {
@@ -141,8 +148,11 @@ std::optional<Plan> plan_gemm(const GemmProblem& problem, const Device& device, 
   if (!device.hopper || problem.k == 0 || problem.batch.axes > kBatchAxes) return std::nullopt;
   if (std::max({problem.m, problem.n, problem.k, problem.batch.count}) > kMaxExtent) return std::nullopt;
   Plan plan;
-  plan_operands(plan, problem, tune("FW_BOTH", std::min(problem.m, problem.n) > 4 * kTileM));
-  if (!keeps_scratch_small(plan, problem)) plan_operands(plan, problem, false);
+  plan.halves_stages =
+      arithmetic_for(problem.dtype, problem.precision) == Arithmetic::kSplitFloat32 && problem.k < kShortK;
+  plan_operands(plan, problem,
+                plan.halves_stages || tune("FW_BOTH", std::min(problem.m, problem.n) > 4 * kTileM));
+  if (!plan.halves_stages && !keeps_scratch_small(plan, problem)) plan_operands(plan, problem, false);
   // Panels are whole tiles, so they only help while a tile row of each operand fits, with room to spare.
   const bool fits_in_panels = 3 * kTileM * problem.k * element_bytes(problem.dtype) <= kMaxOperandScratch;
   if (plan.scratch_bytes > kMaxOperandScratch && !fits_in_panels) return std::nullopt;

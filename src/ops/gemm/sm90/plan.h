@@ -22,6 +22,11 @@ struct RecordScales {
   float loss[kRecordRows];     // a bound on the sum of what its values lost to float16's underflow
 };
 
+// Where the scales of a row of B lie: the four that one lane needs of each 16 are neighbours.
+FUSEWRIGHT_HOST_DEVICE constexpr int scale_position(int row) {
+  return row / 16 * 16 + row % 8 / 2 * 4 + row / 8 % 2 * 2 + row % 2;
+}
+
 FUSEWRIGHT_HOST_DEVICE constexpr int record_bytes(Precision precision) {
   return (precision == Precision::kTf32 ? 1 : 2) * kPlaneBytes + sizeof(RecordScales);
 }
@@ -36,6 +41,7 @@ struct Plan {
   int tile_n = 128;
   Preparation a = Preparation::kNone;  // of the problem's A
   Preparation b = Preparation::kNone;
+  bool halves_stages = false;  // float32 adds to its running sums every 32 of K; needs both operands split
   int64_t scratch_bytes = 0;
   double microseconds = 0;  // an estimate, by which plans are compared
 

@@ -98,8 +98,9 @@ __global__ void __launch_bounds__(kSplitThreads) split_records_kernel(const __gr
     for (int distance = 1; distance < 8; distance *= 2) loss += __shfl_xor_sync(kAllLanes, loss, distance);
     if (chunk == 0) {
       auto* scales = reinterpret_cast<RecordScales*>(record + record_bytes(kPrecision)) - 1;
-      scales->unscale[first_row + own_row] = scale.unscale();
-      scales->loss[first_row + own_row] = loss;
+      const int position = first_row + (is_a ? own_row : scale_position(own_row));
+      scales->unscale[position] = scale.unscale();
+      scales->loss[position] = loss;
     }
   }
 }
