@@ -1,16 +1,21 @@
 add_library(fusewright SHARED
   # The slowest files come first, so that the cores finish together.
   ops/conv_transpose/tiled.cu
+  ops/group_norm/forward.cu
+  ops/group_norm/backward.cu
   ops/gemm/tiled_float32.cu
   ops/gemm/tiled_tf32.cu
   ops/gemm/tiled_float16.cu
   ops/gemm/tiled_bfloat16.cu
+  ops/conv_transpose/weight_gradient.cu
   ops/gemm/direct.cu
   ops/activation/activation.cu
   ops/activation/api.cpp
   ops/activation/plan.cpp
   ops/conv_transpose/api.cpp
+  ops/conv_transpose/backward.cpp
   ops/conv_transpose/direct.cu
+  ops/conv_transpose/enqueue.cpp
   ops/conv_transpose/packing.cu
   ops/conv_transpose/plan.cpp
   ops/gemm/api.cpp
@@ -21,8 +26,6 @@ add_library(fusewright SHARED
   ops/gemm/skinny.cu
   ops/gemm/split_reduction.cu
   ops/group_norm/api.cpp
-  ops/group_norm/channels_last.cu
-  ops/group_norm/contiguous.cu
   ops/group_norm/plan.cpp
   ops/rnn/api.cpp
   runtime/core.cpp
@@ -48,6 +51,10 @@ target_compile_definitions(fusewright PRIVATE FUSEWRIGHT_HOPPER=$<IN_LIST:sm_90a
 
 if(sm_90a IN_LIST built_for)
   add_library(fusewright_sm90 OBJECT
+    ops/conv_transpose/sm90/conv.cu
+    ops/conv_transpose/sm90/enqueue.cpp
+    ops/conv_transpose/sm90/packing.cu
+    ops/conv_transpose/sm90/plan.cpp
     ops/gemm/sm90/enqueue.cpp
     ops/gemm/sm90/float.cu
     ops/gemm/sm90/half_bfloat16.cu

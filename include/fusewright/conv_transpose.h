@@ -50,4 +50,27 @@ FUSEWRIGHT_API Status query(const ConvTranspose2dGroupNormArgs& args, const Cont
 FUSEWRIGHT_API Status conv_transpose2d_group_norm(const ConvTranspose2dGroupNormArgs& args,
                                                   const Context& context);
 
+// The gradients of `conv_transpose2d` without an activation. The fields up to `weight` are those of the
+// forward call. To train with an activation or a norm, call them on their own and keep the convolution's
+// output.
+struct ConvTranspose2dBackwardArgs {
+  std::size_t struct_size = sizeof(ConvTranspose2dBackwardArgs);
+  Precision precision = Precision::kFloat32;
+  std::int64_t stride[2] = {1, 1};
+  std::int64_t padding[2] = {0, 0};
+  std::int64_t output_padding[2] = {0, 0};
+  std::int64_t dilation[2] = {1, 1};
+  std::int64_t groups = 1;
+  Tensor input;
+  Tensor weight;
+  Tensor grad_output;  // all four have the type of `input`, and any strides
+  Tensor grad_input;   // optional
+  Tensor grad_weight;  // optional
+  Tensor grad_bias;    // optional
+};
+
+FUSEWRIGHT_API Status query(const ConvTranspose2dBackwardArgs& args, const Context& context, Plan& plan);
+FUSEWRIGHT_API Status conv_transpose2d_backward(const ConvTranspose2dBackwardArgs& args,
+                                                const Context& context);
+
 }  // namespace fusewright

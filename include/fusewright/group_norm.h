@@ -4,6 +4,9 @@
 
 namespace fusewright {
 
+// What forward keeps for backward is this many float32 values a group. Their meaning is private.
+inline constexpr int kGroupNormSavedValues = 4;
+
 // output = activation(group_norm(pre_activation(input)) * weight + bias)
 //
 // `input` and `output` are both contiguous or both channels-last, and may be the same tensor. `output`,
@@ -18,9 +21,30 @@ struct GroupNormArgs {
   Tensor weight;  // (C), optional
   Tensor bias;    // (C), optional
   Tensor output;  // (N, C, ...)
+  Tensor saved;   // (N, num_groups, kGroupNormSavedValues), optional; float32, contiguous, 16-byte aligned
 };
 
 FUSEWRIGHT_API Status query(const GroupNormArgs& args, const Context& context, Plan& plan);
 FUSEWRIGHT_API Status group_norm(const GroupNormArgs& args, const Context& context);
+
+// The gradients of `group_norm`. The fields up to `saved` are those of the forward call.
+struct GroupNormBackwardArgs {
+  std::size_t struct_size = sizeof(GroupNormBackwardArgs);
+  std::int64_t num_groups = 1;
+  float eps = 1e-5f;
+  Activation pre_activation = Activation::kNone;
+  Activation activation = Activation::kNone;
+  Tensor input;
+  Tensor weight;
+  Tensor bias;
+  Tensor saved;
+  Tensor grad_output;  // laid out as `input`; its type, or float32
+  Tensor grad_input;   // optional; laid out and typed as `input`
+  Tensor grad_weight;  // (C), optional; the type of `input`, or float32
+  Tensor grad_bias;    // likewise
+};
+
+FUSEWRIGHT_API Status query(const GroupNormBackwardArgs& args, const Context& context, Plan& plan);
+FUSEWRIGHT_API Status group_norm_backward(const GroupNormBackwardArgs& args, const Context& context);
 
 }  // namespace fusewright

@@ -2,7 +2,7 @@
 
 from fusewright import _native, nn
 from fusewright._routing import Call, record, strict
-from fusewright.ops._activation import gelu, silu
+from fusewright.ops._activation import gated_activation, gelu, silu
 from fusewright.ops._conv_transpose import conv_transpose2d, conv_transpose2d_group_norm
 from fusewright.ops._gated_linear import gated_linear
 from fusewright.ops._group_norm import group_norm
@@ -16,6 +16,7 @@ __all__ = [
     "Call",
     "conv_transpose2d",
     "conv_transpose2d_group_norm",
+    "gated_activation",
     "gated_linear",
     "gelu",
     "group_norm",

@@ -25,6 +25,8 @@ def _product_cases(draw: Callable[..., Tensor]) -> Iterator[Case]:
     sizes = (
         (2, 300, 1000),
         (130, 200, 1000),
+        (128, 512, 1024),
+        (128, 9000, 1000),
         (72, 72, 40000),
         (1500, 1400, 1000),
         (2048, 4096, 1536),
@@ -55,11 +57,12 @@ def _gated_cases(draw: Callable[..., Tensor]) -> Iterator[Case]:
 
 
 def _norm_and_convolution_cases(draw: Callable[..., Tensor]) -> Iterator[Case]:
-    for shape in ((4, 32, 16, 16), (2, 12, 15, 17), (1, 16, 256, 256)):
+    for shape in ((4, 32, 16, 16), (2, 12, 15, 17), (8, 64, 64, 64), (1, 16, 512, 512)):
         for memory_format in (torch.contiguous_format, torch.channels_last):
             x = draw(*shape).contiguous(memory_format=memory_format)
             yield Case("group_norm", (x, 4, draw(shape[1]), draw(shape[1])), {"activation": "silu"})
-    for in_channels, out_channels, kernel in ((32, 64, 4), (24, 40, 3), (3, 8, 3)):
+            yield Case("group_norm", (x, 4), {"pre_activation": "gelu"}, has_backward=True)
+    for in_channels, out_channels, kernel in ((32, 64, 4), (24, 40, 3), (160, 16, 4), (5, 8, 3)):
         args = (
             draw(4, in_channels, 15, 17),
             draw(in_channels, out_channels, kernel, kernel) / 8,
@@ -68,6 +71,7 @@ def _norm_and_convolution_cases(draw: Callable[..., Tensor]) -> Iterator[Case]:
             1,
         )
         yield Case("conv_transpose2d", args)
+        yield Case("conv_transpose2d", (*args[:2], None, *args[3:]), has_backward=True)
         yield Case("conv_transpose2d_group_norm", args, {"num_groups": 4, "pre_activation": "gelu"})
 
 
@@ -78,7 +82,8 @@ def cases(dtype: torch.dtype) -> Iterator[Case]:
     for x in (draw(1000, 1001), draw(500, 512)[:, :256], draw(300, 301)[:, 1:], draw(5001)[1:]):
         yield Case("gelu", (x,))
         yield Case("gelu", (x, "tanh"))
-        yield Case("silu", (x,))
+        yield Case("silu", (x,), has_backward=True)
+        yield Case("gated_activation", (x, torch.randn_like(x)), has_backward=True)
     yield from _product_cases(draw)
     yield from _gated_cases(draw)
     yield from _norm_and_convolution_cases(draw)
@@ -98,11 +103,12 @@ def _results(function: Callable[..., Any], case: Case, args: tuple[Any, ...]) ->
     if not case.has_backward:
         return _accuracy.as_tuple(function(*args, **case.kwargs))
     args = _accuracy.map_tensors(lambda t: t.detach().requires_grad_(), args)
+    leaves = [arg for arg in args if isinstance(arg, Tensor)]
     output = function(*args, **case.kwargs)
     grad = torch.randn(
         output.shape, device=output.device, generator=torch.Generator(output.device).manual_seed(0)
     )
-    return output.detach(), *torch.autograd.grad(output, args, grad.bfloat16().to(output.dtype))
+    return output.detach(), *torch.autograd.grad(output, leaves, grad.bfloat16().to(output.dtype))
 
 
 def _verify(case: Case, unit: float | None, passed: dict[str, int]) -> None:

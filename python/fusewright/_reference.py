@@ -29,6 +29,10 @@ def gelu(x: Tensor, approximate: str = "none") -> Tensor:
     return F.gelu(x, approximate=approximate)
 
 
+def gated_activation(gate: Tensor, up: Tensor, *, activation: str | None = "silu") -> Tensor:
+    return ACTIVATIONS[activation](gate) * up
+
+
 def linear(
     x: Tensor,
     weight: Tensor,

@@ -13,13 +13,26 @@ using std::int64_t;
 
 Precision precision_of(bool tf32) { return tf32 ? Precision::kTf32 : Precision::kFloat32; }
 
-int64_t activate_op(OptionalTensor workspace, TorchTensor output, TorchTensor x, int64_t activation) {
+int64_t activate_op(OptionalTensor workspace, TorchTensor output, TorchTensor x, OptionalTensor up,
+                    int64_t activation) {
   const Call call("activate", output);
-  return call.run(activate,
-                  {.activation = Activation(activation),
-                   .input = call.view("x", x),
-                   .output = call.view("output", output)},
-                  workspace);
+  const ActivationArgs args{.activation = Activation(activation),
+                            .input = call.view("x", x),
+                            .output = call.view("output", output),
+                            .up = call.view("up", up)};
+  return call.run(activate, args, workspace);
+}
+
+int64_t activate_backward_op(OptionalTensor workspace, TorchTensor grad_input, OptionalTensor grad_up,
+                             TorchTensor grad, TorchTensor x, OptionalTensor up, int64_t activation) {
+  const Call call("activate_backward", grad_input);
+  const ActivationBackwardArgs args{.activation = Activation(activation),
+                                    .grad_output = call.view("grad", grad),
+                                    .input = call.view("x", x),
+                                    .grad_input = call.view("grad_input", grad_input),
+                                    .up = call.view("up", up),
+                                    .grad_up = call.view("grad_up", grad_up)};
+  return call.run(activate_backward, args, workspace);
 }
 
 int64_t matmul_op(OptionalTensor workspace, TorchTensor output, TorchTensor a, TorchTensor b, bool tf32) {
@@ -90,9 +103,9 @@ int64_t gating_backward_op(OptionalTensor workspace, TorchTensor grad_gate, Torc
   return call.run(epilogue_backward, args, workspace);
 }
 
-int64_t group_norm_op(OptionalTensor workspace, TorchTensor output, TorchTensor x, OptionalTensor weight,
-                      OptionalTensor bias, int64_t num_groups, double eps, int64_t pre_activation,
-                      int64_t activation) {
+int64_t group_norm_op(OptionalTensor workspace, TorchTensor output, OptionalTensor saved, TorchTensor x,
+                      OptionalTensor weight, OptionalTensor bias, int64_t num_groups, double eps,
+                      int64_t pre_activation, int64_t activation) {
   const Call call("group_norm", output);
   const GroupNormArgs args{.num_groups = num_groups,
                            .eps = static_cast<float>(eps),
@@ -101,14 +114,34 @@ int64_t group_norm_op(OptionalTensor workspace, TorchTensor output, TorchTensor 
                            .input = call.view("x", x),
                            .weight = call.view("weight", weight),
                            .bias = call.view("bias", bias),
-                           .output = call.view("output", output)};
+                           .output = call.view("output", output),
+                           .saved = call.view("saved", saved)};
   return call.run(group_norm, args, workspace);
+}
+
+int64_t group_norm_backward_op(OptionalTensor workspace, TorchTensor grad, OptionalTensor grad_input,
+                               OptionalTensor grad_weight, OptionalTensor grad_bias, TorchTensor x,
+                               OptionalTensor weight, OptionalTensor bias, TorchTensor saved,
+                               int64_t num_groups, double eps, int64_t pre_activation, int64_t activation) {
+  const Call call("group_norm_backward", grad);
+  const GroupNormBackwardArgs args{.num_groups = num_groups,
+                                   .eps = static_cast<float>(eps),
+                                   .pre_activation = Activation(pre_activation),
+                                   .activation = Activation(activation),
+                                   .input = call.view("x", x),
+                                   .weight = call.view("weight", weight),
+                                   .bias = call.view("bias", bias),
+                                   .saved = call.view("saved", saved),
+                                   .grad_output = call.view("grad", grad),
+                                   .grad_input = call.view("grad_input", grad_input),
+                                   .grad_weight = call.view("grad_weight", grad_weight),
+                                   .grad_bias = call.view("grad_bias", grad_bias)};
+  return call.run(group_norm_backward, args, workspace);
 }
 
 // `geometry` holds the pairs stride, padding, output_padding and dilation, then groups.
 template <class Args>
-void set_convolution(Args& args, const Call& call, const TorchTensor& output, const TorchTensor& x,
-                     const TorchTensor& weight, const OptionalTensor& bias,
+void set_convolution(Args& args, const Call& call, const TorchTensor& x, const TorchTensor& weight,
                      const std::vector<int64_t>& geometry) {
   for (int axis = 0; axis < 2; ++axis) {
     args.stride[axis] = geometry.at(axis);
@@ -119,17 +152,31 @@ void set_convolution(Args& args, const Call& call, const TorchTensor& output, co
   args.groups = geometry.at(8);
   args.input = call.view("x", x);
   args.weight = call.view("weight", weight);
-  args.bias = call.view("bias", bias);
-  args.output = call.view("output", output);
 }
 
 int64_t conv_transpose2d_op(OptionalTensor workspace, TorchTensor output, TorchTensor x, TorchTensor weight,
                             OptionalTensor bias, std::vector<int64_t> geometry, int64_t activation,
                             bool tf32) {
   const Call call("conv_transpose2d", output);
-  ConvTranspose2dArgs args{.precision = precision_of(tf32), .activation = Activation(activation)};
-  set_convolution(args, call, output, x, weight, bias, geometry);
+  ConvTranspose2dArgs args{.precision = precision_of(tf32),
+                           .activation = Activation(activation),
+                           .bias = call.view("bias", bias),
+                           .output = call.view("output", output)};
+  set_convolution(args, call, x, weight, geometry);
   return call.run(conv_transpose2d, args, workspace);
+}
+
+int64_t conv_transpose2d_backward_op(OptionalTensor workspace, TorchTensor grad, OptionalTensor grad_input,
+                                     OptionalTensor grad_weight, OptionalTensor grad_bias, TorchTensor x,
+                                     TorchTensor weight, std::vector<int64_t> geometry, bool tf32) {
+  const Call call("conv_transpose2d_backward", grad);
+  ConvTranspose2dBackwardArgs args{.precision = precision_of(tf32),
+                                   .grad_output = call.view("grad", grad),
+                                   .grad_input = call.view("grad_input", grad_input),
+                                   .grad_weight = call.view("grad_weight", grad_weight),
+                                   .grad_bias = call.view("grad_bias", grad_bias)};
+  set_convolution(args, call, x, weight, geometry);
+  return call.run(conv_transpose2d_backward, args, workspace);
 }
 
 int64_t conv_transpose2d_group_norm_op(OptionalTensor workspace, TorchTensor output, TorchTensor x,
@@ -143,9 +190,11 @@ int64_t conv_transpose2d_group_norm_op(OptionalTensor workspace, TorchTensor out
                                     .activation = Activation(activation),
                                     .eps = static_cast<float>(eps),
                                     .num_groups = num_groups,
+                                    .bias = call.view("bias", bias),
                                     .norm_weight = call.view("norm_weight", norm_weight),
-                                    .norm_bias = call.view("norm_bias", norm_bias)};
-  set_convolution(args, call, output, x, weight, bias, geometry);
+                                    .norm_bias = call.view("norm_bias", norm_bias),
+                                    .output = call.view("output", output)};
+  set_convolution(args, call, x, weight, geometry);
   return call.run(conv_transpose2d_group_norm, args, workspace);
 }
 
@@ -189,7 +238,10 @@ int64_t vanilla_rnn_op(OptionalTensor workspace, TorchTensor output, TorchTensor
   }                                                                     \
   STABLE_TORCH_LIBRARY_IMPL(_fusewright, CUDA, library) { library.impl(#name, TORCH_BOX(&name##_op)); }
 
-FUSEWRIGHT_OPERATOR(activate, "Tensor(a!) output, Tensor x, int activation")
+FUSEWRIGHT_OPERATOR(activate, "Tensor(a!) output, Tensor x, Tensor? up, int activation")
+FUSEWRIGHT_OPERATOR(
+    activate_backward,
+    "Tensor(a!) grad_input, Tensor(b!)? grad_up, Tensor grad, Tensor x, Tensor? up, int activation")
 FUSEWRIGHT_OPERATOR(matmul, "Tensor(a!) output, Tensor a, Tensor b, bool tf32")
 FUSEWRIGHT_OPERATOR(linear,
                     "Tensor(a!) output, Tensor(b!)? pre_activation, Tensor x, Tensor weight, Tensor? bias, "
@@ -204,8 +256,15 @@ FUSEWRIGHT_OPERATOR(gating_backward,
                     "Tensor(a!) grad_gate, Tensor(b!) grad_up, Tensor(c!)? grad_gate_bias, "
                     "Tensor(d!)? grad_up_bias, Tensor grad, Tensor gate, Tensor up, int activation")
 FUSEWRIGHT_OPERATOR(group_norm,
-                    "Tensor(a!) output, Tensor x, Tensor? weight, Tensor? bias, int num_groups, float eps, "
+                    "Tensor(a!) output, Tensor(b!)? saved, Tensor x, Tensor? weight, Tensor? bias, "
+                    "int num_groups, float eps, int pre_activation, int activation")
+FUSEWRIGHT_OPERATOR(group_norm_backward,
+                    "Tensor grad, Tensor(a!)? grad_input, Tensor(b!)? grad_weight, Tensor(c!)? grad_bias, "
+                    "Tensor x, Tensor? weight, Tensor? bias, Tensor saved, int num_groups, float eps, "
                     "int pre_activation, int activation")
+FUSEWRIGHT_OPERATOR(conv_transpose2d_backward,
+                    "Tensor grad, Tensor(a!)? grad_input, Tensor(b!)? grad_weight, Tensor(c!)? grad_bias, "
+                    "Tensor x, Tensor weight, int[] geometry, bool tf32")
 FUSEWRIGHT_OPERATOR(
     conv_transpose2d,
     "Tensor(a!) output, Tensor x, Tensor weight, Tensor? bias, int[] geometry, int activation, "

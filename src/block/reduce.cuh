@@ -21,6 +21,12 @@ __device__ __forceinline__ int fresh_thread_index() {
   return index;
 }
 
+// Likewise for any value: what follows from it is computed again instead of being kept in registers.
+__device__ __forceinline__ int fresh(int value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
+
 // Every lane gets the sum.
 __device__ __forceinline__ float warp_sum(float value) {
 #pragma unroll
@@ -52,28 +58,51 @@ __device__ __forceinline__ float warp_sum_each(const float (&values)[kCount]) {
   }
 }
 
-// Every lane gets the result.
-__device__ __forceinline__ Moments warp_merge(Moments moments) {
-  const auto from_lane = [](const Moments& own, int lane) {
-    return Moments{__shfl_sync(kAllLanes, own.count, lane), __shfl_sync(kAllLanes, own.mean_high, lane),
-                   __shfl_sync(kAllLanes, own.mean_low, lane),
-                   __shfl_sync(kAllLanes, own.squared_deviations, lane)};
-  };
-#pragma unroll
-  for (int distance = kWarpSize / 2; distance > 0; distance /= 2) {
-    moments = merge(moments, from_lane(moments, lane_index() ^ distance));
-  }
-  return from_lane(moments, 0);  // merging is not exactly commutative, so the lanes differ in their last bits
-}
+// `size` neighbouring threads that add up pairs of values: a power of two within a warp, or else the whole
+// block of up to 512. Every thread of the block takes part in every sum, and gets its team's totals.
+struct Team {
+  int size;
 
-// Every thread gets the result. The block is whole warps, and calls this at most once.
-__device__ __forceinline__ Moments block_merge(Moments moments) {
-  __shared__ Moments of_warp[kWarpSize];
-  moments = warp_merge(moments);
-  if (blockDim.x == kWarpSize) return moments;
-  if (lane_index() == 0) of_warp[warp_index()] = moments;
-  __syncthreads();
-  return warp_merge(lane_index() < blockDim.x / kWarpSize ? of_warp[lane_index()] : Moments{});
-}
+  __device__ __forceinline__ int member() const { return threadIdx.x & (size - 1); }
+  __device__ __forceinline__ int index() const { return threadIdx.x >> (__ffs(size) - 1); }
+  __device__ __forceinline__ int count() const { return blockDim.x >> (__ffs(size) - 1); }
+
+  __device__ __forceinline__ void sum_in_warp(float& a, float& b) const {
+#pragma unroll
+    for (int distance = kWarpSize / 2; distance > 0; distance /= 2) {
+      if (distance >= size) continue;
+      a += __shfl_xor_sync(kAllLanes, a, distance);
+      b += __shfl_xor_sync(kAllLanes, b, distance);
+    }
+  }
+
+  __device__ __forceinline__ void sum(float& a, float& b) const {
+    __shared__ float2 of_warp[kWarpSize / 2];
+    sum_in_warp(a, b);
+    if (size <= kWarpSize) return;
+    __syncthreads();  // the last sum has been read
+    if (lane_index() == 0) of_warp[warp_index()] = {a, b};
+    __syncthreads();
+    a = b = 0.0f;
+#pragma unroll
+    for (int warp = 0; warp < kWarpSize / 2; ++warp) {
+      if (warp * kWarpSize < size) a += of_warp[warp].x, b += of_warp[warp].y;
+    }
+  }
+
+  // Of each member's own moments.
+  __device__ __forceinline__ Moments merge(const Moments& own) const {
+    return combine([&](auto visit) { visit(own); }, [&](float& a, float& b) { sum(a, b); });
+  }
+
+  // Of the `parts` moments from `first` on.
+  __device__ __forceinline__ Moments merge(const Moments* first, int parts) const {
+    const auto for_each_part = [&](auto visit) {
+#pragma unroll 4
+      for (int i = member(); i < parts; i += size) visit(Moments{first[i]});
+    };
+    return combine(for_each_part, [&](float& a, float& b) { sum(a, b); });
+  }
+};
 
 }  // namespace fusewright

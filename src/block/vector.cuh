@@ -71,7 +71,15 @@ struct alignas(sizeof(T) * kCount < 16 ? sizeof(T) * kCount : 16) Vector {
 
   __device__ __forceinline__ void to_floats(float* values) const {
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) values[i] = static_cast<float>(elements[i]);
+    for (int i = 0; i < kCount; ++i) {
+      if constexpr (std::is_same_v<T, __nv_bfloat16> &&
+                    kCount % 2 == 0) {  // one instruction each, from the pair
+        const uint32_t pair = reinterpret_cast<const uint32_t*>(elements)[i / 2];
+        values[i] = __uint_as_float(i % 2 ? pair & 0xffff0000 : pair << 16);
+      } else {
+        values[i] = static_cast<float>(elements[i]);
+      }
+    }
   }
 };
 
@@ -89,6 +97,17 @@ __device__ __forceinline__ float load_channel(const ChannelVector& vector, int64
   return static_cast<float>(static_cast<const T*>(vector.data)[channel * vector.stride]);
 }
 
+template <class T>
+__device__ __forceinline__ void store_channel(const ChannelVector& vector, int64_t channel, float value) {
+  void* data = const_cast<void*>(vector.data);
+  if (!data) return;
+  if (kIsFloat<T> || vector.dtype == DType::kFloat32) {
+    static_cast<float*>(data)[channel * vector.stride] = value;
+  } else {
+    static_cast<T*>(data)[channel * vector.stride] = static_cast<T>(value);
+  }
+}
+
 // Stores the first `count` values `stride` apart, in one access where that is possible.
 template <class T, int kCount>
 __device__ __forceinline__ void store_strided(T* target, int64_t stride, const float (&values)[kCount],
@@ -97,8 +116,8 @@ __device__ __forceinline__ void store_strided(T* target, int64_t stride, const f
   if (count == kCount && stride == 1 && is_aligned(target, alignof(Vector<T, kCount>)))
     return vector.store_global(target);
 #pragma unroll
-  for (int i = 0; i < kCount; ++i) {
-    if (i < count) target[i * stride] = vector.elements[i];
+  for (int i = 0; i < kCount; ++i, target += stride) {
+    if (i < count) *target = vector.elements[i];
   }
 }
 

@@ -1,40 +1,26 @@
 // The activations and their derivatives, in float32. A new activation is one functor and one case below.
 //
 // With kPrecise they are accurate to a few float32 roundings. Without it they use the GPU's approximate
-// exponential and reciprocal, which is still far below the rounding of a 16-bit result.
+// exponential, which is still far below the rounding of a 16-bit result.
 // All give what PyTorch gives for NaN and for either infinity, and none overflows on the way.
 #pragma once
 
 #include <cmath>
+#include <type_traits>
 
 #include "fusewright/core.h"
-#include "math/integer.h"
+#include "math/fast.h"
 
 namespace fusewright {
 
 inline constexpr float kLog2E = 1.44269504f;
 
-FUSEWRIGHT_HOST_DEVICE inline float fast_exp2(float x) {
-#ifdef __CUDA_ARCH__
-  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
-  return x;
-#else
-  return exp2f(x);
-#endif
-}
-
-FUSEWRIGHT_HOST_DEVICE inline float fast_reciprocal(float x) {
-#ifdef __CUDA_ARCH__
-  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
-  return x;
-#else
-  return 1.0f / x;
-#endif
-}
-
+// The reciprocal is within one rounding, at a tenth of a division's instructions. It is taken of a quarter,
+// so that results just below the normal range survive.
 template <bool kPrecise>
 FUSEWRIGHT_HOST_DEVICE inline float logistic(float x) {
-  return kPrecise ? 1.0f / (1.0f + expf(-x)) : fast_reciprocal(1.0f + fast_exp2(-kLog2E * x));
+  if (kPrecise) return 0.25f * fast_reciprocal(fmaf(expf(-x), 0.25f, 0.25f));
+  return fast_reciprocal(1.0f + fast_exp2(-kLog2E * x));
 }
 
 // The standard normal distribution function. The polynomial is a minimax fit of log2 of its lower tail on
@@ -120,6 +106,19 @@ struct Sigmoid {
   FUSEWRIGHT_HOST_DEVICE static float slope_at_output(float y) { return y * (1.0f - y); }
 };
 
+// The gradient of an activation's argument. `kept` is that argument or, with `kept_is_output`, its result.
+template <class Function>
+FUSEWRIGHT_HOST_DEVICE inline float times_slope(Function function, float grad, float kept,
+                                                bool kept_is_output = false) {
+  if constexpr (std::is_same_v<Function, Relu>) {
+    return kept <= 0.0f ? 0.0f : grad;  // a product would let an infinite gradient through as NaN
+  } else if constexpr (requires { function.slope_at_output(kept); }) {
+    return grad * (kept_is_output ? function.slope_at_output(kept) : function.slope(kept));
+  } else {
+    return grad * function.slope(kept);
+  }
+}
+
 // Calls `body` with the functor of `activation`. Kernels branch here once for many values, which costs
 // less than compiling each of them once per activation.
 template <bool kPrecise, class Body>
@@ -140,6 +139,15 @@ FUSEWRIGHT_HOST_DEVICE inline void apply_activation(Activation activation, float
   if (activation == Activation::kNone) return;
   dispatch_activation<kPrecise>(activation, [&](auto function) {
     for (int i = 0; i < kCount; ++i) values[i] = function.value(values[i]);
+  });
+}
+
+template <bool kPrecise, int kCount>
+FUSEWRIGHT_HOST_DEVICE inline void apply_slope(Activation activation, float (&grads)[kCount],
+                                               const float (&arguments)[kCount]) {
+  if (activation == Activation::kNone) return;
+  dispatch_activation<kPrecise>(activation, [&](auto function) {
+    for (int i = 0; i < kCount; ++i) grads[i] = times_slope(function, grads[i], arguments[i]);
   });
 }
 

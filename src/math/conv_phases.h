@@ -3,6 +3,9 @@
 // Input position i and kernel tap k meet at output position  o = i * stride + k * dilation - padding.
 // Write o + padding = step * stride + phase. All outputs of one phase use the same taps, at inputs that move
 // with `step`: each phase is a dense convolution, and no inserted zero is ever multiplied.
+//
+// The adjoint, an ordinary strided convolution from the output back to the input, fits the same maps as a
+// single phase whose steps are `stride` inputs apart.
 #pragma once
 
 #include "math/integer.h"
@@ -16,6 +19,10 @@ struct ConvAxis {
   int stride;
   int padding;
   int dilation;
+  bool is_adjoint = false;
+
+  FUSEWRIGHT_HOST_DEVICE int phases() const { return is_adjoint ? 1 : stride; }
+  FUSEWRIGHT_HOST_DEVICE int output_shift() const { return is_adjoint ? 0 : padding; }
 };
 
 // The evenly spaced taps of one phase.
@@ -25,14 +32,16 @@ struct PhaseTaps {
   int kernel_step;
   int input_shift;
   int input_step;
+  int step_length = 1;
 
   FUSEWRIGHT_HOST_DEVICE int kernel_position(int tap) const { return first + tap * kernel_step; }
   FUSEWRIGHT_HOST_DEVICE int input_position(int step, int tap) const {
-    return step - input_shift - tap * input_step;
+    return step * step_length - input_shift - tap * input_step;
   }
 };
 
 FUSEWRIGHT_HOST_DEVICE inline PhaseTaps taps_of_phase(const ConvAxis& axis, int phase) {
+  if (axis.is_adjoint) return {axis.kernel, 0, 1, axis.padding, -axis.dilation, axis.stride};
   int divisor = axis.stride;
   for (int rest = axis.dilation; rest != 0;) {
     const int remainder = divisor % rest;
@@ -55,13 +64,14 @@ struct StepRange {
 
 // The steps at which any of the `phases` phases from `phase` on lands inside the output.
 FUSEWRIGHT_HOST_DEVICE inline StepRange steps_of_phases(const ConvAxis& axis, int phase, int phases) {
+  if (axis.is_adjoint) return {0, axis.output};
   const int first = (axis.padding - (phase + phases - 1) + axis.stride - 1) / axis.stride;
   const int end = (axis.output + axis.padding - phase + axis.stride - 1) / axis.stride;
   return {first, end - first};
 }
 
 FUSEWRIGHT_HOST_DEVICE inline int output_position(const ConvAxis& axis, int phase, int step) {
-  return step * axis.stride + phase - axis.padding;
+  return step * axis.phases() + phase - axis.output_shift();
 }
 
 FUSEWRIGHT_HOST_DEVICE inline bool is_inside(int position, int extent) {

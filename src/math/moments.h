@@ -1,10 +1,10 @@
-// Mean and variance without cancellation: Welford's method, merged pairwise as Chan, Golub and LeVeque do.
+// Mean and variance without cancellation: deviations are always taken from a pivot near the mean.
 //
 // The mean is kept as a sum of two floats. For data like 100 + 0.01 * noise, rounding the mean to one float
 // would be the largest error in the normalised result.
 #pragma once
 
-#include "math/integer.h"
+#include "math/fast.h"
 
 namespace fusewright {
 
@@ -13,36 +13,54 @@ struct alignas(16) Moments {
   float mean_high;
   float mean_low;
   float squared_deviations;
-
-  FUSEWRIGHT_HOST_DEVICE float variance() const { return squared_deviations / count; }
 };
 
-// Of kCount values, kStride apart, in two passes.
-template <int kCount, int kStride = 1>
-FUSEWRIGHT_HOST_DEVICE inline Moments moments_of(const float* values) {
-  const float pivot = values[0];
-  float offset = 0.0f;
-  for (int i = 0; i < kCount; ++i) offset += values[i * kStride] - pivot;
-  offset *= 1.0f / kCount;
+// Sums over values that arrive one by one. The caller counts them, since many such sums share a count.
+// The pivot should be one of the values or their mean so far, and be moved whenever the count has doubled.
+struct RunningMoments {
+  float pivot = 0.0f;
+  float sum = 0.0f;
   float squares = 0.0f;
-  for (int i = 0; i < kCount; ++i) {
-    const float deviation = (values[i * kStride] - pivot) - offset;
-    squares += deviation * deviation;
-  }
-  return {kCount, pivot, offset, squares};
-}
 
-// `Moments{}` is the identity.
-FUSEWRIGHT_HOST_DEVICE inline Moments merge(const Moments& a, const Moments& b) {
-  if (a.count == 0.0f) return b;
-  if (b.count == 0.0f) return a;
-  const float count = a.count + b.count;
-  const float share = b.count / count;
-  const float gap = (b.mean_high - a.mean_high) + (b.mean_low - a.mean_low);
-  const float step = gap * share + a.mean_low;
-  const float high = a.mean_high + step;
-  return {count, high, step - (high - a.mean_high),
-          a.squared_deviations + b.squared_deviations + gap * gap * (a.count * share)};
+  FUSEWRIGHT_HOST_DEVICE void add(float value) {
+    const float deviation = value - pivot;
+    sum += deviation;
+    squares = fmaf(deviation, deviation, squares);
+  }
+
+  FUSEWRIGHT_HOST_DEVICE void move_pivot_to_mean(float count) {
+    const float moved = fmaf(sum, fast_reciprocal(count), pivot), step = moved - pivot;
+    const float rest = fmaf(-count, step, sum);
+    *this = {moved, rest, fmaf(-step, sum + rest, squares)};
+  }
+
+  FUSEWRIGHT_HOST_DEVICE Moments finish(float count) const {
+    if (count == 0.0f) return {};
+    const float offset = sum * fast_reciprocal(count), deviations = fmaf(-offset, sum, squares);
+    return {count, pivot, offset, deviations < 0.0f ? 0.0f : deviations};  // fmaxf would drop NaN
+  }
+};
+
+// The moments of many parts together, in two rounds of plain sums: the first finds a pivot for the second.
+// `for_each_part(visit)` visits the caller's parts, and `total(a, b)` sums both over all callers, in place.
+template <class ForEachPart, class Total>
+FUSEWRIGHT_HOST_DEVICE inline Moments combine(ForEachPart for_each_part, Total total) {
+  constexpr float kShrink = 0x1p-48f;  // so that no count times a mean overflows
+  float count = 0.0f, weighted = 0.0f;
+  for_each_part([&](const Moments& part) {
+    count += part.count;
+    weighted = fmaf(part.count * kShrink, part.mean_high + part.mean_low, weighted);
+  });
+  total(count, weighted);
+
+  RunningMoments all{count == 0.0f ? 0.0f : weighted * fast_reciprocal(count * kShrink)};
+  for_each_part([&](const Moments& part) {
+    const float deviation = (part.mean_high - all.pivot) + part.mean_low;
+    all.sum = fmaf(part.count, deviation, all.sum);
+    all.squares += fmaf(part.count * deviation, deviation, part.squared_deviations);
+  });
+  total(all.sum, all.squares);
+  return all.finish(count);
 }
 
 }  // namespace fusewright

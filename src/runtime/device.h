@@ -5,6 +5,8 @@
 
 namespace fusewright {
 
+inline constexpr int kMaxCluster = 8;  // the largest that needs no opt-in
+
 struct Device {
   int ordinal = 0;
   int multiprocessors = 0;

@@ -1,7 +1,8 @@
 #include "fake_gpu.h"
 
 #include "ops/activation/plan.h"
-#include "ops/conv_transpose/plan.h"
+#include "ops/conv_transpose/backward.h"
+#include "ops/conv_transpose/sm90/plan.h"
 #include "ops/gemm/epilogue_backward.h"
 #include "ops/gemm/kernels.h"
 #include "ops/gemm/sm90/plan.h"
@@ -23,14 +24,20 @@ void launch_epilogue_backward(const EpilogueBackwardProblem&, const EpilogueBack
                               const Execution& e) {
   count(e);
 }
-void launch_contiguous_group_norm(const GroupNormProblem&, const GroupNormPlan&, Moments*,
+void launch_group_norm(const GroupNormProblem&, const GroupNormPlan&, NormPass, GroupPieces,
+                       const Execution& e) {
+  count(e);
+}
+void launch_merge_pieces(GroupPieces, int64_t, Moments*, const Execution& e) { count(e); }
+void launch_group_norm_backward(const GroupNormBackwardProblem&, const NormGrid&, GradientSums*,
+                                GradientSums*, const Execution& e) {
+  count(e);
+}
+void launch_tiled_weight_gradient(const WeightGradient&, const PackedInput&, const PackedInput&,
                                   const Execution& e) {
   count(e);
 }
-void launch_channels_last_group_norm(const GroupNormProblem&, const GroupNormPlan&, Moments*, Moments*,
-                                     const Execution& e) {
-  count(e);
-}
+void launch_direct_weight_gradient(const WeightGradient&, const Execution& e) { count(e); }
 void launch_direct_conv(const ConvProblem&, const Execution& e) { count(e); }
 void launch_conv_packing(const ConvProblem&, const ConvPlan&, void*, void*, const Execution& e) { count(e); }
 void launch_tiled_conv(const ConvProblem&, const ConvPlan&, const void*, const PackedInput&,
@@ -47,6 +54,13 @@ void launch_bfloat16_gemm(const GemmLaunch&, const Plan&, const UpProjection*, c
 }
 void launch_split_records(const GemmProblem&, const Records&, const Execution& e) { count(e); }
 void launch_float_gemm(const GemmLaunch&, const Plan&, const Records&, const Execution& e) { count(e); }
+void launch_plane_packing(const ConvProblem&, const ConvPlan&, const PackedOperands&, const Execution& e) {
+  count(e);
+}
+void launch_conv(const ConvProblem&, const ConvPlan&, const PackedOperands&, const ConvOutlet&,
+                 const Execution& e) {
+  count(e);
+}
 }  // namespace sm90
 
 template <Arithmetic>

@@ -1,6 +1,7 @@
 #include <cmath>
 #include <limits>
 #include <numbers>
+#include <vector>
 
 #include "harness.h"
 #include "math/activation.h"
@@ -58,19 +59,24 @@ TEST(activations_survive_the_ends_of_the_range) {
 TEST(moments_do_not_cancel) {
   std::normal_distribution<float> noise(100.0f, 0.01f);
   constexpr int kBatches = 1000, kBatch = 16;
-  Moments moments{};
+  std::vector<Moments> parts;
   double sum = 0, squares = 0;
   for (int i = 0; i < kBatches; ++i) {
-    float batch[kBatch];
-    for (float& value : batch) {
-      value = noise(random_bits());
+    RunningMoments running;
+    for (int count = 1; count <= kBatch; ++count) {
+      const float value = noise(random_bits());
       sum += value - 100.0, squares += (value - 100.0) * (value - 100.0);
+      if (count == 1) running.pivot = value;
+      running.add(value);
+      if (count == 4 || count == 8) running.move_pivot_to_mean(count);
     }
-    moments = merge(moments, moments_of<kBatch>(batch));
+    parts.push_back(running.finish(kBatch));
   }
+  const Moments moments =
+      combine([&](auto visit) { std::ranges::for_each(parts, visit); }, [](float&, float&) {});
   const double mean = sum / (kBatches * kBatch), variance = squares / (kBatches * kBatch) - mean * mean;
   CHECK(std::abs(moments.mean_high - 100.0 + moments.mean_low - mean) < 1e-8);
-  CHECK(std::abs(moments.variance() / variance - 1) < 2e-6);
+  CHECK(std::abs(moments.squared_deviations / moments.count / variance - 1) < 2e-6);
 }
 
 TEST(a_divisor_divides_exactly) {

@@ -106,7 +106,7 @@ TEST(elementwise_plans_pair_the_right_elements) {
            input = fake_tensor({a + trial % 2, b + trial / 2 % 2, c + trial / 4 % 2 * 4});
     if (trial % 3 == 0) std::swap(input.strides[trial % 2], input.strides[2]);
     std::copy_n(output.sizes, 3, input.sizes);
-    const Tensor* tensors[] = {&output, &input};
+    const Tensor tensors[] = {output, input};
     const ElementwisePlan plan = plan_elementwise(tensors);
     CHECK(plan.vectors * plan.width + plan.tail == a * b * c);
     for (int64_t vector = 0; vector < plan.vectors; ++vector) {
@@ -132,15 +132,22 @@ TEST(group_norm_slices_cover_their_groups) {
                                      .groups = groups,
                                      .channels_last = trial % 2 == 0,
                                      .input_dtype = random_dtype()};
-      const GroupNormPlan plan = plan_group_norm(problem, device);
-      const int64_t length = problem.channels_last ? problem.pixels : width * problem.pixels / plan.width;
-      CHECK(plan.slices * plan.slice_length >= length && (plan.slices - 1) * plan.slice_length < length);
-      CHECK(plan.threads_y > 0 && plan.threads_x * plan.threads_y <= kNormMaxThreads);
-      if (problem.channels_last) {
-        CHECK(plan.channel_tiles * plan.threads_x * plan.width >= problem.channels);
-      } else {
-        CHECK(plan.threads_x % 32 == 0 && plan.slice_length * plan.width < int64_t{1} << 31);
+      const GroupNormPlan plan = plan_group_norm(problem, device, trial % 5 == 0);
+      for (const NormGrid& grid : {plan.grid, plan_group_norm_backward({problem}, device)}) {
+        CHECK(grid.slices.value() * grid.slice_length >= grid.length && grid.slice_length < 1 << 30);
+        CHECK(grid.threads % 32 == 0 && grid.threads <= kNormMaxThreads);
+        if (problem.channels_last) {
+          CHECK(grid.tiles.value() * grid.tile_channels() >= problem.channels);
+          CHECK(grid.tile_channels() <= kNormTileChannels &&
+                int{grid.team} * grid.rows.value() <= unsigned(grid.threads));
+        } else {
+          CHECK(grid.team <= 32 || grid.team == grid.threads);
+        }
       }
+      const int slices = plan.grid.slices.value();
+      CHECK(plan.groups_of_block * (plan.is_single ? slices : 1) <= kNormTileChannels);
+      CHECK(!plan.is_single || slices <= (device.hopper ? kMaxCluster : 1));
+      CHECK(!plan.is_single || !problem.channels_last || plan.grid.tile_channels() % width == 0);
     }
   }
 }

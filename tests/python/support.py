@@ -104,6 +104,7 @@ def sample_call(op, dtype=torch.float32, device="cuda", batch=40):
     return {
         "gelu": lambda: ((draw(batch, 77),), {}),
         "silu": lambda: ((draw(batch, 77),), {}),
+        "gated_activation": lambda: (draw(batch, 2 * 72).chunk(2, -1), {}),
         "matmul": lambda: ((draw(200, batch).T, draw(200, 96)), {}),
         "linear": lambda: (
             (draw(batch, 3, 200), draw(320, 200, scale=0.1), draw(320)),
@@ -122,3 +123,4 @@ def sample_call(op, dtype=torch.float32, device="cuda", batch=40):
 
 
 OPERATIONS = [name for name in fw.__all__ if hasattr(_reference, name)]
+ELEMENTWISE = ["gelu", "silu", "gated_activation"]

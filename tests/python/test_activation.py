@@ -2,7 +2,7 @@ import fusewright as fw
 import pytest
 import torch
 from fusewright import _reference
-from support import at_offset, randn, run, verify, with_gaps
+from support import ACTIVATIONS, NON_FINITE, at_offset, randn, run, verify, verify_gradients, with_gaps
 
 pytestmark = pytest.mark.gpu
 
@@ -67,6 +67,36 @@ def test_strides(layout, dtype):
     x = LAYOUTS[layout](randn(3, 10, 9, 32, dtype=dtype))
     verify("gelu", x)
     assert fw.gelu(x).stride() == _reference.gelu(x).stride()
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_gating_and_gradients_with_strides(layout, dtype):
+    x = LAYOUTS[layout](randn(3, 10, 9, 32, dtype=dtype))
+    up = torch.randn_like(x, memory_format=torch.contiguous_format)
+    with fw.strict():
+        verify_gradients("gelu", x)
+        for gate_and_up in ((x, up), (up, x)):
+            verify("gated_activation", *gate_and_up)
+            verify_gradients("gated_activation", *gate_and_up)
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_gating_with_each_activation(activation, dtype):
+    gate, up = randn(2, 1027, dtype=dtype).unbind()
+    up = up.clone()
+    with fw.strict():
+        verify_gradients("gated_activation", gate, up, activation=activation)
+    gate[:3] = up[3:6] = gate.new_tensor(NON_FINITE)
+    verify("gated_activation", gate, up, activation=activation)
+
+
+def test_the_halves_of_a_tensor_are_read_in_vectors(dtype):
+    assert verify("gated_activation", *randn(5, 70, 256, dtype=dtype).chunk(2, -1)) == "activation_vector"
+
+
+def test_gating_broadcasts_and_promotes_as_stock_does():
+    for gate, up in ((randn(40, 1), randn(80)), (randn(40, 8).half(), randn(40, 8))):
+        verify("gated_activation", gate, up)
 
 
 @pytest.mark.parametrize("offset", [0, 1])

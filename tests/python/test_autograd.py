@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from contextlib import nullcontext
 
 import fusewright as fw
 import pytest
@@ -16,7 +17,8 @@ from support import OPERATIONS, gradients, randn, sample_call, tensors_in, unit_
 class TestEveryOperation:
     def test_gradients(self, op, dtype):
         args, kwargs = sample_call(op, dtype)
-        verify_gradients(op, *args, **kwargs)
+        with nullcontext() if "rnn" in op else fw.strict():
+            verify_gradients(op, *args, **kwargs)
 
     def test_gradient_of_a_sum(self, op):
         args, kwargs = sample_call(op)

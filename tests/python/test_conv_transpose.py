@@ -5,7 +5,7 @@ import pytest
 import torch
 from fusewright import _reference
 from fusewright._accuracy import tf32_flags
-from support import ACTIVATIONS, NON_FINITE, at_offset, randn, verify, verify_gradients, with_gaps
+from support import ACTIVATIONS, NON_FINITE, at_offset, gradients, randn, verify, verify_gradients, with_gaps
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("kernel_set")]
 
@@ -144,10 +144,75 @@ def test_a_large_bias_does_not_cancel_the_variance(tf32):
         )
 
 
-@pytest.mark.parametrize("name", ["k3s2", "grouped"])
-def test_gradients_without_bias(name, dtype):
-    (x, weight, _), options = layer(*LAYERS[name], dtype)
-    verify_gradients("conv_transpose2d", x, weight, **options)
+@pytest.mark.parametrize("lay_out", [torch.clone, channels_last])
+@pytest.mark.parametrize("name", LAYERS)
+def test_gradients(name, lay_out, dtype):
+    (x, weight, bias), options = layer(*LAYERS[name], dtype)
+    with fw.strict():
+        verify_gradients("conv_transpose2d", lay_out(x), weight, **options)
+
+    # Whole numbers, because there are too few biases for a ratio of errors.
+    output = fw.conv_transpose2d(lay_out(x), weight, bias.requires_grad_(), **options)
+    grad = torch.randint_like(output, -2, 3)
+    assert torch.equal(torch.autograd.grad(output, bias, grad)[0], grad.double().sum((0, 2, 3)).to(dtype))
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_float32_gradients_when_tf32_is_off(name):
+    (x, weight, _), options = layer(*LAYERS[name])
+    with tf32_flags(matmul=False, convolution=False), fw.strict():
+        verify_gradients("conv_transpose2d", at_offset(x, 1), with_gaps(weight), **options, activation="silu")
+
+
+@pytest.mark.parametrize(("scale_x", "scale_weight"), [(1e-38, 1e30), (1e30, 1e-38), (1e36, 1e-30)])
+def test_values_too_small_or_large_to_split(scale_x, scale_weight):
+    (x, weight, _), options = layer(*LAYERS["k3s1"])
+    with tf32_flags(matmul=False, convolution=False):
+        verify("conv_transpose2d", x[:1, :, :8] * scale_x, weight * scale_weight, **options)
+
+
+@pytest.mark.parametrize("tf32", [False, True])
+@pytest.mark.parametrize("name", ["k4s2", "k3s1", "demucs", "stride_over_kernel"])
+def test_with_group_norm_on_larger_images(name, tf32):
+    (samples, channels, *_), *rest = LAYERS[name]
+    args, options = layer((samples, channels, 37, 41), *rest)
+    with tf32_flags(matmul=False, convolution=tf32):
+        verify(
+            "conv_transpose2d_group_norm",
+            *args,
+            **options,
+            num_groups=4,
+            pre_activation="gelu",
+            activation="tanh",
+        )
+
+
+def peak_bytes(function):
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    result = function()
+    return result, torch.cuda.max_memory_allocated() - before
+
+
+@pytest.mark.parametrize("tf32", [False, True])
+@pytest.mark.parametrize("channels", [3, 64])
+def test_inference_allocates_little_beside_its_output(channels, tf32):
+    args, options = layer((1500 // channels, channels, 200, 200), 32, (3, 3), {"padding": 1})
+    with tf32_flags(matmul=False, convolution=tf32):
+        output, peak = peak_bytes(lambda: fw.conv_transpose2d_group_norm(*args, **options, num_groups=8))
+        assert peak - output.nbytes <= 1.25 * args[0].nbytes + 32e6
+        last = fw.conv_transpose2d_group_norm(args[0][-1:], *args[1:], **options, num_groups=8)
+    torch.testing.assert_close(output[-1:], last)
+
+
+def test_a_training_step_allocates_less_than_stock():
+    args, options = layer((32, 32, 32, 32), 64, (4, 4), {"stride": 2})
+    options = {**options, "num_groups": 8, "pre_activation": "gelu"}
+    ours, stock = (
+        peak_bytes(lambda m=module: gradients(m.conv_transpose2d_group_norm, args, options))[1]
+        for module in (fw, _reference)
+    )
+    assert ours < stock
 
 
 def test_more_than_2_31_outputs():

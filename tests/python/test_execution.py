@@ -74,7 +74,7 @@ def test_sees_a_weight_that_the_kernel_before_wrote(op):
     write = fw.ops._activation._activate  # our own kernels are the ones that let a successor start early
 
     def step(i):
-        write(weight, sources[i % 2], 0)
+        write(weight, sources[i % 2], None, 0)
         return as_tuple(getattr(fw, op)(*args, **kwargs))[0]
 
     expected = [step(0), step(1)]

@@ -2,7 +2,17 @@ import fusewright as fw
 import pytest
 import torch
 from fusewright import _accuracy, _reference
-from support import ACTIVATIONS, NON_FINITE, at_offset, randn, run, verify, verify_gradients, with_gaps
+from support import (
+    ACTIVATIONS,
+    NON_FINITE,
+    at_offset,
+    gradients,
+    randn,
+    run,
+    verify,
+    verify_gradients,
+    with_gaps,
+)
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("kernel_set")]
 
@@ -19,6 +29,10 @@ SHAPES = [
     ((3000, 8, 2, 2), 4),
     ((2, 2056, 3, 3), 2),
     ((64, 64, 66, 66), 8),
+    ((2, 1200, 30, 30), 3),
+    ((2, 320, 64, 64), 32),
+    ((1, 128, 160, 160), 32),
+    ((5, 700), 1),
     ((0, 8, 4, 4), 2),
 ]
 
@@ -84,10 +98,43 @@ def test_float32_parameters_beside_16_bit_input(dtype, lay_out):
     _accuracy.assert_accurate(run("group_norm", x, 4, weight, bias)[0], stock, reference)
 
 
-@pytest.mark.parametrize(("shape", "groups"), [((2, 320, 5, 7), 32), ((2, 320, 3, 5, 7), 8)], ids=str)
+@pytest.mark.parametrize(
+    ("shape", "groups"),
+    [((2, 320, 5, 7), 32), ((2, 320, 3, 5, 7), 8), ((300, 320), 4), ((1, 320, 96, 96), 1)],
+    ids=str,
+)
 def test_gradients(shape, groups, lay_out, dtype):
     args = lay_out(randn(*shape, dtype=dtype)), groups, randn(320, dtype=dtype), randn(320, dtype=dtype)
-    verify_gradients("group_norm", *args, pre_activation="gelu", activation="silu")
+    with fw.strict():
+        verify_gradients("group_norm", *args, pre_activation="gelu", activation="silu")
+
+
+@pytest.mark.parametrize(("shape", "groups"), SHAPES, ids=str)
+def test_input_gradients(shape, groups, lay_out, dtype):
+    with fw.strict():
+        verify_gradients(
+            "group_norm", lay_out(randn(*shape, dtype=dtype) + 0.5), groups, activation="gelu_tanh"
+        )
+
+
+def test_gradients_do_not_cancel(lay_out):
+    with fw.strict():
+        verify_gradients("group_norm", lay_out(100 + 0.01 * randn(2, 320, 16, 16)), 2, randn(320), randn(320))
+
+
+@pytest.mark.parametrize("trained", range(3), ids=["input", "weight", "bias"])
+def test_one_gradient_alone(trained, lay_out):
+    args = [lay_out(randn(3, 320, 6, 6)), randn(320), randn(320)]
+
+    def of_one(module):
+        def function(tensor):
+            x, weight, bias = (*args[:trained], tensor, *args[trained + 1 :])
+            return module.group_norm(x, 8, weight, bias)
+
+        return function
+
+    ours, grads = gradients(of_one(fw), (args[trained],), {})
+    torch.testing.assert_close(ours, gradients(of_one(_reference), (args[trained],), {}, grads)[0])
 
 
 def test_huge_groups(lay_out):

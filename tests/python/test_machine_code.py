@@ -67,9 +67,11 @@ def test_every_kernel_waits_for_the_one_before(kernels):
         ("half_gemm_kernel", ["HGMMA", "UTMALDG", "USETMAXREG", "STSM"]),
         ("float_gemm_kernel", ["HGMMA", "UBLKCP", "USETMAXREG"]),
         ("conv_transpose_kernel", ["HMMA", "LDSM", "LDGSTS.E.BYPASS.128"]),
-        ("activation_kernel.*Li[48]E", ["LDG.E.128", "STG.E.128"]),
+        ("activation_kernel.*Li[48]E.*Formula", ["LDG.E.128", "STG.E.128"]),
         ("skinny_gemm_kernel.*Li[48]E", ["LDG.E.128"]),
-        ("(group_norm|channel_moments|normalize_channels)_kernel.*Li[48]E", ["LDG.E.128"]),
+        ("_norm_kernel.*(Li8E|fLi4E)", ["LDG.E.128", "STG.E.128"]),
+        ("hopper_conv_kernel", ["HGMMA", "UBLKCP", "USETMAXREG"]),
+        ("[0-9]weight_gradient_kernel", ["HMMA", "LDGSTS.E.BYPASS.128"]),
     ],
 )
 def test_expected_instructions(kernels, pattern, wanted):

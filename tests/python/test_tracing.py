@@ -7,12 +7,12 @@ import pytest
 import torch
 from fusewright import _reference
 from fusewright._accuracy import as_tuple, map_tensors
-from support import OPERATIONS, sample_call, tensors_in, verify_gradients
+from support import ELEMENTWISE, OPERATIONS, sample_call, tensors_in, verify_gradients
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
-CUSTOM_OPERATIONS = [op for op in OPERATIONS if op not in ("gelu", "silu")]
+CUSTOM_OPERATIONS = [op for op in OPERATIONS if op not in ELEMENTWISE]
 
 
 class Wrapper(torch.nn.Module):
@@ -50,7 +50,11 @@ def test_compiles_whole_with_dynamic_shapes(op, device):
         with fw.record() as calls:
             verify_gradients(op, *args, **kwargs, function=compiled)
         if device == "cuda" and op in CUSTOM_OPERATIONS:
-            assert [call for call in calls if call.op.startswith(op) and call.route != "stock"]
+            assert [
+                call
+                for call in calls
+                if op.startswith(call.op.removesuffix("_training")) and call.route != "stock"
+            ]
 
 
 @pytest.mark.gpu
@@ -128,6 +132,12 @@ def custom_op_samples(device):
         "gating_backward": (draw(5, 6), draw(5, 6), draw(5, 6), "tanh", True),
         "bias_backward": (draw(5, 6),),
         "group_norm": (draw(2, 4, 3, 3), draw(4), None, *norm),
+        "group_norm_training": (draw(2, 4, 3, 3), draw(4), draw(4), *norm),
+        "conv_transpose2d_backward": (  # torch cannot trace a convolution's second derivative with dynamic shapes
+            *(draw(*shape).detach() for shape in ((2, 6, 5, 5), (2, 4, 3, 3), (4, 6, 3, 3))),
+            *geometry,
+            [True] * 3,
+        ),
         "conv_transpose2d": (draw(2, 4, 3, 3), draw(4, 6, 3, 3), draw(6), *geometry, "tanh"),
         "conv_transpose2d_group_norm": (
             draw(2, 4, 3, 3),
@@ -153,6 +163,10 @@ def test_custom_ops_pass_opcheck(name, device):
 def test_backward_rules_match_finite_differences(name):
     """A custom op applies its backward rule on any device, so float64 on the CPU can check the formulas."""
     args = map_tensors(lambda t: t.detach().double().requires_grad_(), custom_op_samples("cpu")[name])
-    operator = getattr(torch.ops.fusewright, name).default
+
+    def operator(*args):
+        results = getattr(torch.ops.fusewright, name)(*args)
+        return results[0] if name == "group_norm_training" else results  # the statistics have no gradient
+
     assert torch.autograd.gradcheck(operator, args, fast_mode=True)
     assert torch.autograd.gradgradcheck(operator, args, fast_mode=True)

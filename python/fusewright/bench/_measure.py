@@ -32,6 +32,8 @@ class Row:
     floor_us: float | None = None
     call_us: float | None = None
     stock_call_us: float | None = None
+    peak_mb: float | None = None
+    stock_peak_mb: float | None = None
 
 
 def _with_gradients(forward: Callable[..., Tensor]) -> Callable[..., tuple[Tensor, ...]]:
@@ -56,6 +58,14 @@ def _floor(workload: Workload, traffic: int) -> dict[str, Replay]:
         (torch.randn(traffic // 8, device="cuda"),) for _ in range(math.ceil(ROTATION_BYTES / traffic))
     ]
     return {"memcpy": Replay(torch.clone, sources), "copy kernel": Replay(torch.neg, sources)}
+
+
+def _peak_megabytes(function: Callable[..., Any], inputs: tuple[Tensor, ...]) -> float:
+    """The most that one call has allocated at a time, its results included."""
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    function(*inputs)
+    return (torch.cuda.max_memory_allocated() - before) / 1e6
 
 
 class _Measurement:
@@ -128,4 +138,8 @@ def measure(workload: Workload, device: str, *, compiles: bool) -> Row:
         with measurement.on_kernels():
             row.call_us = call_time(measurement.ours, input_sets)
         row.stock_call_us = call_time(measurement.stock, input_sets)
+        if device == "cuda":
+            with fw.strict():
+                row.peak_mb = _peak_megabytes(measurement.ours, input_sets[0])
+            row.stock_peak_mb = _peak_megabytes(measurement.stock, input_sets[0])
     return row

@@ -7,7 +7,8 @@ from fusewright.bench._measure import Row
 _LEGEND = """\
 ours and the peers: GPU time in microseconds, the median of CUDA-graph replays with a cold L2.
 speedup: the fastest peer's time over ours. of floor: a bare copy or product of the same size over ours.
-call: wall microseconds per eager call. error: relative, in norm, against float64."""
+call: wall microseconds per eager call. MB: its peak memory.
+error: relative, in norm, against float64."""
 
 
 def _number(value: float | None, spec: str = ".1f", suffix: str = "") -> str:
@@ -24,6 +25,8 @@ def _cells(row: Row, peers: Sequence[str]) -> dict[str, str]:
         "of floor": _number(row.floor_us / row.gpu_us if row.floor_us and row.gpu_us else None, ".0%"),
         "call": _number(row.call_us),
         "stock call": _number(row.stock_call_us),
+        "MB": _number(row.peak_mb),
+        "stock MB": _number(row.stock_peak_mb),
         "error": _number(row.error, ".1e"),
         "stock error": _number(row.stock_error, ".1e"),
         "route": ", ".join(row.routes),

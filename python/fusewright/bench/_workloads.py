@@ -1,6 +1,6 @@
 """The rows of the benchmark."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
 from types import ModuleType
@@ -86,20 +86,53 @@ def _gelu(size: int) -> Workload:
     )
 
 
-def _convt_gelu_gn(batch: int, in_channels: int, size: int, out_channels: int) -> Workload:
+def _convolution_inputs(
+    shape: tuple[int, ...], out_channels: int, kernel: int, vectors: int
+) -> Callable[[Draw], tuple[Tensor, ...]]:
     def inputs(draw: Draw) -> tuple[Tensor, ...]:
-        weight = draw(in_channels, out_channels, 4, 4) * (4 * in_channels) ** -0.5
-        return draw(batch, in_channels, size, size), weight, *(draw(out_channels) for _ in range(3))
+        weight = draw(shape[1], out_channels, kernel, kernel) * (4 * shape[1]) ** -0.5
+        return draw(*shape), weight, *(draw(out_channels) for _ in range(vectors))
 
+    return inputs
+
+
+def _spelled(shape: tuple[int, ...]) -> str:
+    return "x".join(map(str, shape))
+
+
+def _convt(name: str, shape: tuple[int, ...], out_channels: int, kernel: int, *geometry: int) -> Workload:
+    return Workload(
+        name,
+        f"{_spelled(shape)} -> {out_channels} channels, kernel {kernel}, stride and paddings {geometry}",
+        _convolution_inputs(shape, out_channels, kernel, 1),
+        lambda ops, *args: ops.conv_transpose2d(*args, *geometry),
+    )
+
+
+def _convt_gelu_gn(shape: tuple[int, ...], out_channels: int, kernel: int = 4, stride: int = 2) -> Workload:
     def run(ops: ModuleType, x: Tensor, weight: Tensor, bias: Tensor, gain: Tensor, shift: Tensor) -> Any:
         return ops.conv_transpose2d_group_norm(
-            x, weight, bias, 2, num_groups=8, norm_weight=gain, norm_bias=shift, pre_activation="gelu"
+            x, weight, bias, stride, num_groups=8, norm_weight=gain, norm_bias=shift, pre_activation="gelu"
         )
 
     description = (
-        f"{batch}x{in_channels}x{size}x{size} -> {out_channels} channels, kernel 4, stride 2, GELU, 8 groups"
+        f"{_spelled(shape)} -> {out_channels} channels, kernel {kernel}, stride {stride}, GELU, 8 groups"
     )
-    return Workload("convt_gelu_gn", description, inputs, run)
+    return Workload("convt_gelu_gn", description, _convolution_inputs(shape, out_channels, kernel, 3), run)
+
+
+def _gn_silu(name: str, shape: tuple[int, ...]) -> Iterator[Workload]:
+    def inputs(memory_format: torch.memory_format, draw: Draw) -> tuple[Tensor, ...]:
+        return draw(*shape).contiguous(memory_format=memory_format), draw(shape[1]), draw(shape[1])
+
+    for suffix, memory_format in (("", torch.contiguous_format), ("_nhwc", torch.channels_last)):
+        yield Workload(
+            name + suffix,
+            f"group_norm {_spelled(shape)}, 32 groups, SiLU" + (", channels_last" if suffix else ""),
+            partial(inputs, memory_format),
+            lambda ops, x, *parameters: ops.group_norm(x, 32, *parameters, activation="silu"),
+            dtype=torch.float16,
+        )
 
 
 def _matmul_tn(name: str, k: int, m: int, n: int) -> Workload:
@@ -119,7 +152,7 @@ HEADLINE = (
     _rnn_cell(8, 1024, 256, 128),
     _linear_swish(128, 1024, 512),
     _gelu(2000),
-    _convt_gelu_gn(128, 32, 32, 64),
+    _convt_gelu_gn((128, 32, 32, 32), 64),
     _matmul_tn("matmul_tn", 4096, 1024, 2048),
 )
 
@@ -127,12 +160,12 @@ SMALL = (
     _rnn_cell(8, 128, 64, 32),
     _linear_swish(32, 128, 64),
     _gelu(200),
-    _convt_gelu_gn(2, 8, 8, 16),
+    _convt_gelu_gn((2, 8, 8, 8), 16),
     _matmul_tn("matmul_tn", 256, 64, 128),
 )
 """The headline rows at a size for a machine without a GPU."""
 
-_swish, _matmul = HEADLINE[1], HEADLINE[4]
+_step, _swish, _activation, _block, _matmul = HEADLINE
 _mlp = partial(_linear, m=8192, k=768, n=3072, activation="gelu_tanh", product=(8192, 3072, 768))
 
 PRODUCTS = (
@@ -148,4 +181,24 @@ PRODUCTS = (
     replace(_swish, name="train_linear_swish", trains=True),
 )
 
-ALL = (*HEADLINE, *PRODUCTS)
+NORMS_AND_CONVOLUTIONS = (
+    replace(_activation, name="gelu_bf16", dtype=torch.bfloat16),
+    Workload(
+        "gated_activation_bf16",
+        "silu(gate) * up, the halves of 4096x8192",
+        lambda draw: (draw(4096, 8192),),
+        lambda ops, x: ops.gated_activation(*x.chunk(2, -1)),
+        dtype=torch.bfloat16,
+    ),
+    *_gn_silu("gn_silu_small", (2, 320, 64, 64)),
+    *_gn_silu("gn_silu_batch", (16, 640, 32, 32)),
+    *_gn_silu("gn_silu_vae", (1, 128, 512, 512)),
+    _convt("convt_dcgan", (128, 256, 8, 8), 128, 4, 2, 1),
+    _convt("convt_k3s2", (32, 64, 128, 128), 64, 3, 2, 1, 1),
+    replace(_block, name="convt_gelu_gn_bf16", dtype=torch.bfloat16),
+    replace(_block, name="convt_gelu_gn_exact", convolution_tf32=False),
+    replace(_convt_gelu_gn((128, 64, 256, 256), 64, 3, 1), name="convt_gelu_gn_large"),
+    replace(_block, name="train_convt_gelu_gn", trains=True),
+)
+
+ALL = (*HEADLINE, *PRODUCTS, *NORMS_AND_CONVOLUTIONS)

@@ -1,13 +1,14 @@
 """The activations: their names, their stock spellings, and the elementwise operations."""
 
-from typing import Literal
+from collections.abc import Sequence
+from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from fusewright._native import launcher
-from fusewright.ops._operation import Operation, Results
+from fusewright.ops._operation import Gradients, Operation, Results
 
 ActivationName = Literal["gelu", "gelu_tanh", "silu", "relu", "tanh", "sigmoid"]
 
@@ -23,6 +24,7 @@ CODES: dict[str | None, int] = {
 }
 
 _activate = launcher("activate")
+_activate_backward = launcher("activate_backward")
 
 
 def check_activation(name: str | None, argument: str = "activation") -> None:
@@ -41,18 +43,45 @@ def stock_activation(x: Tensor, name: str | None) -> Tensor:
     return result
 
 
+def stock_times_slope(grad: Tensor, kept: Tensor, activation: str | None, is_output: bool = False) -> Any:
+    """The gradient of an activation's argument. `kept` is that argument or, with `is_output`, its result."""
+    if activation is None:
+        return grad
+    aten = torch.ops.aten
+    if activation in ("gelu", "gelu_tanh"):
+        return aten.gelu_backward(grad, kept, approximate="none" if activation == "gelu" else "tanh")
+    if activation == "silu":  # aten.silu_backward has no derivative of its own
+        sigmoid = torch.sigmoid(kept)
+        return grad * sigmoid * (1 + kept * (1 - sigmoid))
+    output = kept if is_output else stock_activation(kept, activation)
+    if activation == "relu":
+        return aten.threshold_backward(grad, output, 0)
+    return getattr(aten, f"{activation}_backward")(grad, output)
+
+
 class _Elementwise(Operation):
-    schema = "(Tensor x, str activation) -> Tensor"
+    schema = "(Tensor x, Tensor? up, str? activation) -> Tensor"
     decomposes = True
 
-    def stock(self, x: Tensor, activation: str) -> Results:
-        return (stock_activation(x, activation),)
+    def stock(self, x: Tensor, up: Tensor | None, activation: str | None) -> Results:
+        output = stock_activation(x, activation)
+        return (output if up is None else output * up,)
 
-    def allocate(self, x: Tensor, activation: str) -> Results:
+    def obstacle(self, x: Tensor, up: Tensor | None, activation: str | None) -> str | None:
+        if up is not None and (up.shape != x.shape or up.dtype != x.dtype):
+            return "gate or up is a scalar"
+        return None
+
+    def allocate(self, x: Tensor, up: Tensor | None, activation: str | None) -> Results:
         return (torch.empty_like(x),)
 
-    def launch(self, output: Tensor, x: Tensor, activation: str) -> None:
-        _activate(output, x, CODES[activation])
+    def launch(self, output: Tensor, x: Tensor, up: Tensor | None, activation: str | None) -> None:
+        _activate(output, x, up, CODES[activation])
+
+    def backward(
+        self, saved: Sequence[Any], options: Sequence[Any], needs: Sequence[bool], grads: Gradients
+    ) -> Gradients:
+        return (*_backward(*grads, *saved, *options), None)[:2]
 
 
 class _Gelu(_Elementwise):
@@ -63,16 +92,62 @@ class _Silu(_Elementwise):
     name = "silu"
 
 
-_gelu, _silu = _Gelu(), _Silu()
+class _Gated(_Elementwise):
+    name = "gated_activation"
+
+
+class _Named(_Elementwise):
+    name = "activation"
+
+
+class _Backward(Operation):
+    """The gradient of `x`, and that of `up` if there is one."""
+
+    name = "activation_backward"
+    schema = "(Tensor grad, Tensor x, Tensor? up, str? activation) -> Tensor[]"
+    decomposes = True
+
+    def stock(self, grad: Tensor, x: Tensor, up: Tensor | None, activation: str | None) -> Results:
+        if up is None:
+            return (stock_times_slope(grad, x, activation),)
+        return stock_times_slope(grad * up, x, activation), grad * stock_activation(x, activation)
+
+    def allocate(self, grad: Tensor, x: Tensor, up: Tensor | None, activation: str | None) -> Results:
+        return (torch.empty_like(x),) if up is None else (torch.empty_like(x), torch.empty_like(up))
+
+    def launch(self, *args: Any) -> None:
+        *results, grad, x, up, activation = args
+        _activate_backward(results[0], None if up is None else results[1], grad, x, up, CODES[activation])
+
+
+_gelu, _silu, _gated, _named, _backward = _Gelu(), _Silu(), _Gated(), _Named(), _Backward()
+
+
+def activate(x: Tensor, name: str | None) -> Tensor:
+    """Any activation, by name."""
+    return x if name is None else _named(x, None, name)[0]
+
+
+def activation_gradient(grad: Tensor | None, x: Tensor, name: str) -> Tensor:
+    return _backward(grad, x, None, name)[0]
 
 
 def gelu(x: Tensor, approximate: str = "none") -> Tensor:
     """`torch.nn.functional.gelu`: the erf form, or the tanh form with `approximate="tanh"`."""
     if approximate not in ("none", "tanh"):
         raise RuntimeError(f"gelu: approximate must be 'none' or 'tanh', but is {approximate!r}")
-    return _gelu(x, "gelu" if approximate == "none" else "gelu_tanh")[0]
+    return _gelu(x, None, "gelu" if approximate == "none" else "gelu_tanh")[0]
 
 
 def silu(x: Tensor) -> Tensor:
     """`x * sigmoid(x)`"""
-    return _silu(x, "silu")[0]
+    return _silu(x, None, "silu")[0]
+
+
+def gated_activation(gate: Tensor, up: Tensor, *, activation: ActivationName | None = "silu") -> Tensor:
+    """`activation(gate) * up`. The halves of one tensor, as `chunk` gives them, are read in place."""
+    check_activation(activation)
+    if (gate.shape != up.shape or gate.dtype != up.dtype) and gate.is_cuda and gate.ndim and up.ndim:
+        dtype = torch.promote_types(gate.dtype, up.dtype)
+        gate, up = torch.broadcast_tensors(gate.to(dtype), up.to(dtype))
+    return _gated(gate, up, activation)[0]

@@ -1,6 +1,6 @@
 """Transposed 2-D convolution, alone or followed by GroupNorm."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -9,19 +9,29 @@ from torch import Tensor
 
 from fusewright._native import launcher
 from fusewright._precision import convolution_allows_tf32, lowered
-from fusewright.ops._activation import CODES, ActivationName, check_activation, stock_activation
+from fusewright.ops._activation import (
+    CODES,
+    ActivationName,
+    activate,
+    activation_gradient,
+    check_activation,
+    stock_activation,
+)
 from fusewright.ops._group_norm import (
     NORM_OPTIONS,
     check_enough_values,
     memory_format_of,
+    native_options,
     norm_arguments,
+    normalize,
     stock_group_norm,
 )
-from fusewright.ops._operation import Operation, Results
+from fusewright.ops._operation import Gradients, Operation, Results, differentiate, trains_on_gpu, wanted
 
 Pair = int | Sequence[int]
 
 _launch_conv = launcher("conv_transpose2d")
+_launch_backward = launcher("conv_transpose2d_backward")
 _launch_conv_norm = launcher("conv_transpose2d_group_norm")
 
 _GEOMETRY = "SymInt[] stride, SymInt[] padding, SymInt[] output_padding, SymInt groups, SymInt[] dilation"
@@ -93,6 +103,47 @@ class _Conv(Operation):
         *geometry, activation = options
         _launch_conv(output, x, weight, bias, _flat(geometry), CODES[activation], convolution_allows_tf32())
 
+    def backward(
+        self, saved: Sequence[Any], options: Sequence[Any], needs: Sequence[bool], grads: Gradients
+    ) -> Gradients:
+        *geometry, activation = options
+        grad = grads[0]
+        if activation is not None:  # a program that was exported for inference has not kept the argument
+            grad = activation_gradient(grad, _conv(*saved, *geometry, None)[0], activation)
+        return wanted(_backward(grad, *saved[:2], *geometry, list(needs)), needs)
+
+
+class _Backward(Operation):
+    name = "conv_transpose2d_backward"
+    schema = f"(Tensor grad, Tensor x, Tensor weight, {_GEOMETRY}, bool[] needs) -> (Tensor, Tensor, Tensor)"
+
+    def stock(self, grad: Tensor, x: Tensor, weight: Tensor, *options: Any) -> Results:
+        stride, padding, output_padding, groups, dilation, needs = options
+        found = torch.ops.aten.convolution_backward(
+            grad, x, weight, grad.shape[1:2], stride, padding, dilation, True, output_padding, groups, needs
+        )
+        return tuple(
+            gradient if need else x.new_empty(0) for gradient, need in zip(found, needs, strict=True)
+        )
+
+    def allocate(self, grad: Tensor, x: Tensor, weight: Tensor, *options: Any) -> Results:
+        needs = options[-1]
+        return (
+            torch.empty_like(x) if needs[0] else x.new_empty(0),
+            torch.empty_like(weight) if needs[1] else x.new_empty(0),
+            x.new_empty(grad.shape[1] if needs[2] else 0),
+        )
+
+    def launch(self, *args: Any) -> None:
+        results, (grad, x, weight, *geometry, needs) = args[:3], args[3:]
+        _launch_backward(grad, *wanted(results, needs), x, weight, _flat(geometry), convolution_allows_tf32())
+
+
+def _convolve_then_normalize(x: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> Results:
+    """The training form of the fused block. It keeps the convolution's output, but no activation."""
+    parameters, geometry, options = rest[:2], rest[2 : 2 + _GEOMETRY_COUNT], rest[2 + _GEOMETRY_COUNT :]
+    return (normalize(_conv(x, weight, bias, *geometry, None)[0], parameters, options),)
+
 
 class _ConvGroupNorm(Operation):
     name = "conv_transpose2d_group_norm"
@@ -118,15 +169,20 @@ class _ConvGroupNorm(Operation):
         return _allocate(x, weight, rest[3 : 3 + _GEOMETRY_COUNT], torch.float32 if rest[-1] else x.dtype)
 
     def launch(self, output: Tensor, *args: Any) -> None:
-        tensors, (*geometry, num_groups, eps, pre_activation, activation, _) = args[:5], args[5:]
-        check_enough_values(output, num_groups)
-        codes = CODES[pre_activation], CODES[activation]
+        tensors, geometry, options = args[:5], args[5 : 5 + _GEOMETRY_COUNT], args[5 + _GEOMETRY_COUNT :]
+        check_enough_values(output, options[0])
         _launch_conv_norm(
-            output, *tensors, _flat(geometry), num_groups, eps, *codes, convolution_allows_tf32()
+            output, *tensors, _flat(geometry), *native_options(options), convolution_allows_tf32()
         )
 
+    def backward(
+        self, saved: Sequence[Any], options: Sequence[Any], needs: Sequence[bool], grads: Gradients
+    ) -> Gradients:
+        """Only a program that was exported for inference comes this way."""
+        return differentiate(_convolve_then_normalize, saved, options, needs, grads)
 
-_conv, _conv_group_norm = _Conv(), _ConvGroupNorm()
+
+_conv, _backward, _conv_group_norm = _Conv(), _Backward(), _ConvGroupNorm()
 
 
 def conv_transpose2d(
@@ -144,9 +200,12 @@ def conv_transpose2d(
     """`activation(torch.nn.functional.conv_transpose2d(...))`"""
     check_activation(activation)
     geometry = _geometry(x, weight, stride, padding, output_padding, groups, dilation)
-    if x.ndim == 3:
-        return _conv(*lowered(x.unsqueeze(0), weight, bias), *geometry, activation)[0].squeeze(0)
-    return _conv(*lowered(x, weight, bias), *geometry, activation)[0]
+    tensors = lowered(x if x.ndim == 4 else x.unsqueeze(0), weight, bias)
+    if activation is not None and trains_on_gpu(*tensors):  # backward needs the activation's argument
+        output = activate(_conv(*tensors, *geometry, None)[0], activation)
+    else:
+        (output,) = _conv(*tensors, *geometry, activation)
+    return output if x.ndim == 4 else output.squeeze(0)
 
 
 def conv_transpose2d_group_norm(
@@ -178,4 +237,6 @@ def conv_transpose2d_group_norm(
     parameters, options = norm_arguments(
         x, norm_weight, norm_bias, num_groups, eps, pre_activation, activation
     )
-    return _conv_group_norm(*lowered(x, weight, bias), *parameters, *geometry, *options)[0]
+    tensors = *lowered(x, weight, bias), *parameters
+    block: Callable[..., Results] = _convolve_then_normalize if trains_on_gpu(*tensors) else _conv_group_norm
+    return block(*tensors, *geometry, *options)[0]

@@ -2,11 +2,10 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from fusewright._native import launcher
-from fusewright.ops._activation import CODES, stock_activation
+from fusewright.ops._activation import CODES, stock_activation, stock_times_slope
 from fusewright.ops._operation import Operation, Results
 
 SLOPE_FROM_OUTPUT = ("relu", "tanh", "sigmoid")
@@ -14,19 +13,6 @@ SLOPE_FROM_OUTPUT = ("relu", "tanh", "sigmoid")
 
 _launch = launcher("epilogue_backward")
 _launch_gating = launcher("gating_backward")
-
-
-def _times_slope(grad: Tensor, kept: Tensor, activation: str, is_output: bool) -> Any:
-    aten = torch.ops.aten
-    if activation in ("gelu", "gelu_tanh"):
-        return aten.gelu_backward(grad, kept, approximate="none" if activation == "gelu" else "tanh")
-    if activation == "silu":  # aten.silu_backward has no derivative of its own
-        sigmoid = torch.sigmoid(kept)
-        return grad * sigmoid * (1 + kept * (1 - sigmoid))
-    output = kept if is_output else stock_activation(kept, activation)
-    if activation == "relu":
-        return aten.threshold_backward(grad, output, 0)
-    return getattr(aten, f"{activation}_backward")(grad, output)
 
 
 class _EpilogueBackward(Operation):
@@ -46,8 +32,8 @@ class _EpilogueBackward(Operation):
         sums_columns: bool,
     ) -> Results:
         grad = grad * scale
-        if kept is not None and activation is not None:
-            grad = _times_slope(grad, kept, activation, is_output)
+        if kept is not None:
+            grad = stock_times_slope(grad, kept, activation, is_output)
         return grad, grad.sum(0) if sums_columns else grad.new_empty(0)
 
     def allocate(self, grad: Tensor, *rest: Any) -> Results:
@@ -95,7 +81,7 @@ class _GatingBackward(Operation):
     def stock(
         self, grad: Tensor, gate: Tensor, up: Tensor, activation: str | None, sums_columns: bool
     ) -> Results:
-        grad_gate = grad * up if activation is None else _times_slope(grad * up, gate, activation, False)
+        grad_gate = stock_times_slope(grad * up, gate, activation)
         grads = grad_gate, grad * stock_activation(gate, activation)
         return *grads, *(matrix.sum(0) if sums_columns else grad.new_empty(0) for matrix in grads)
 

@@ -1,6 +1,6 @@
 """What every operation shares: routing, autograd, and the custom op that compilers and exporters see."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -64,31 +64,7 @@ class Operation:
     ) -> Gradients:
         """The gradient of each tensor argument. By default, `stock` is run again and differentiated."""
         _routing.admit_stock(f"{self.name}_backward", "this gradient is computed by stock operations")
-        create_graph = torch.is_grad_enabled()
-        with torch.enable_grad(), torch.autocast(saved[0].device.type, enabled=False):
-            # Fresh nodes keep the gradients apart when one tensor is passed as two arguments.
-            inputs = [
-                (tensor.view_as(tensor) if create_graph else tensor.detach().requires_grad_())
-                if need
-                else tensor
-                for tensor, need in zip(saved, needs, strict=True)
-            ]
-            results = self.stock(*inputs, *options)
-            used = [i for i, grad in enumerate(grads) if grad is not None and results[i].requires_grad]
-            wanted = [tensor for tensor, need in zip(inputs, needs, strict=True) if need]
-            grads_used: list[Any] = [grads[i] for i in used]
-            found = iter(
-                torch.autograd.grad(
-                    [results[i] for i in used],
-                    wanted,
-                    grads_used,
-                    create_graph=create_graph,
-                    allow_unused=True,
-                )
-                if used
-                else ()
-            )
-        return [next(found, None) if need else None for need in needs]
+        return differentiate(self.stock, saved, options, needs, grads)
 
     def __call__(self, *args: Any) -> Results:
         obstacle, is_traced, requires_grad = _routing.inspect(args[: self._tensor_count])
@@ -153,6 +129,71 @@ class Operation:
             lambda ctx, *grads: self._differentiate(ctx, ctx.needs_input_grad, grads), setup_context=save
         )
         return getattr(torch.ops.fusewright, self.name).default
+
+
+def differentiate(
+    function: Callable[..., Results],
+    tensors: Sequence[Any],
+    options: Sequence[Any],
+    needs: Sequence[bool],
+    grads: Gradients,
+) -> Gradients:
+    """Runs `function(*tensors, *options)` and returns the gradients of the tensors that `needs` names."""
+    create_graph = torch.is_grad_enabled()
+    with torch.enable_grad(), torch.autocast(tensors[0].device.type, enabled=False):
+        # Fresh nodes keep the gradients apart when one tensor is passed as two arguments.
+        inputs = [
+            (
+                tensor.view_as(tensor)
+                if create_graph and tensor.requires_grad
+                else tensor.detach().requires_grad_()
+            )
+            if need
+            else tensor
+            for tensor, need in zip(tensors, needs, strict=True)
+        ]
+        results = function(*inputs, *options)
+        used = [i for i, grad in enumerate(grads) if grad is not None and results[i].requires_grad]
+        if not used:
+            return [None] * len(needs)
+        leaves = [tensor for tensor, need in zip(inputs, needs, strict=True) if need]
+        grads_used: list[Any] = [grads[i] for i in used]
+        found = iter(
+            torch.autograd.grad(
+                [results[i] for i in used], leaves, grads_used, create_graph=create_graph, allow_unused=True
+            )
+        )
+    return [next(found) if need else None for need in needs]
+
+
+def stock_gradients(
+    function: Callable[..., Results],
+    grad: Tensor,
+    tensors: Sequence[Any],
+    options: Sequence[Any],
+    needs: Sequence[bool],
+) -> Results:
+    """The `stock` of a backward operation, from that of its forward one. It can be differentiated in turn."""
+
+    def of_leaves(*leaves: Tensor) -> Tensor:
+        remaining = iter(leaves)
+        arguments = (next(remaining) if need else tensor for tensor, need in zip(tensors, needs, strict=True))
+        return function(*arguments, *options)[0]
+
+    # Unlike autograd, `vjp` also works inside a custom op.
+    leaves = [tensor for tensor, need in zip(tensors, needs, strict=True) if need]
+    found = iter(torch.func.vjp(of_leaves, *leaves)[1](grad))
+    return tuple(next(found) if need else tensors[0].new_empty(0) for need in needs)
+
+
+def wanted(results: Sequence[Tensor], needs: Sequence[bool]) -> list[Tensor | None]:
+    """An operator returns an empty tensor for a gradient that is not needed; this puts None there."""
+    return [result if need else None for result, need in zip(results, needs, strict=True)]
+
+
+def trains_on_gpu(*tensors: Tensor | None) -> bool:
+    """Whether to take an operation's training form. Off the GPU, stock's own graph serves."""
+    return needs_gradient(*tensors) and _routing.inspect(tensors)[0] is None
 
 
 def needs_gradient(*tensors: Tensor | None) -> bool:

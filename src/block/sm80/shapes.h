@@ -21,14 +21,16 @@ struct TileShape {
 // All fit the 99 KB that a block gets on sm_86, sm_89 and sm_120.
 inline constexpr TileShape kLargeTile{128, 128, 2, 3};
 inline constexpr TileShape kNarrowTile{128, 64, 4, 3};
+inline constexpr TileShape kThinTile{128, 32, 4, 4};
 inline constexpr TileShape kSmallTile{64, 64, 2, 5};
 
 // Kernels name their tile by this, because nvcc cannot give a __global__ template a struct argument.
-enum class TileSize { kLarge, kNarrow, kSmall };
+enum class TileSize { kLarge, kNarrow, kThin, kSmall };
 
 template <TileSize kSize>
 inline constexpr TileShape kTileShape = kSize == TileSize::kLarge    ? kLargeTile
                                         : kSize == TileSize::kNarrow ? kNarrowTile
+                                        : kSize == TileSize::kThin   ? kThinTile
                                                                      : kSmallTile;
 
 }  // namespace fusewright::sm80

@@ -30,7 +30,8 @@ struct SharedTile {
   T* data;
 
   __device__ __forceinline__ T* at(int line, int position) const {
-    const int swizzle = kIsKMajor || !kIsFloat<T> ? line & 7 : (line & 3) * 2;
+    constexpr bool kIsShort = kLineLength == 4 * kChunk;  // two lines then share a row of banks
+    const int swizzle = kIsShort ? line / 2 & 3 : kIsKMajor || !kIsFloat<T> ? line & 7 : (line & 3) * 2;
     return data + line * kLineLength + (position ^ (swizzle * kChunk));
   }
 

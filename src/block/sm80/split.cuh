@@ -17,6 +17,8 @@ __device__ __forceinline__ void split_float(uint32_t bits, uint32_t& high, uint3
   low = __float_as_uint(value - rounded);
 }
 
+inline constexpr uint32_t kBitsOfSmallestSplit = (127 - 112) << 23;  // 2^-112
+
 // Notices the float32 values for which split products are not good enough.
 class RangeGuard {
  public:
@@ -31,11 +33,11 @@ class RangeGuard {
     finite_ &= isfinite(sum);
   }
 
-  __device__ __forceinline__ bool is_tripped() const { return !finite_ || smallest_ < 2 * kBitsOfLimit - 1; }
+  __device__ __forceinline__ bool is_tripped() const {
+    return !finite_ || smallest_ < 2 * kBitsOfSmallestSplit - 1;
+  }
 
  private:
-  static constexpr uint32_t kBitsOfLimit = (127 - 112) << 23;  // 2^-112
-
   uint32_t smallest_ = ~0u;
   bool finite_ = true;
 };

@@ -65,9 +65,19 @@ class OperandBase {
            (start_ + kToNextBlock + (offset + step * (kKMajor ? 32 : 16 * 128)) / 16);
   }
 
+  // Of a K-major operand without swizzle: rows are 16 bytes apart, and their next 16 bytes `to_next_chunk`.
+  __device__ __forceinline__ uint64_t plain_descriptor(uint32_t offset, uint32_t to_next_chunk) const {
+    constexpr uint64_t kToNextEightRows = uint64_t{8} << 32;
+    return kToNextEightRows | (start_ + offset / 16 + (to_next_chunk / 16 << 16));
+  }
+
  private:
   uint32_t start_;
 };
+
+__device__ __forceinline__ uint64_t moved(uint64_t descriptor, uint32_t bytes) {
+  return (descriptor & ~uint64_t{0} << 32) | (static_cast<uint32_t>(descriptor) + bytes / 16);
+}
 
 __device__ __forceinline__ void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 __device__ __forceinline__ void wgmma_commit() {
@@ -106,24 +116,27 @@ __device__ __forceinline__ void pin(uint32_t (&registers)[kCount]) {
   "{" FUSEWRIGHT_FIRST_60 FUSEWRIGHT_TEN(6) FUSEWRIGHT_TEN(7) FUSEWRIGHT_TEN(8) FUSEWRIGHT_TEN(9) FUSEWRIGHT_TEN(10) \
   FUSEWRIGHT_TEN(11) "%120, %121, %122, %123, %124, %125, %126, %127}"
 
-// d (64 x 2 kSums) = a (64 x 16) * b + (accumulate ? d : 0), both operands in shared memory.
+// d (64 x 2 kSums) = a (64 x 32 bytes) * b + (accumulate ? d : 0), both in shared memory. float means TF32.
 // Warp w holds rows 16 w to 16 w + 15, as a row of mma's 16 x 8 atoms.
 template <class T = __half, bool kKMajorA = true, bool kKMajorB = true, int kSums>
 __device__ __forceinline__ void wgmma(float (&d)[kSums], uint64_t a, uint64_t b, bool accumulate) {
 #define FUSEWRIGHT_INPUTS "l"(a), "l"(b), "r"(int{accumulate}), "n"(int{!kKMajorA}), "n"(int{!kKMajorB})
-#define FUSEWRIGHT_WGMMA(types) \
+#define FUSEWRIGHT_WGMMA(types, majors_64, majors_128) \
   if constexpr (kSums == 64) { \
-    asm volatile("{ .reg .pred p; setp.ne.b32 p, %66, 0; wgmma.mma_async.sync.aligned.m64n128k16.f32." types " " \
-                 FUSEWRIGHT_LIST_64 ", %64, %65, p, 1, 1, %67, %68; }" : FUSEWRIGHT_SUMS_64(0) : FUSEWRIGHT_INPUTS); \
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %66, 0; wgmma.mma_async.sync.aligned.m64n128" types " " \
+                 FUSEWRIGHT_LIST_64 ", %64, %65, p, 1, 1" majors_64 "; }" : FUSEWRIGHT_SUMS_64(0) : FUSEWRIGHT_INPUTS); \
   } else { \
-    asm volatile("{ .reg .pred p; setp.ne.b32 p, %130, 0; wgmma.mma_async.sync.aligned.m64n256k16.f32." types " " \
-                 FUSEWRIGHT_LIST_128 ", %128, %129, p, 1, 1, %131, %132; }" \
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %130, 0; wgmma.mma_async.sync.aligned.m64n256" types " " \
+                 FUSEWRIGHT_LIST_128 ", %128, %129, p, 1, 1" majors_128 "; }" \
                  : FUSEWRIGHT_SUMS_64(0), FUSEWRIGHT_SUMS_64(64) : FUSEWRIGHT_INPUTS); \
   }
-  if constexpr (std::is_same_v<T, __half>) {
-    FUSEWRIGHT_WGMMA("f16.f16")
+  if constexpr (std::is_same_v<T, float>) {
+    static_assert(kKMajorA && kKMajorB);
+    FUSEWRIGHT_WGMMA("k8.f32.tf32.tf32", "", "")
+  } else if constexpr (std::is_same_v<T, __half>) {
+    FUSEWRIGHT_WGMMA("k16.f32.f16.f16", ", %67, %68", ", %131, %132")
   } else {
-    FUSEWRIGHT_WGMMA("bf16.bf16")
+    FUSEWRIGHT_WGMMA("k16.f32.bf16.bf16", ", %67, %68", ", %131, %132")
   }
 }
 

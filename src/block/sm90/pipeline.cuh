@@ -121,7 +121,7 @@ __device__ __forceinline__ void copy_box(void* target, const CUtensorMap& map, c
 }
 
 __device__ __forceinline__ void copy_bytes(void* target, const void* source, uint32_t bytes, uint64_t* full,
-                                           bool to_pair) {
+                                           bool to_pair = false) {
   if (to_pair) {
     ptx::cp_async_bulk(ptx::space_cluster, ptx::space_global, target, source, bytes, full, uint16_t{0b11});
   } else {

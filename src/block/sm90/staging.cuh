@@ -94,15 +94,15 @@ struct alignas(16) Staging {
 };
 
 // Calls `body(index)` with a run-time index below kCount turned into a constant, so that it can pick
-// registers.
+// registers. One branch is always taken, or what they write would count as live all the way back.
 template <int kCount, class Body>
 __device__ __forceinline__ void with_constant(int index, Body body) {
-#pragma unroll
-  for (int candidate = 0; candidate < kCount; ++candidate) {
-    if (candidate != index) continue;
-    body(candidate);
-    asm volatile("" ::: "memory");  // keeps the branches from being merged into an indexed access
+  if constexpr (kCount > 1) {
+    if (index != kCount - 1) return with_constant<kCount - 1>(index, body);
   }
+  body(kCount - 1);
+  asm volatile("// %0" ::"n"(kCount)
+               : "memory");  // keeps the branches from being merged into an indexed access
 }
 
 }  // namespace fusewright::sm90

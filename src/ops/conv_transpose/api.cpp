@@ -1,8 +1,7 @@
 #include <algorithm>
 
 #include "fusewright/conv_transpose.h"
-#include "ops/conv_transpose/plan.h"
-#include "ops/group_norm/problem.h"
+#include "ops/conv_transpose/backward.h"
 #include "runtime/entry.h"
 
 namespace fusewright {
@@ -13,37 +12,16 @@ struct ConvNormProblem {
 };
 
 static void enqueue(const ConvProblem& problem, Execution& execution) {
-  if (problem.samples == 0) return;
-  const ConvPlan plan = plan_conv(problem);
-  execution.name_route(plan.name());
-  if (plan.is_direct) return launch_direct_conv(problem, execution);
-
-  Execution::Scratch scratch(execution);
-  const int bytes = element_bytes(problem.dtype);
-  void* packed_weight = scratch.take_bytes(plan.packed_weight_elements(problem) * bytes);
-  void* packed_input = scratch.take_bytes(plan.packs_input ? plan.packed_input_elements(problem) * bytes : 0);
-  PackedInput input{problem.input, problem.input_strides};
-  if (plan.packs_input) {
-    const int64_t pixel = int64_t{problem.groups} * plan.padded_in_channels, line = pixel * problem.x.input;
-    input = {packed_input, {.outer = line * problem.y.input, .y = line, .x = pixel}};
-  }
-  input.strides.channel = plan.padded_in_channels;
-  launch_conv_packing(problem, plan, packed_weight, packed_input, execution);
-  launch_tiled_conv(problem, plan, packed_weight, input, execution);
+  enqueue(problem, nullptr, execution);
 }
 
 static void enqueue(const ConvNormProblem& problem, Execution& execution) {
-  enqueue(problem.conv, execution);
-  enqueue(problem.norm, execution);
+  enqueue(problem.conv, &problem.norm, execution);
 }
 
 namespace {
 
 constexpr int64_t kMaxExtent = int64_t{1} << 29;  // keeps the index maps within 32 bits
-
-ImageStrides strides_of(const Tensor& tensor) {
-  return {tensor.strides[0], tensor.strides[1], tensor.strides[2], tensor.strides[3]};
-}
 
 template <class Args>
 ConvAxis describe_axis(const Args& args, int axis) {
@@ -69,11 +47,11 @@ ConvAxis describe_axis(const Args& args, int axis) {
           narrow(padding), narrow(dilation)};
 }
 
-// Both argument structs name the convolution's fields alike.
+// All argument structs name the convolution's fields alike.
 template <class Args>
-ConvProblem describe_convolution(const Args& args, Activation activation) {
+ConvProblem describe_convolution(const Args& args, const char* output_name, const Tensor& output,
+                                 const Tensor& bias) {
   check_precision(args.precision);
-  check_activation(activation);
   const Argument input = Argument::required("input", args.input).has_rank(4);
   Argument::required("weight", args.weight).has_rank(4).has_type_of(input);
   require(element_count(args.weight) > 0, "weight of shape ", args.weight, " is empty");
@@ -86,39 +64,49 @@ ConvProblem describe_convolution(const Args& args, Activation activation) {
   const int64_t out_channels = args.weight.sizes[1] * args.groups;
   require(std::max(in_channels, out_channels) <= kMaxExtent,
           "there are too many channels: the limit is 2^29");
-  Argument::optional("bias", args.bias).has_shape({out_channels}).has_type_of(input);
+  Argument::optional("bias", bias).has_shape({out_channels}).has_type_of(input);
   const ConvAxis y = describe_axis(args, 0), x = describe_axis(args, 1);
-  Argument::required("output", args.output)
+  Argument::required(output_name, output)
       .has_shape({args.input.sizes[0], out_channels, y.output, x.output})
-      .has_float32_or_type_of(input)
-      .is_writable();
+      .has_float32_or_type_of(input);
 
-  return {.dtype = args.input.dtype,
-          .precision = args.precision,
-          .samples = args.input.sizes[0],
-          .groups = static_cast<int>(args.groups),
-          .in_channels = static_cast<int>(in_channels / args.groups),
-          .out_channels = static_cast<int>(args.weight.sizes[1]),
-          .y = y,
-          .x = x,
-          .input = args.input.data,
-          .weight = args.weight.data,
-          .input_strides = strides_of(args.input),
-          .weight_strides = strides_of(args.weight),
-          .output_strides = strides_of(args.output),
-          .epilogue = {.output = args.output.data,
-                       .column_stride = args.output.strides[1],
-                       .bias = channel_vector(args.bias),
-                       .dtype = args.output.dtype,
-                       .activation = activation}};
+  return {
+      .dtype = args.input.dtype,
+      .precision = args.precision,
+      .samples = args.input.sizes[0],
+      .groups = static_cast<int>(args.groups),
+      .in_channels = static_cast<int>(in_channels / args.groups),
+      .out_channels = static_cast<int>(args.weight.sizes[1]),
+      .y = y,
+      .x = x,
+      .input = args.input.data,
+      .weight = args.weight.data,
+      .input_strides = strides_of(args.input),
+      .weight_strides = strides_of(args.weight),
+      .weight_group_stride = in_channels / args.groups * args.weight.strides[0],
+      .output_strides = strides_of(output),
+      .epilogue = {.output = output.data,
+                   .column_stride = output.strides[1],
+                   .bias = channel_vector(bias),
+                   .dtype = output.dtype},
+      .scratch_allowed = element_count(args.input) * element_bytes(args.input.dtype) / 4 * 5 + 28'000'000};
+}
+
+template <class Args>
+ConvProblem describe_forward(const Args& args, Activation activation) {
+  check_activation(activation);
+  ConvProblem problem = describe_convolution(args, "output", args.output, args.bias);
+  Argument::required("output", args.output).is_writable();
+  problem.epilogue.activation = activation;
+  return problem;
 }
 
 ConvProblem describe_plain(const ConvTranspose2dArgs& args) {
-  return describe_convolution(args, args.activation);
+  return describe_forward(args, args.activation);
 }
 
 ConvNormProblem describe_fused(const ConvTranspose2dGroupNormArgs& args) {
-  const ConvProblem conv = describe_convolution(args, args.pre_activation);
+  const ConvProblem conv = describe_forward(args, args.pre_activation);
   GroupNormArgs norm{.num_groups = args.num_groups,
                      .eps = args.eps,
                      .activation = args.activation,
@@ -129,6 +117,29 @@ ConvNormProblem describe_fused(const ConvTranspose2dGroupNormArgs& args) {
   return {conv, describe_group_norm(norm, "norm_weight", "norm_bias")};
 }
 
+ConvBackwardProblem describe_backward(const ConvTranspose2dBackwardArgs& args) {
+  const ConvProblem forward = describe_convolution(args, "grad_output", args.grad_output, Tensor{});
+  const Argument input = Argument::required("input", args.input);
+  Argument::required("grad_output", args.grad_output).has_type_of(input);
+  Argument::optional("grad_input", args.grad_input)
+      .has_shape(shape(args.input))
+      .has_type_of(input)
+      .is_writable();
+  Argument::optional("grad_weight", args.grad_weight)
+      .has_shape(shape(args.weight))
+      .has_type_of(input)
+      .is_writable();
+  Argument::optional("grad_bias", args.grad_bias)
+      .has_shape({args.grad_output.sizes[1]})
+      .has_type_of(input)
+      .is_writable();
+  require(std::max(int64_t{forward.y.input} * forward.x.input,
+                   int64_t{forward.y.output} * forward.x.output) <= 1 << 30,
+          "an image is too large for its gradient: the limit is 2^30 pixels");
+  return {forward, args.grad_input, args.grad_weight, args.grad_bias};
+}
+
+constexpr Entry kConvBackward{"conv_transpose2d_backward", describe_backward};
 constexpr Entry kConv{"conv_transpose2d", describe_plain};
 constexpr Entry kConvNorm{"conv_transpose2d_group_norm", describe_fused};
 
@@ -148,6 +159,14 @@ Status query(const ConvTranspose2dGroupNormArgs& args, const Context& context, P
 
 Status conv_transpose2d_group_norm(const ConvTranspose2dGroupNormArgs& args, const Context& context) {
   return kConvNorm.run(args, context);
+}
+
+Status query(const ConvTranspose2dBackwardArgs& args, const Context& context, Plan& plan) {
+  return kConvBackward.query(args, context, plan);
+}
+
+Status conv_transpose2d_backward(const ConvTranspose2dBackwardArgs& args, const Context& context) {
+  return kConvBackward.run(args, context);
 }
 
 }  // namespace fusewright

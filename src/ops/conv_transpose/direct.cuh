@@ -13,11 +13,11 @@ __device__ __forceinline__ float direct_sum(const ConvProblem& problem, int64_t 
   const int64_t first_in_channel = int64_t{group} * problem.in_channels;
   const T* input =
       static_cast<const T*>(problem.input) + sample * of_input.outer + first_in_channel * of_input.channel;
-  const T* weight = static_cast<const T*>(problem.weight) + first_in_channel * of_weight.outer +
+  const T* weight = static_cast<const T*>(problem.weight) + group * problem.weight_group_stride +
                     channel * of_weight.channel;
-  int step_y = output_y + problem.y.padding, step_x = output_x + problem.x.padding;
-  const PhaseTaps taps_y = taps_of_phase(problem.y, peel(step_y, problem.y.stride));
-  const PhaseTaps taps_x = taps_of_phase(problem.x, peel(step_x, problem.x.stride));
+  int step_y = output_y + problem.y.output_shift(), step_x = output_x + problem.x.output_shift();
+  const PhaseTaps taps_y = taps_of_phase(problem.y, peel(step_y, problem.y.phases()));
+  const PhaseTaps taps_x = taps_of_phase(problem.x, peel(step_x, problem.x.phases()));
 
   float sum = 0.0f;
 #pragma unroll 1

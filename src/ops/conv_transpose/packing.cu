@@ -24,15 +24,16 @@ __device__ __forceinline__ void pack_weight(const ConvProblem& problem, const Co
 
   const int in_channel = peel(tap, plan.padded_in_channels);
   const int out_channel = column / (4 * plan.bundle) * 4 + column % 4;
-  const int phase_x = peel(phase_y, problem.x.stride / plan.bundle) * plan.bundle + column / 4 % plan.bundle;
+  const int phase_x =
+      peel(phase_y, problem.x.phases() / plan.bundle) * plan.bundle + column / 4 % plan.bundle;
   const PhaseTaps taps_y = taps_of_phase(problem.y, phase_y), taps_x = taps_of_phase(problem.x, phase_x);
   Bits value = 0;
   if (tap < taps_y.count * taps_x.count && in_channel < problem.in_channels &&
       out_channel < problem.out_channels) {
     const ImageStrides& strides = problem.weight_strides;
     value =
-        static_cast<const Bits*>(problem.weight)[(group * problem.in_channels + in_channel) * strides.outer +
-                                                 out_channel * strides.channel +
+        static_cast<const Bits*>(problem.weight)[group * problem.weight_group_stride +
+                                                 in_channel * strides.outer + out_channel * strides.channel +
                                                  taps_y.kernel_position(tap / taps_x.count) * strides.y +
                                                  taps_x.kernel_position(tap % taps_x.count) * strides.x];
   }
@@ -93,10 +94,10 @@ __global__ void __launch_bounds__(kThreads)
 
 void launch_conv_packing(const ConvProblem& problem, const ConvPlan& plan, void* weight, void* input,
                          const Execution& execution) {
-  const int64_t weight_blocks = ceil_div(plan.packed_weight_elements(problem), kThreads);
+  const int64_t weight_blocks = weight ? ceil_div(plan.packed_weight_elements(problem), kThreads) : 0;
   const int64_t input_blocks = ceil_div(problem.samples * problem.y.input * problem.x.input, kTilePixels) *
                                ceil_div(problem.groups * plan.padded_in_channels, kTileChannels);
-  const LaunchShape shape{weight_blocks + (plan.packs_input ? input_blocks : 0), kThreads};
+  const LaunchShape shape{weight_blocks + (input ? input_blocks : 0), kThreads};
   dispatch_bool(problem.dtype == DType::kFloat32, [&]<bool kIsWide>() {
     launch<conv_packing_kernel<std::conditional_t<kIsWide, uint32_t, uint16_t>>>(
         execution, shape, problem, plan, static_cast<uint32_t>(weight_blocks), weight, input);

@@ -8,6 +8,15 @@ namespace {
 // In narrower groups, as in a depthwise convolution, a tensor-core tile would be nearly all padding.
 constexpr int64_t kMinChannelPairs = 64;
 
+int64_t most_steps(const ConvAxis& axis, int bundle) {
+  int most = 0;
+  for (int phase = 0; phase < axis.phases(); phase += bundle)
+    most = std::max(most, steps_of_phases(axis, phase, bundle).count);
+  return most;
+}
+
+}  // namespace
+
 bool has_chunked_channels(const ConvProblem& problem) {
   const int width = vector_width(problem.dtype);
   const ImageStrides& strides = problem.input_strides;
@@ -17,17 +26,9 @@ bool has_chunked_channels(const ConvProblem& problem) {
          steps_by_chunks(problem.x.input, strides.x);
 }
 
-int64_t most_steps(const ConvAxis& axis, int bundle) {
-  int most = 0;
-  for (int phase = 0; phase < axis.stride; phase += bundle)
-    most = std::max(most, steps_of_phases(axis, phase, bundle).count);
-  return most;
-}
-
-}  // namespace
-
 const char* ConvPlan::name() const {
   if (is_direct) return "conv_transpose_direct";
+  if (tile == sm80::kThinTile) return "conv_transpose_sm80_128x32";
   return tile == sm80::kLargeTile ? "conv_transpose_sm80_128x128" : "conv_transpose_sm80_128x64";
 }
 
@@ -35,7 +36,7 @@ ConvPlan plan_conv(const ConvProblem& problem) {
   const ConvAxis &y = problem.y, &x = problem.x;
   const int64_t padded_in_channels = round_up(int64_t{problem.in_channels}, vector_width(problem.dtype));
   const int64_t most_taps = int64_t{taps_of_phase(y, 0).count} * taps_of_phase(x, 0).count;
-  const int64_t phases = int64_t{y.stride} * x.stride;
+  const int64_t phases = int64_t{y.phases()} * x.phases();
 
   // Packed weights give every phase room for the most taps, which a stride far beyond the kernel would waste.
   const bool is_sparse = static_cast<double>(phases) * most_taps > 16.0 * y.kernel * x.kernel;
@@ -44,14 +45,16 @@ ConvPlan plan_conv(const ConvProblem& problem) {
   if (is_sparse || is_narrow || overflows) return {.is_direct = true};
 
   ConvPlan plan{.packs_input = !has_chunked_channels(problem)};
-  const bool pairs_share_inputs = x.stride % 2 == 0 && x.kernel % 2 == 0 && x.dilation == 1;
+  const bool pairs_share_inputs = x.phases() % 2 == 0 && x.kernel % 2 == 0 && x.dilation == 1;
   plan.bundle = pairs_share_inputs ? 2 : 1;
   plan.padded_in_channels = static_cast<int>(padded_in_channels);
   plan.columns = round_up(problem.out_channels, 4) * plan.bundle;
   plan.products = static_cast<int>(phases / plan.bundle);
   plan.depth = static_cast<int>(most_taps * padded_in_channels);
   const bool wastes_half_a_tile = round_up(plan.columns, 128) - plan.columns >= 64 && plan.columns < 512;
-  plan.tile = wastes_half_a_tile ? sm80::kNarrowTile : sm80::kLargeTile;
+  plan.tile = plan.columns <= sm80::kThinTile.n ? sm80::kThinTile
+              : wastes_half_a_tile              ? sm80::kNarrowTile
+                                                : sm80::kLargeTile;
   plan.tiles_m = ceil_div(problem.samples * most_steps(y, 1) * most_steps(x, plan.bundle), plan.tile.m);
   plan.tiles_n = ceil_div(plan.columns, plan.tile.n);
   return plan;

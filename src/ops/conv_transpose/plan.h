@@ -40,8 +40,16 @@ struct PackedInput {
 
 void launch_direct_conv(const ConvProblem& problem, const Execution& execution);
 
-// Writes (group, product, column, K) weights and, if the plan says so, a (sample, y, x, group, channel)
-// input.
+struct Packed {
+  void* weight;
+  PackedInput input;
+};
+
+// Packs the input if the plan says so, into memory from `scratch`.
+Packed enqueue_packing(const ConvProblem& problem, const ConvPlan& plan, bool packs_weight,
+                       Execution::Scratch& scratch, Execution& execution);
+
+// Writes (group, product, column, K) weights and a (sample, y, x, group, channel) input. Either may be null.
 void launch_conv_packing(const ConvProblem& problem, const ConvPlan& plan, void* weight, void* input,
                          const Execution& execution);
 

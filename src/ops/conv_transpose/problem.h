@@ -2,7 +2,7 @@
 
 #include "block/epilogue.h"
 #include "math/conv_phases.h"
-#include "runtime/execution.h"
+#include "ops/group_norm/problem.h"
 
 namespace fusewright {
 
@@ -13,6 +13,10 @@ struct ImageStrides {
   int64_t y;
   int64_t x;
 };
+
+inline ImageStrides strides_of(const Tensor& tensor) {
+  return {tensor.strides[0], tensor.strides[1], tensor.strides[2], tensor.strides[3]};
+}
 
 struct ConvProblem {
   DType dtype;
@@ -27,12 +31,23 @@ struct ConvProblem {
   const void* weight;
   ImageStrides input_strides;
   ImageStrides weight_strides;
+  int64_t weight_group_stride;
   ImageStrides output_strides;
-  Epilogue epilogue;  // its columns are the output channels
+  Epilogue epilogue;        // its columns are the output channels
+  int64_t scratch_allowed;  // bytes; beyond it, samples go in panels
 
   FUSEWRIGHT_HOST_DEVICE int64_t output_offset(int64_t sample, int output_y, int output_x) const {
     return sample * output_strides.outer + output_y * output_strides.y + output_x * output_strides.x;
   }
 };
+
+// Whether the input's channels are adjacent, in aligned chunks of 16 bytes.
+bool has_chunked_channels(const ConvProblem& problem);
+
+// `norm` is optional, and works in place on the output.
+void enqueue(const ConvProblem& problem, const GroupNormProblem* norm, Execution& execution);
+
+// Enqueues each half of the samples on its own.
+void enqueue_halves(const ConvProblem& problem, const GroupNormProblem* norm, Execution& execution);
 
 }  // namespace fusewright

@@ -112,7 +112,7 @@ __device__ __forceinline__ void write_tile(const ConvProblem& problem, const Con
 
   // The lanes of a warp follow the output's memory order: across the channels, or else across the pixels.
   constexpr int kQuads = kShape.n / 4;
-  const int quads_per_warp = problem.output_strides.channel == 1 ? kWarpSize / 2 : plan.bundle;
+  const int quads_per_warp = problem.output_strides.channel == 1 ? min(kWarpSize / 2, kQuads) : plan.bundle;
   const int rows_per_warp = kWarpSize / quads_per_warp;
   const int warps_across = min(kQuads / quads_per_warp, kThreads / kWarpSize);
   const int first_row = warp_index() / warps_across * rows_per_warp + lane_index() / quads_per_warp;
@@ -138,7 +138,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm<kSize, kArithmetic>)
   const int tile_column = peel(group, plan.tiles_n) * kShape.n, product_index = peel(group, plan.products);
   const int64_t tile_row = int64_t{peel(group, plan.tiles_m)} * kShape.m;
   int phase_y = product_index;
-  const int phase_x = peel(phase_y, problem.x.stride / plan.bundle) * plan.bundle;
+  const int phase_x = peel(phase_y, problem.x.phases() / plan.bundle) * plan.bundle;
   const StepRange steps_y = steps_of_phases(problem.y, phase_y, 1);
   const StepRange steps_x = steps_of_phases(problem.x, phase_x, plan.bundle);
   if (threadIdx.x < kShape.m) {
@@ -177,11 +177,14 @@ void launch_tiled_conv(const ConvProblem& problem, const ConvPlan& plan, const v
   const LaunchShape shape{plan.tiles_m * plan.tiles_n * plan.products * problem.groups, sm80::kThreads,
                           plan.tile.shared_bytes()};
   dispatch_arithmetic(arithmetic_for(problem.dtype, problem.precision), [&]<Arithmetic kArithmetic>() {
-    dispatch_bool(plan.tile == sm80::kLargeTile, [&]<bool kIsLarge>() {
-      constexpr auto kSize = kIsLarge ? sm80::TileSize::kLarge : sm80::TileSize::kNarrow;
+    const auto launch_with = [&]<sm80::TileSize kSize>() {
+      if (plan.tile != sm80::kTileShape<kSize>) return;
       launch<sm80::conv_transpose_kernel<kSize, kArithmetic>>(execution, shape, problem, plan, packed_weight,
                                                               input);
-    });
+    };
+    launch_with.template operator()<sm80::TileSize::kLarge>();
+    launch_with.template operator()<sm80::TileSize::kNarrow>();
+    launch_with.template operator()<sm80::TileSize::kThin>();
   });
 }
 

@@ -30,7 +30,7 @@ EpilogueBackwardPlan plan_epilogue_backward(const EpilogueBackwardProblem& probl
   return plan;
 }
 
-static void enqueue(const EpilogueBackwardProblem& problem, Execution& execution) {
+void enqueue(const EpilogueBackwardProblem& problem, Execution& execution) {
   if (problem.columns == 0) return;
   const EpilogueBackwardPlan plan = plan_epilogue_backward(problem, execution.device());
   execution.name_route("epilogue_backward");

@@ -90,7 +90,7 @@ class PatchLoader {
         rows_(rows - lane_index() / 4 * 4) {}
 
   __device__ __forceinline__ void load(Loaded& loaded, int k, int depth) const {
-    const T* source = first_ + (kKMajor ? k : k * line_stride_);
+    const T* source = first_ + (kKMajor ? fresh(k) : k * line_stride_);
     const int lines = kKMajor ? (k < depth ? rows_ : 0) : (rows_ > 0 ? depth - k : 0);
 #pragma unroll
     for (int i = 0; i < (kKMajor ? 4 : kDepth); ++i, source += line_stride_) {

@@ -12,17 +12,6 @@ namespace {
 
 constexpr int kRowLanes = kBackwardThreads / kBackwardLanes;
 
-template <class Function>
-__device__ __forceinline__ float times_slope(Function function, float grad, float kept, bool kept_is_output) {
-  if constexpr (std::is_same_v<Function, Relu>) {
-    return kept <= 0.0f ? 0.0f : grad;  // a product would let an infinite gradient through as NaN
-  } else if constexpr (requires { function.slope_at_output(kept); }) {
-    return grad * (kept_is_output ? function.slope_at_output(kept) : function.slope(kept));
-  } else {
-    return grad * function.slope(kept);
-  }
-}
-
 template <class T, int kWidth, bool kGated>
 __global__ void __launch_bounds__(kBackwardThreads)
     epilogue_backward_kernel(const __grid_constant__ EpilogueBackwardProblem problem,

@@ -21,6 +21,8 @@ struct EpilogueBackwardProblem {
   Epilogue grad_bias[2];
 };
 
+void enqueue(const EpilogueBackwardProblem& problem, Execution& execution);
+
 // A block takes kBackwardLanes vectors of columns and one slice of the rows.
 inline constexpr int kBackwardThreads = 256;
 inline constexpr int kBackwardLanes = 16;

@@ -33,8 +33,6 @@ constexpr int direct_warps_per_sm(Arithmetic arithmetic) {
   return arithmetic == Arithmetic::kSplitFloat32 || arithmetic == Arithmetic::kTf32 ? 8 : 16;
 }
 
-inline constexpr int kMaxCluster = 8;  // the largest that needs no opt-in
-
 OperandLayout layout_of(const GemmProblem& problem, const Operand& operand, int64_t rows,
                         int64_t BatchOffsets::* side);
 

@@ -10,6 +10,8 @@ GroupNormProblem describe_group_norm(const GroupNormArgs& args, const char* weig
   const Argument input = Argument::required("input", args.input).has_rank(2, kMaxRank);
   const int64_t channels = args.input.sizes[1];
   require(args.num_groups > 0, "num_groups must be positive, but is ", args.num_groups);
+  require(std::max(channels, args.num_groups) <= 1 << 24,
+          "there are too many channels or groups: the limit is 2^24");
   require(channels % args.num_groups == 0, "the ", channels, " channels of shape ", args.input,
           " are not divisible by num_groups = ", args.num_groups);
   Argument::optional(weight_name, args.weight).has_shape({channels}).has_float32_or_type_of(input);
@@ -22,13 +24,22 @@ GroupNormProblem describe_group_norm(const GroupNormArgs& args, const char* weig
   require(both_contiguous || (is_channels_last(args.input) && is_channels_last(args.output)),
           "the norm's input and output must both be contiguous or both channels-last");
 
+  static_assert(sizeof(Moments) == kGroupNormSavedValues * sizeof(float));
+  Argument::optional("saved", args.saved)
+      .has_shape({args.input.sizes[0], args.num_groups, kGroupNormSavedValues});
+  require(!is_present(args.saved) || (args.saved.dtype == DType::kFloat32 && is_contiguous(args.saved) &&
+                                      is_aligned(args.saved.data, 16)),
+          "saved must be float32, contiguous and aligned to 16 bytes");
+  require(args.input.sizes[0] * args.num_groups <= INT32_MAX,
+          "there are too many groups in the batch: the limit is 2^31");
+
   int64_t pixels = 1;
   for (const int64_t size : shape(args.input).subspan(2)) pixels *= size;
   return {.samples = args.input.sizes[0],
           .channels = channels,
           .pixels = pixels,
           .groups = args.num_groups,
-          .channels_last = !both_contiguous,
+          .channels_last = !both_contiguous || (pixels == 1 && channels > 1),
           .input_dtype = args.input.dtype,
           .output_dtype = args.output.dtype,
           .pre_activation = args.pre_activation,
@@ -37,30 +48,92 @@ GroupNormProblem describe_group_norm(const GroupNormArgs& args, const char* weig
           .input = args.input.data,
           .output = args.output.data,
           .weight = channel_vector(args.weight),
-          .bias = channel_vector(args.bias)};
+          .bias = channel_vector(args.bias),
+          .saved = is_present(args.saved) ? static_cast<Moments*>(args.saved.data) : nullptr};
 }
 
-void enqueue(const GroupNormProblem& problem, Execution& execution) {
-  if (problem.samples * problem.channels * problem.pixels == 0) return;
-  const GroupNormPlan plan = plan_group_norm(problem, execution.device());
-  const int64_t groups = problem.samples * problem.groups;
-  Execution::Scratch scratch(execution);
-  if (problem.channels_last) {
-    execution.name_route("group_norm_channels_last");
-    Moments* of_slice = scratch.take<Moments>(problem.samples * problem.channels * plan.slices);
-    launch_channels_last_group_norm(problem, plan, of_slice, scratch.take<Moments>(groups), execution);
-  } else {
-    execution.name_route(plan.slices > 1 ? "group_norm_sliced" : "group_norm_whole");
-    Moments* of_slice = scratch.take<Moments>(plan.slices > 1 ? groups * plan.slices : 0);
-    launch_contiguous_group_norm(problem, plan, of_slice, execution);
+GroupPieces enqueue_merge(const GroupNormProblem& problem, GroupPieces pieces, Execution::Scratch& scratch,
+                          Execution& execution) {
+  Moments* merged = scratch.take<Moments>(problem.samples * problem.groups);
+  launch_merge_pieces(pieces, problem.samples * problem.groups, merged, execution);
+  return {merged, 1};
+}
+
+static bool is_empty(const GroupNormProblem& problem) {
+  return problem.samples * problem.channels * problem.pixels == 0;
+}
+
+void enqueue(const GroupNormProblem& problem, Execution& execution, GroupPieces pieces) {
+  if (is_empty(problem)) return;
+  const GroupNormPlan plan = plan_group_norm(problem, execution.device(), pieces.count > 0);
+  if (plan.is_single) {
+    execution.name_route(plan.grid.slices.value() > 1 ? "group_norm_cluster" : "group_norm_block");
+    return launch_group_norm(problem, plan, NormPass::kBoth, {}, execution);
   }
+  execution.name_route("group_norm_streaming");
+  Execution::Scratch scratch(execution);
+  if (pieces.count == 0) {
+    pieces = {scratch.take<Moments>(problem.samples * problem.groups * plan.pieces), plan.pieces};
+    launch_group_norm(problem, plan, NormPass::kStatistics, pieces, execution);
+  }
+  if (int64_t{pieces.count} * plan.groups_of_block > kMostPiecesOfBlock)
+    pieces = enqueue_merge(problem, pieces, scratch, execution);
+  launch_group_norm(problem, plan, NormPass::kNormalize, pieces, execution);
+}
+
+static void enqueue(const GroupNormBackwardProblem& given, Execution& execution) {
+  if (given.forward.channels == 0) return;
+  GroupNormBackwardProblem backward = given;
+  GroupNormProblem& problem = backward.forward;
+  if (is_empty(problem))
+    problem.samples = 0, problem.pixels = 1;  // the parameters' gradients are still zeroed
+  const NormGrid grid = plan_group_norm_backward(backward, execution.device());
+  execution.name_route("group_norm_backward");
+  Execution::Scratch scratch(execution);
+  GradientSums* of_slice =
+      scratch.take<GradientSums>(problem.samples * problem.channels * grid.slices.value());
+  launch_group_norm_backward(backward, grid, of_slice,
+                             scratch.take<GradientSums>(problem.samples * problem.groups), execution);
 }
 
 namespace {
 
 GroupNormProblem describe(const GroupNormArgs& args) { return describe_group_norm(args, "weight", "bias"); }
 
+GroupNormBackwardProblem describe_backward(const GroupNormBackwardArgs& args) {
+  const Argument input = Argument::required("input", args.input).has_rank(2, kMaxRank);
+  Argument::required("saved", args.saved);
+  Argument::required("grad_output", args.grad_output)
+      .has_shape(shape(args.input))
+      .has_float32_or_type_of(input);
+  Argument::optional("grad_input", args.grad_input).has_shape(shape(args.input)).has_type_of(input);
+  const bool is_empty = element_count(args.input) == 0;
+  require(
+      is_empty || (same_strides(args.grad_output, args.input) && same_strides(args.grad_input, args.input)),
+      "grad_output and grad_input must be laid out as input");
+  Argument::optional("grad_weight", args.grad_weight)
+      .has_shape({args.input.sizes[1]})
+      .has_float32_or_type_of(input)
+      .is_writable();
+  Argument::optional("grad_bias", args.grad_bias)
+      .has_shape({args.input.sizes[1]})
+      .has_float32_or_type_of(input)
+      .is_writable();
+  return {describe({.num_groups = args.num_groups,
+                    .eps = args.eps,
+                    .pre_activation = args.pre_activation,
+                    .activation = args.activation,
+                    .input = args.input,
+                    .weight = args.weight,
+                    .bias = args.bias,
+                    .output = args.grad_output,
+                    .saved = args.saved}),
+          is_present(args.grad_input) ? args.grad_input.data : nullptr, channel_vector(args.grad_weight),
+          channel_vector(args.grad_bias)};
+}
+
 constexpr Entry kGroupNorm{"group_norm", describe};
+constexpr Entry kGroupNormBackward{"group_norm_backward", describe_backward};
 
 }  // namespace
 
@@ -69,5 +142,13 @@ Status query(const GroupNormArgs& args, const Context& context, Plan& plan) {
 }
 
 Status group_norm(const GroupNormArgs& args, const Context& context) { return kGroupNorm.run(args, context); }
+
+Status query(const GroupNormBackwardArgs& args, const Context& context, Plan& plan) {
+  return kGroupNormBackward.query(args, context, plan);
+}
+
+Status group_norm_backward(const GroupNormBackwardArgs& args, const Context& context) {
+  return kGroupNormBackward.run(args, context);
+}
 
 }  // namespace fusewright

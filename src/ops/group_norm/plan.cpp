@@ -2,60 +2,160 @@
 
 #include <algorithm>
 #include <bit>
+#include <cstdlib>
+#include <numeric>
 
 namespace fusewright {
 namespace {
 
-// A block that takes a whole group reads it twice. Up to this size the second read mostly hits the caches.
-constexpr int64_t kWholeGroupBytes = 160 << 10;
-constexpr int64_t kLatencyBoundBytes = 32 << 10;  // below this, a second launch costs more than idle SMs
+int tune(const char* name, int fallback) {
+  const char* v = std::getenv(name);
+  return v ? std::atoi(v) : fallback;
+}  // TUNE
 
-int load_width(const GroupNormProblem& problem, int64_t run_length) {
-  const int width = vector_width(problem.input_dtype);
-  return run_length % width == 0 && is_aligned(problem.input, 16) && is_aligned(problem.output, 16) ? width
-                                                                                                    : 1;
+constexpr int kThreads = 256;
+constexpr int kThreadsPerSm = 768;
+constexpr int kMaxSteps = 4096;  // of one thread, whose sums are sequential
+
+// A single kernel reads its slice twice. The slices of all running blocks should fit in L2 together.
+constexpr int64_t kCachedSliceBytes = 40 << 10;
+constexpr int64_t kLargestSliceBytes = 96 << 10;
+constexpr int64_t kSmallestSliceBytes = 16 << 10;
+
+// The widest load that the layout and every pointer allow.
+int load_width(const GroupNormProblem& problem, int widest, std::initializer_list<const void*> pointers) {
+  const int64_t run = problem.channels_last ? problem.channels : problem.pixels;
+  if (!std::ranges::all_of(pointers, [](const void* pointer) { return is_aligned(pointer, 16); })) return 1;
+  return run % widest == 0 ? widest : run % 4 == 0 ? 4 : 1;
 }
 
-// Cuts `length` into at most `wanted` slices that are whole multiples of `grain`.
-void slice(GroupNormPlan& plan, int64_t length, int64_t wanted, int64_t grain) {
-  plan.slice_length = round_up(ceil_div(length, std::max<int64_t>(wanted, 1)), grain);
-  plan.slices = ceil_div(length, plan.slice_length);
+// Vectors that a thread should have, so that it keeps 64 bytes in flight.
+int steps_in_flight(const GroupNormProblem& problem, int width) {
+  return std::min(64 / (width * element_bytes(problem.input_dtype)), 16);
 }
 
-GroupNormPlan plan_contiguous(const GroupNormProblem& problem, const Device& device) {
-  GroupNormPlan plan{.width = load_width(problem, problem.pixels), .threads_y = 1};
-  const int64_t groups = problem.samples * problem.groups, length = problem.group_width() * problem.pixels;
-  const int64_t bytes = length * element_bytes(problem.input_dtype), vectors = length / plan.width;
-  const bool is_whole =
-      bytes <= kLatencyBoundBytes || (bytes <= kWholeGroupBytes && 3 * groups >= device.multiprocessors);
-  const auto wanted_threads = std::bit_ceil(static_cast<uint64_t>(ceil_div(vectors, kNormLoadsInFlight)));
-  plan.threads_x =
-      static_cast<int>(std::clamp<uint64_t>(wanted_threads, 32, is_whole ? kNormMaxThreads : 256));
-
-  // Slices are short enough for 32-bit indices, and few enough for each block to merge their moments itself.
-  const int64_t wanted =
-      std::max(ceil_div(8 * device.multiprocessors, groups), std::min<int64_t>(bytes >> 17, 1024));
-  slice(plan, vectors, is_whole ? 1 : std::max(wanted, ceil_div(length, 1 << 30)),
-        plan.threads_x * kNormLoadsInFlight);
-  return plan;
+NormGrid contiguous_grid(const GroupNormProblem& problem, int width, int64_t runs, int64_t elements,
+                         int threads) {
+  const int64_t length = elements / width;
+  const int team = team_for(ceil_div(length, steps_in_flight(problem, width)), threads);
+  return {.width = width, .threads = team > 32 ? team : 128, .team = team, .runs = runs, .length = length};
 }
 
-GroupNormPlan plan_channels_last(const GroupNormProblem& problem, const Device& device) {
-  constexpr int kThreads = 256;
-  GroupNormPlan plan{.width = load_width(problem, problem.channels)};
-  const int64_t vectors = problem.channels / plan.width;
-  plan.channel_tiles = ceil_div(vectors, 64);
-  plan.threads_x = static_cast<int>(ceil_div(vectors, plan.channel_tiles));
-  plan.threads_y = static_cast<int>(std::min<int64_t>(kThreads / plan.threads_x, problem.pixels));
-  const int64_t wanted = 4 * device.multiprocessors / (problem.samples * plan.channel_tiles);
-  slice(plan, problem.pixels, wanted, 2 * plan.threads_y * kNormLoadsInFlight);
-  return plan;
+NormGrid channels_last_grid(const GroupNormProblem& problem, int width, int64_t tile_channels, int threads) {
+  const int team = static_cast<int>(std::min(tile_channels, problem.channels) / width);
+  // A walk's stride in bytes is 32 bits.
+  const int64_t wanted_rows =
+      std::min(ceil_div(problem.pixels, steps_in_flight(problem, width)), (1 << 28) / problem.channels);
+  const int rows = static_cast<int>(std::clamp<int64_t>(wanted_rows, 1, threads / team));
+  return {.width = width,
+          .threads = round_up(rows * team, 32),
+          .team = team,
+          .runs = problem.samples,
+          .length = problem.pixels,
+          .tiles = ceil_div(problem.channels, tile_channels),
+          .rows = rows,
+          .vectors_of_tile = team};
+}
+
+int64_t blocks_of_slice(const GroupNormProblem& problem, const NormGrid& grid) {
+  return problem.channels_last ? grid.runs * grid.tiles.value()
+                               : ceil_div(grid.runs, grid.threads / grid.team);
+}
+
+void cut(NormGrid& grid, const GroupNormProblem& problem, int64_t slices) {
+  grid.slices = slices;
+  grid.slice_length = round_up(ceil_div(grid.length, slices), problem.channels_last ? 1 : 8);  // whole lines
+  grid.blocks = blocks_of_slice(problem, grid) * slices;
+}
+
+// For kernels that read the tensor once: one wave of blocks if they are few, else blocks of a modest size.
+void cut_for_streaming(NormGrid& grid, const GroupNormProblem& problem, const Device& device) {
+  const int64_t steps = ceil_div(grid.length, problem.channels_last ? grid.rows.value() : grid.team);
+  const int64_t resident = device.multiprocessors * tune("FW_RESIDENT", kThreadsPerSm) / grid.threads;
+  const int64_t blocks = std::max<int64_t>(blocks_of_slice(problem, grid), 1),
+                least = steps_in_flight(problem, grid.width);
+  int64_t slices = std::clamp<int64_t>(resident / blocks, 1, std::max<int64_t>(steps / least, 1));
+  if (slices < 8) slices = std::max(slices, std::min(steps / (4 * least), ceil_div(8 * resident, blocks)));
+  cut(grid, problem, std::max(slices, ceil_div(steps, kMaxSteps)));
+}
+
+// The fewest channels that are whole groups and whole vectors, and at least `bytes` long.
+int64_t whole_groups(const GroupNormProblem& problem, int width, int bytes) {
+  const int64_t unit = std::lcm(problem.group_width(), width);
+  return std::min(round_up(bytes / element_bytes(problem.input_dtype), unit), problem.channels);
+}
+
+// As few tiles as may be, of whole groups unless those are too wide.
+int64_t widest_tile(const GroupNormProblem& problem, int width) {
+  const int64_t unit = std::lcm(problem.group_width(), width);
+  if (unit > kNormTileChannels) return kNormTileChannels;
+  const int64_t units = problem.channels / unit;
+  return ceil_div(units, ceil_div(units, kNormTileChannels / unit)) * unit;
+}
+
+// Whether the blocks of a cluster can each keep their slice in cache between the two passes.
+bool plan_single(GroupNormPlan& plan, const GroupNormProblem& problem, const Device& device) {
+  NormGrid& grid = plan.grid;
+  const int64_t row = problem.channels_last ? grid.tile_channels() : grid.width;
+  const int64_t bytes = grid.length * row * element_bytes(problem.input_dtype),
+                units = blocks_of_slice(problem, grid);
+  const int64_t to_fill_card = std::min(2 * device.multiprocessors / units, bytes / kSmallestSliceBytes);
+  const bool has_clusters = device.hopper && (problem.channels_last || grid.team == grid.threads);
+  const int most = has_clusters ? std::clamp(kNormTileChannels / plan.groups_of_block, 1, kMaxCluster) : 1;
+  const auto wanted = static_cast<uint64_t>(std::max(ceil_div(bytes, kCachedSliceBytes), to_fill_card));
+  const int64_t slices = tune("FW_SLICES", std::min(std::bit_ceil(wanted), std::bit_floor<uint64_t>(most)));
+  cut(grid, problem, slices);
+  return plan.is_single = tune("FW_SINGLE", bytes / slices <= (2 * grid.blocks >= device.multiprocessors
+                                                                   ? kLargestSliceBytes
+                                                                   : 2 * kSmallestSliceBytes));
 }
 
 }  // namespace
 
-GroupNormPlan plan_group_norm(const GroupNormProblem& problem, const Device& device) {
-  return problem.channels_last ? plan_channels_last(problem, device) : plan_contiguous(problem, device);
+int team_for(int64_t count, int threads) {
+  return static_cast<int>(std::bit_ceil(static_cast<uint64_t>(std::clamp<int64_t>(count, 1, threads))));
+}
+
+GroupNormPlan plan_group_norm(const GroupNormProblem& problem, const Device& device, bool has_moments) {
+  const int width = load_width(problem, vector_width(problem.input_dtype), {problem.input, problem.output});
+  const int64_t group_width = problem.group_width();
+  const int threads = tune("FW_THREADS", kThreads);
+  GroupNormPlan plan;
+  if (!problem.channels_last) {
+    plan.grid = contiguous_grid(problem, width, problem.samples * problem.groups,
+                                group_width * problem.pixels, threads);
+    if (!has_moments && plan_single(plan, problem, device)) return plan;
+    cut_for_streaming(plan.grid, problem, device);
+    plan.pieces = plan.grid.slices.value();
+    return plan;
+  }
+
+  const int64_t widest = widest_tile(problem, width);
+  for (const int64_t tile : {widest, whole_groups(problem, width, 128), whole_groups(problem, width, 64)}) {
+    if (has_moments || tile % group_width != 0 || tile > kNormTileChannels) continue;
+    plan.grid = channels_last_grid(problem, width, tune("FW_TILE", tile), threads);
+    plan.groups_of_block = static_cast<int>(plan.grid.tile_channels() / group_width);
+    if (plan_single(plan, problem, device)) return plan;
+  }
+  plan.grid = channels_last_grid(problem, width, tune("FW_TILE", widest), threads);
+  cut_for_streaming(plan.grid, problem, device);
+  const int tile = plan.grid.tile_channels();
+  const bool straddles = tile % group_width != 0;
+  plan.groups_of_block = static_cast<int>(tile / group_width + 2 * straddles);
+  plan.pieces =
+      static_cast<int>(plan.grid.slices.value() * (straddles ? ceil_div(group_width - 1, tile) + 1 : 1));
+  return plan;
+}
+
+NormGrid plan_group_norm_backward(const GroupNormBackwardProblem& backward, const Device& device) {
+  const GroupNormProblem& problem = backward.forward;
+  const int width = load_width(problem, 4, {problem.input, problem.output, backward.grad_input});
+  NormGrid grid = problem.channels_last
+                      ? channels_last_grid(problem, width, widest_tile(problem, width), kThreads)
+                      : contiguous_grid(problem, width, problem.samples * problem.channels, problem.pixels,
+                                        tune("FW_THREADS", 128));
+  cut_for_streaming(grid, problem, device);
+  return grid;
 }
 
 }  // namespace fusewright

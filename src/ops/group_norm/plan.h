@@ -1,33 +1,64 @@
 #pragma once
 
-#include "math/moments.h"
 #include "ops/group_norm/problem.h"
 
 namespace fusewright {
 
-inline constexpr int kNormMaxThreads = 512;
-inline constexpr int kNormLoadsInFlight = 4;
+inline constexpr int kNormMaxThreads = 384;
+inline constexpr int kNormTileChannels = 256;
 
-// A block takes one slice of a group (contiguous), or one slice of a sample's pixels for `threads_x` vectors
-// of its channels (channels-last).
-struct GroupNormPlan {
+// How blocks cover the tensor. Block i takes slice i % slices of something.
+//   Contiguous:    of `threads / team` runs of memory. A run is a group in forward and a channel in backward.
+//   Channels-last: of one sample's pixels, for one tile of its channels. Threads form `rows` rows of `team`.
+struct NormGrid {
   int width;  // elements a load
-  int threads_x;
-  int threads_y;
-  int64_t slices;
-  int64_t slice_length;   // in vectors (contiguous) or pixels (channels-last)
-  int64_t channel_tiles;  // channels-last only
+  int threads;
+  int team;
+  int64_t runs;          // or samples, if channels-last
+  int64_t length;        // of a run in vectors, or of a sample in pixels
+  int64_t slice_length;  // likewise
+  Divisor slices;
+  Divisor tiles;  // this and the next two are for channels-last only
+  Divisor rows;
+  Divisor vectors_of_tile;  // the same as `team`
+  int64_t blocks;
+
+  FUSEWRIGHT_HOST_DEVICE int tile_channels() const { return team * width; }
 };
 
-GroupNormPlan plan_group_norm(const GroupNormProblem& problem, const Device& device);
+struct GroupNormPlan {
+  NormGrid grid;
+  // Whether one kernel does it all, with the slices as a cluster. Otherwise a first kernel writes `pieces`
+  // moments for each group, and the blocks of a second merge those that they need.
+  bool is_single = false;
+  int pieces = 1;
+  int groups_of_block = 1;  // at most
+};
 
-// `of_slice` holds a Moments for each slice of each group; it is not used if there is one slice.
-void launch_contiguous_group_norm(const GroupNormProblem& problem, const GroupNormPlan& plan,
-                                  Moments* of_slice, const Execution& execution);
+GroupNormPlan plan_group_norm(const GroupNormProblem& problem, const Device& device, bool has_moments);
+NormGrid plan_group_norm_backward(const GroupNormBackwardProblem& problem, const Device& device);
 
-// `of_slice` holds a Moments for each slice of each channel of each sample, and `of_group` one for each
-// group.
-void launch_channels_last_group_norm(const GroupNormProblem& problem, const GroupNormPlan& plan,
-                                     Moments* of_slice, Moments* of_group, const Execution& execution);
+// With more moments than this for each block to merge, a kernel of its own merges them first.
+inline constexpr int kMostPiecesOfBlock = 1024;
+
+// A team for adding up `count` values, in a block of up to `threads`.
+int team_for(int64_t count, int threads);
+
+enum class NormPass { kStatistics, kNormalize, kBoth };
+
+void launch_group_norm(const GroupNormProblem& problem, const GroupNormPlan& plan, NormPass pass,
+                       GroupPieces pieces, const Execution& execution);
+
+void launch_merge_pieces(GroupPieces pieces, int64_t groups, Moments* merged, const Execution& execution);
+
+// Of the gradient g that reaches the norm's own output: the sums of g, and of g times the normalised input.
+struct alignas(8) GradientSums {
+  float plain;
+  float weighted;
+};
+
+// `of_slice` has an entry for each slice of each channel of each sample, and `of_group` for each group.
+void launch_group_norm_backward(const GroupNormBackwardProblem& problem, const NormGrid& grid,
+                                GradientSums* of_slice, GradientSums* of_group, const Execution& execution);
 
 }  // namespace fusewright

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "fusewright/group_norm.h"
+#include "math/moments.h"
 #include "runtime/execution.h"
 #include "runtime/tensor.h"
 
@@ -22,14 +23,33 @@ struct GroupNormProblem {
   void* output;
   ChannelVector weight;
   ChannelVector bias;
+  Moments* saved;  // optional; one a group
 
   FUSEWRIGHT_HOST_DEVICE int64_t group_width() const { return channels / groups; }
+};
+
+struct GroupNormBackwardProblem {
+  GroupNormProblem forward;  // its output is the output's gradient
+  void* grad_input;          // these three are optional
+  ChannelVector grad_weight;
+  ChannelVector grad_bias;
+};
+
+// Moments of parts of the groups: `count` neighbours for each group of each sample.
+struct GroupPieces {
+  Moments* data = nullptr;
+  int count = 0;
 };
 
 // Validates. Messages call the parameters by the names given.
 GroupNormProblem describe_group_norm(const GroupNormArgs& args, const char* weight_name,
                                      const char* bias_name);
 
-void enqueue(const GroupNormProblem& problem, Execution& execution);
+// `pieces` may be given by the kernel that made the input, which saves a pass over it.
+void enqueue(const GroupNormProblem& problem, Execution& execution, GroupPieces pieces = {});
+
+// The moments of whole groups, in memory from `scratch`.
+GroupPieces enqueue_merge(const GroupNormProblem& problem, GroupPieces pieces, Execution::Scratch& scratch,
+                          Execution& execution);
 
 }  // namespace fusewright

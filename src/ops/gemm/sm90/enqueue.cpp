@@ -25,7 +25,7 @@ void copy_to_aligned(GemmProblem& problem, Operand& operand, int64_t rows, int64
     elements *= problem.batch.sizes[axis];
   }
   target.data = scratch.take_bytes(elements * element_bytes(problem.dtype));
-  enqueue(ActivationProblem{Activation::kNone, source, target}, execution);
+  enqueue(ActivationProblem{Activation::kNone, {target, source}}, execution);
   operand = {target.data, copy.row_stride, copy.k_stride};
 }
 

@@ -90,7 +90,7 @@ struct FloatKernel {
                              k + (kKMajorA ? 16 * box : 0), of_a, full);
           }
         } else {
-          copy_bytes(&slot.a, a++, sizeof(Record), full, false);
+          copy_bytes(&slot.a, a++, sizeof(Record), full);
         }
         copy_bytes(slot.b.planes[0] + share_offset, b++->planes[0] + share_offset, share, full,
                    cluster_size() == 2);
@@ -148,15 +148,15 @@ struct FloatKernel {
     wgmma_fence();
     if constexpr (Scale::kHasLow) {  // the small terms first, while truncation costs them least
 #pragma unroll
-      for (int step = first; step < first + kCount; ++step) {
-        wgmma(sums.stage, low(step), b.descriptor<true>(0, step), step > first);
+      for (int i = 0, step = first; i < kCount; ++i, ++step) {
+        wgmma(sums.stage, low(step), b.descriptor<true>(0, step), i > 0);
         wgmma(sums.stage, high(step), b.descriptor<true>(kPlaneBytes, step), true);
       }
     }
 #pragma unroll
-    for (int step = first; step < first + kCount; ++step) {
-      wgmma(sums.stage, high(step), b.descriptor<true>(0, step), Scale::kHasLow || step > first);
-      if (step == first) turns.pass();  // early enough for the other's first product to queue up
+    for (int i = 0, step = first; i < kCount; ++i, ++step) {
+      wgmma(sums.stage, high(step), b.descriptor<true>(0, step), Scale::kHasLow || i > 0);
+      if (i == 0) turns.pass();  // early enough for the other's first product to queue up
     }
     wgmma_commit();
   }
@@ -190,11 +190,11 @@ struct FloatKernel {
                                                   const Ring<kSlots>& ring, Turns& turns) const {
     constexpr int kCount = kForm == FormOfA::kHalfRecords ? kSteps / 2 : kSteps;
     const Slot& slot = shared.slots[ring.slot()];
-    ColumnFactors of_b;
+    ColumnFactors of_b{};
     float factors[kLaneSums];
     bool is_next_full = false;
     if (kV & 2) of_b.load(slot.b.scales);
-#pragma unroll
+#pragma unroll 1
     for (int first = 0; first < kSteps; first += kCount) {
       multiply<kCount>(
           sums, first, [&](int step) { return a.descriptor<true>(0, step); },

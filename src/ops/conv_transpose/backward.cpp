@@ -1,0 +1,149 @@
+// The input's gradient is the adjoint convolution, which the forward kernels run. The weight's is a long sum.
+#include "ops/conv_transpose/backward.h"
+
+#include "ops/gemm/epilogue_backward.h"
+#include "ops/gemm/kernels.h"
+
+namespace fusewright {
+namespace {
+
+// The ordinary, strided convolution with the same weight, from the output to the input.
+ConvProblem adjoint_of(const ConvProblem& forward) {
+  ConvProblem adjoint = forward;
+  for (ConvAxis* axis : {&adjoint.y, &adjoint.x})
+    std::swap(axis->input, axis->output), axis->is_adjoint = true;
+  std::swap(adjoint.in_channels, adjoint.out_channels);
+  std::swap(adjoint.input_strides, adjoint.output_strides);
+  std::swap(adjoint.weight_strides.outer, adjoint.weight_strides.channel);
+  adjoint.input = forward.epilogue.output;
+  adjoint.epilogue = {.output = const_cast<void*>(forward.input), .dtype = forward.dtype};
+  return adjoint;
+}
+
+bool has_evenly_spaced_pixels(const ConvProblem& problem) {
+  const ImageStrides& strides = problem.input_strides;
+  return (problem.y.input == 1 || strides.y == strides.x * problem.x.input) &&
+         (problem.samples == 1 || strides.outer == strides.x * problem.x.input * problem.y.input);
+}
+
+// `launch(gradient)` fills the partial sums. `result` has the weight's four axes.
+template <class Launch>
+void enqueue_sum(WeightGradient gradient, const Tensor& result, Execution& execution, Launch launch) {
+  const ConvProblem& adjoint = gradient.adjoint;
+  const int64_t matrices = int64_t{adjoint.groups} * adjoint.y.kernel * adjoint.x.kernel;
+  const GemmProblem sums{.dtype = adjoint.dtype,
+                         .m = adjoint.in_channels,
+                         .n = adjoint.out_channels,
+                         .batch = {.axes = 3,
+                                   .count = matrices,
+                                   .sizes = {adjoint.x.kernel, adjoint.y.kernel, adjoint.groups},
+                                   .strides = {{.output = result.strides[3]},
+                                               {.output = result.strides[2]},
+                                               {.output = adjoint.out_channels * result.strides[0]}}},
+                         .epilogue = {.output = result.data,
+                                      .row_stride = result.strides[1],
+                                      .column_stride = result.strides[0],
+                                      .dtype = result.dtype}};
+  Execution::Scratch scratch(execution);
+  gradient.partials = scratch.take<float>(matrices * gradient.pieces * sums.m * sums.n);
+  if (gradient.pieces > 0) launch(gradient);
+  launch_split_reduction(sums, gradient.partials, gradient.pieces, execution);
+}
+
+void enqueue_direct_sum(const ConvProblem& adjoint, const Tensor& result, Execution& execution) {
+  enqueue_sum(plan_weight_gradient(adjoint, execution.device(), true), result, execution,
+              [&](const WeightGradient& gradient) { launch_direct_weight_gradient(gradient, execution); });
+}
+
+void enqueue_bias_gradient(ConvProblem adjoint, const Tensor& grad_bias, Execution& execution) {
+  const int channels = adjoint.groups * adjoint.in_channels;
+  if (adjoint.input_strides.channel == 1 && has_evenly_spaced_pixels(adjoint)) {
+    EpilogueBackwardProblem sums{.dtype = adjoint.dtype,
+                                 .scale = 1.0f,
+                                 .rows = adjoint.samples * adjoint.y.input * adjoint.x.input,
+                                 .columns = channels,
+                                 .grad = {adjoint.input, adjoint.input_strides.x, 1}};
+    sums.grad_bias[0] = {
+        .output = grad_bias.data, .column_stride = grad_bias.strides[0], .dtype = grad_bias.dtype};
+    return enqueue(sums, execution);
+  }
+  // As the gradient of a 1 x 1 weight that meets only ones.
+  for (ConvAxis* axis : {&adjoint.y, &adjoint.x}) *axis = {axis->input, axis->input, 1, 1, 0, 1, true};
+  adjoint.groups = adjoint.out_channels = 1, adjoint.in_channels = channels,
+  adjoint.epilogue.output = nullptr;
+  enqueue_direct_sum(adjoint,
+                     {.data = grad_bias.data, .dtype = grad_bias.dtype, .strides = {0, grad_bias.strides[0]}},
+                     execution);
+}
+
+}  // namespace
+
+WeightGradient plan_weight_gradient(const ConvProblem& adjoint, const Device& device, bool is_direct) {
+  constexpr int64_t kLongestPiece = 16384, kShortestPiece = 512, kMostPartials = 32 << 20;
+  const int64_t padded = round_up(adjoint.in_channels, vector_width(adjoint.dtype)),
+                taps = int64_t{adjoint.y.kernel} * adjoint.x.kernel;
+  const int64_t pairs = int64_t{adjoint.in_channels} * adjoint.out_channels;
+  require(taps * pairs * adjoint.groups <= INT32_MAX / 8,
+          "the weight is too large for its gradient: the limit is 2^28 elements");
+  const sm80::TileShape tile =
+      adjoint.out_channels > 2 * sm80::kThinTile.n ? sm80::kLargeTile : sm80::kThinTile;
+  WeightGradient gradient{
+      .adjoint = adjoint,
+      .is_direct = is_direct,
+      .tile = tile,
+      .tiles_m = static_cast<int>(is_direct ? taps : ceil_div(taps * padded, tile.m)),
+      .tiles_n = static_cast<int>(is_direct ? pairs : ceil_div(adjoint.out_channels, tile.n)),
+      .pieces = 1,
+      .width = adjoint.x.output,
+      .height = adjoint.y.output,
+      .kernel_width = adjoint.x.kernel,
+      .padded_channels = padded};
+
+  // Enough pieces to fill the card, and to keep each sum short as far as scratch memory allows.
+  const int64_t pixels = adjoint.samples * adjoint.y.output * adjoint.x.output, scale = is_direct ? 8 : 1;
+  const int64_t to_fill_card =
+      std::min(2 * scale * device.multiprocessors / gradient.blocks(), pixels / (scale * kShortestPiece));
+  const int64_t for_accuracy =
+      std::min(ceil_div(pixels, scale * kLongestPiece), kMostPartials / (taps * pairs * adjoint.groups));
+  const int64_t wanted = std::max({to_fill_card, for_accuracy, (pixels >> 29) + 1});
+  gradient.piece_pixels = std::max<int64_t>(round_up(ceil_div(pixels, wanted), 64), 64);
+  gradient.pieces = static_cast<int>(ceil_div(pixels, gradient.piece_pixels));
+  return gradient;
+}
+
+void enqueue(const ConvBackwardProblem& problem, Execution& execution) {
+  const ConvProblem &forward = problem.forward, adjoint = adjoint_of(forward);
+  const ConvPlan plan = plan_conv(adjoint);
+  const bool is_direct = plan.is_direct || forward.samples == 0;
+  execution.name_route(is_direct ? "conv_transpose_backward_direct" : "conv_transpose_backward_sm80");
+  if (is_present(problem.grad_bias)) enqueue_bias_gradient(adjoint, problem.grad_bias, execution);
+
+  const bool wants_input = is_present(problem.grad_input) && forward.samples > 0,
+             wants_weight = is_present(problem.grad_weight);
+  ConvProblem to_input = adjoint;
+  to_input.output_strides = strides_of(problem.grad_input);
+  to_input.epilogue.output = problem.grad_input.data,
+  to_input.epilogue.column_stride = to_input.output_strides.channel;
+  if (is_direct) {
+    if (wants_input) launch_direct_conv(to_input, execution);
+    if (wants_weight) enqueue_direct_sum(adjoint, problem.grad_weight, execution);
+    return;
+  }
+  if (!wants_input && !wants_weight) return;
+
+  Execution::Scratch scratch(execution);
+  const auto [weight, grad] = enqueue_packing(adjoint, plan, wants_input, scratch, execution);
+  if (wants_input) launch_tiled_conv(to_input, plan, weight, grad, execution);
+  if (!wants_weight) return;
+  const ConvPlan of_input{.packs_input = !has_chunked_channels(forward) ||
+                                         !has_evenly_spaced_pixels(forward) ||
+                                         forward.input_strides.x % vector_width(forward.dtype) != 0,
+                          .padded_in_channels = round_up(forward.in_channels, vector_width(forward.dtype))};
+  const PackedInput input = enqueue_packing(forward, of_input, false, scratch, execution).input;
+  enqueue_sum(plan_weight_gradient(adjoint, execution.device(), false), problem.grad_weight, execution,
+              [&, grad = grad](const WeightGradient& gradient) {
+                launch_tiled_weight_gradient(gradient, grad, input, execution);
+              });
+}
+
+}  // namespace fusewright

@@ -1,0 +1,42 @@
+// The gradients of a transposed convolution.
+#pragma once
+
+#include "ops/conv_transpose/plan.h"
+
+namespace fusewright {
+
+struct ConvBackwardProblem {
+  ConvProblem forward;  // its output is the output's gradient
+  Tensor grad_input;    // these three are optional
+  Tensor grad_weight;
+  Tensor grad_bias;
+};
+
+void enqueue(const ConvBackwardProblem& problem, Execution& execution);
+
+// A sum over the input's pixels for each weight, cut into pieces.
+struct WeightGradient {
+  ConvProblem adjoint;  // from the output's gradient to the input
+  bool is_direct;
+  sm80::TileShape tile;
+  int tiles_m;  // or, if direct, taps
+  int tiles_n;  // or pairs of channels
+  int pieces;
+  int64_t piece_pixels;
+  Divisor width;
+  Divisor height;
+  Divisor kernel_width;
+  Divisor padded_channels;  // of the output's gradient
+  float* partials;          // (group, tap y, tap x, piece, output channel, input channel)
+
+  int64_t blocks() const { return int64_t{adjoint.groups} * pieces * tiles_m * tiles_n; }
+};
+
+WeightGradient plan_weight_gradient(const ConvProblem& adjoint, const Device& device, bool is_direct);
+
+// The pixels of `input` are evenly spaced.
+void launch_tiled_weight_gradient(const WeightGradient& gradient, const PackedInput& grad,
+                                  const PackedInput& input, const Execution& execution);
+void launch_direct_weight_gradient(const WeightGradient& gradient, const Execution& execution);
+
+}  // namespace fusewright

@@ -1,0 +1,60 @@
+// From a transposed convolution, and the norm after it, to their launches.
+#include "ops/conv_transpose/plan.h"
+#include "ops/conv_transpose/sm90/plan.h"
+
+namespace fusewright {
+
+Packed enqueue_packing(const ConvProblem& problem, const ConvPlan& plan, bool packs_weight,
+                       Execution::Scratch& scratch, Execution& execution) {
+  const int bytes = element_bytes(problem.dtype);
+  void* weight = packs_weight ? scratch.take_bytes(plan.packed_weight_elements(problem) * bytes) : nullptr;
+  void* packed_input =
+      plan.packs_input ? scratch.take_bytes(plan.packed_input_elements(problem) * bytes) : nullptr;
+  PackedInput input{problem.input, problem.input_strides};
+  if (plan.packs_input) {
+    const int64_t pixel = int64_t{problem.groups} * plan.padded_in_channels, line = pixel * problem.x.input;
+    input = {packed_input, {.outer = line * problem.y.input, .y = line, .x = pixel}};
+  }
+  input.strides.channel = plan.padded_in_channels;
+  if (weight || packed_input) launch_conv_packing(problem, plan, weight, packed_input, execution);
+  return {weight, input};
+}
+
+void enqueue_halves(const ConvProblem& problem, const GroupNormProblem* norm, Execution& execution) {
+  const int64_t half = problem.samples / 2;
+  for (const auto& [first, count] : {std::pair{int64_t{0}, half}, std::pair{half, problem.samples - half}}) {
+    ConvProblem part = problem;
+    part.samples = count;
+    part.input = advance(problem.input, problem.dtype, first * problem.input_strides.outer);
+    part.epilogue.output =
+        advance(problem.epilogue.output, problem.epilogue.dtype, first * problem.output_strides.outer);
+    GroupNormProblem part_of_norm = norm ? *norm : GroupNormProblem{};
+    part_of_norm.samples = count;
+    part_of_norm.input = part_of_norm.output = part.epilogue.output;
+    enqueue(part, norm ? &part_of_norm : nullptr, execution);
+  }
+}
+
+void enqueue(const ConvProblem& problem, const GroupNormProblem* norm, Execution& execution) {
+  if (problem.samples == 0) return;
+  const ConvPlan plan = plan_conv(problem);
+#if FUSEWRIGHT_HOPPER
+  if (!plan.is_direct && sm90::try_enqueue(problem, norm, execution)) return;
+#endif
+  const int64_t packed_bytes =
+      plan.packs_input ? plan.packed_input_elements(problem) * element_bytes(problem.dtype) : 0;
+  if (packed_bytes > problem.scratch_allowed && problem.samples > 1)
+    return enqueue_halves(problem, norm, execution);
+
+  execution.name_route(plan.name());
+  if (plan.is_direct) {
+    launch_direct_conv(problem, execution);
+  } else {
+    Execution::Scratch scratch(execution);
+    const auto [weight, input] = enqueue_packing(problem, plan, true, scratch, execution);
+    launch_tiled_conv(problem, plan, weight, input, execution);
+  }
+  if (norm) enqueue(*norm, execution);
+}
+
+}  // namespace fusewright

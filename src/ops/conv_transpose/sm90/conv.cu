@@ -1,0 +1,215 @@
+// A transposed convolution on Hopper, as products of 64 output channels by a stretch of the planes (plan.h).
+//
+// The kernel is persistent, and is fed through the ring of block/sm90/pipeline.cuh. A slot holds a few chunks
+// of input channels for one vertical tap: the weights of each horizontal tap, and one line of each plane.
+// Lines are not swizzled, so wgmma can start at any pixel, and all horizontal taps read the same copy. Each
+// phase has its own sums and its own taps. The consumers take whole tiles in turn, so that one's epilogue
+// (tile_writer.cuh) hides behind the other's products. Exact float32 is three TF32 products, as in
+// block/sm80/split.cuh.
+#include "block/sm90/pipeline.cuh"
+#include "ops/conv_transpose/sm90/tile_writer.cuh"
+
+namespace fusewright::sm90 {
+namespace {
+
+constexpr int kSlots = 4;
+
+struct Shared {
+  char slots[kSlots][kConvSlotBytes];
+  WriterMemory of_warp[kConsumerWarps];
+  RingBarriers<kSlots> barriers;
+};
+
+template <Arithmetic kArithmetic, bool kPaired>
+struct ConvKernel {
+  using T = ElementOf<kArithmetic>;
+  using Writer = TileWriter<T, kPaired>;
+  using Sums = float[kConvTileOutputs / 2];
+  using HalfOfSums = float[kConvTileOutputs / 4];
+  static constexpr int kParts = kArithmetic == Arithmetic::kSplitFloat32 ? 2 : 1, kPhases = kPaired ? 2 : 1;
+
+  const ConvLaunch& launch;
+  const ConvPlan& plan;
+  Shared& shared;
+
+  __device__ __forceinline__ const PhaseTaps& taps_x(const ConvTile& tile, int phase) const {
+    return plan.x.taps[kPaired ? 2 * tile.bundle + phase : 0];
+  }
+
+  __device__ __forceinline__ int tap_bytes() const { return plan.stage_chunks * kParts * kChunkOfWeights; }
+
+  __device__ __forceinline__ void produce(Ring<kSlots> ring) const {
+#pragma unroll 1
+    for (uint32_t index = blockIdx.x; index < plan.tiles; index += gridDim.x) {
+      const ConvTile tile(plan, index);
+#pragma unroll 1
+      for (int tap = 0; tap < plan.y.taps[tile.phase_y].count; ++tap) {
+#pragma unroll 1
+        for (int chunk = 0; chunk < plan.chunks; chunk += plan.stage_chunks, ring.advance())
+          fill_slot(ring, tile, tap, chunk);
+      }
+    }
+  }
+
+  __device__ __forceinline__ void fill_slot(const Ring<kSlots>& ring, const ConvTile& tile, int tap_y,
+                                            int chunk) const {
+    const ConvProblem& problem = launch.problem;
+    const PhaseTaps& taps_y = plan.y.taps[tile.phase_y];
+    const int taps = taps_x(tile, 0).count + (kPaired ? taps_x(tile, 1).count : 0),
+              lines = plan.stage_chunks * kParts;
+    uint64_t* full = ring.acquire(taps * tap_bytes() + lines * plan.line_bytes());
+
+    const int pixel = static_cast<int>(plan.margin) + tile.span * plan.span + tile.start +
+                      taps_y.input_position(plan.y.first_step, tap_y) * plan.x.pitch.value() +
+                      plan.x.first_step - plan.x.reach;
+    const char* line =
+        launch.packed.input + (int64_t{tile.group * plan.chunks + chunk} * kParts * plan.plane + pixel) * 16;
+    char* target = shared.slots[ring.slot()] + plan.stage_weight_bytes;
+#pragma unroll 1
+    for (int i = 0; i < lines; ++i, line += plan.plane * 16, target += plan.line_bytes())
+      copy_bytes(target, line, plan.line_bytes(), full);
+
+    const int row_of_taps =
+        ((tile.group * plan.channel_tiles.value() + tile.channel_tile) * problem.y.kernel +
+         taps_y.kernel_position(tap_y)) *
+        problem.x.kernel;
+    target = shared.slots[ring.slot()];
+#pragma unroll
+    for (int phase = 0; phase < kPhases; ++phase) {
+#pragma unroll 1
+      for (int tap = 0; tap < taps_x(tile, phase).count; ++tap, target += tap_bytes()) {
+        const int first = (row_of_taps + taps_x(tile, phase).kernel_position(tap)) * plan.chunks + chunk;
+        copy_bytes(target, launch.packed.weight + int64_t{first} * kParts * kChunkOfWeights, tap_bytes(),
+                   full);
+      }
+    }
+  }
+
+  __device__ __forceinline__ void consume(Ring<kSlots> ring, int consumer) const {
+    Turns turns(shared.barriers.turn, consumer);
+    const OperandBase first_slot(shared.slots);
+
+    const auto stages_of = [&](const ConvTile& tile) {
+      return plan.y.taps[tile.phase_y].count * plan.stages_of_tap;
+    };
+#pragma unroll 1
+    for (uint32_t index = blockIdx.x + consumer * gridDim.x; index < plan.tiles;
+         index += kConsumers * gridDim.x) {
+      if (index >= gridDim.x) ring.skip(stages_of(ConvTile(plan, index - gridDim.x)));  // the other's
+      const ConvTile tile(plan, index);
+      const int stages = stages_of(tile);
+      Writer(launch, index, shared.of_warp[warp_index()]).load_channels();
+      Sums sums = {};
+      if constexpr (kParts == 2) {
+        multiply_parts(sums, tile, stages, first_slot, ring, turns);
+      } else {
+        multiply(sums, tile, stages, first_slot, ring, turns);
+      }
+      Writer(launch, fresh(index), shared.of_warp[fresh_thread_index() / kWarpSize]).write(sums);
+    }
+  }
+
+  // For each 32 bytes of K that one phase has in a slot, `visit(weights, pixels)` issues one group of
+  // products.
+  template <class Visit>
+  __device__ __forceinline__ void for_each_step(const ConvTile& tile, int phase, OperandBase slot,
+                                                Visit visit) const {
+    const PhaseTaps& taps = taps_x(tile, phase);
+    const int weights_apart = kParts * kChunkOfWeights, lines_apart = kParts * plan.line_bytes();
+    uint64_t weights =
+        slot.plain_descriptor(kPaired && phase ? taps_x(tile, 0).count * tap_bytes() : 0, weights_apart);
+#pragma unroll 1
+    for (int tap = 0; tap < taps.count; ++tap) {
+      uint64_t pixels = slot.plain_descriptor(
+          plan.stage_weight_bytes + taps.input_position(plan.x.reach, tap) * 16, lines_apart);
+#pragma unroll 1
+      for (int chunk = 0; chunk < plan.stage_chunks; chunk += 2) {
+        wgmma_fence();
+        visit(weights, pixels);
+        wgmma_commit();
+        weights = moved(weights, 2 * weights_apart), pixels = moved(pixels, 2 * lines_apart);
+      }
+    }
+  }
+
+  // One stage's products stay in flight while the next stage's are issued.
+  __device__ __forceinline__ void multiply(Sums& sums, const ConvTile& tile, int stages,
+                                           OperandBase first_slot, Ring<kSlots>& ring, Turns& turns) const {
+    pin(sums);
+    turns.wait();
+    int previous = 0;
+#pragma unroll 1
+    for (int stage = 0; stage < stages; ++stage, ring.advance()) {
+      ring.wait_until_full();
+#pragma unroll
+      for (int phase = 0; phase < kPhases; ++phase) {
+        auto& own = reinterpret_cast<std::conditional_t<kPaired, HalfOfSums, Sums>*>(sums)[phase];
+        for_each_step(tile, phase, first_slot.plus(ring.slot() * kConvSlotBytes),
+                      [&](uint64_t weights, uint64_t pixels) { wgmma<T>(own, weights, pixels, true); });
+      }
+      wgmma_wait<1>();
+      if (stage > 0) ring.release(previous);
+      previous = ring.slot();
+    }
+    turns.pass();
+    wgmma_wait<0>();
+    if (stages > 0) ring.release(previous);
+    pin(sums);
+  }
+
+  __device__ __forceinline__ void multiply_parts(Sums& sums, const ConvTile& tile, int stages,
+                                                 OperandBase first_slot, Ring<kSlots>& ring,
+                                                 Turns& turns) const {
+    turns.wait();
+#pragma unroll 1
+    for (int stage = 0; stage < stages; ++stage, ring.advance()) {
+      ring.wait_until_full();
+      const OperandBase slot = first_slot.plus(ring.slot() * kConvSlotBytes);
+#pragma unroll 1
+      for (int half = 0; half < 2; ++half) {
+        if (taps_x(tile, half).count == 0) continue;
+        const int shift = kPaired ? 0 : half * kConvTileOutputs / 2 * 16;
+        HalfOfSums part = {};
+        pin(part);
+        for_each_step(tile, half, slot, [&](uint64_t weights, uint64_t pixels) {
+          wgmma<T>(part, moved(weights, kChunkOfWeights), moved(pixels, shift), true);
+          wgmma<T>(part, weights, moved(pixels, shift + plan.line_bytes()), true);
+        });
+        for_each_step(tile, half, slot, [&](uint64_t weights, uint64_t pixels) {
+          wgmma<T>(part, weights, moved(pixels, shift), true);
+        });
+        wgmma_wait<0>();
+        pin(part);
+        with_constant<2>(half, [&](int constant) {
+#pragma unroll
+          for (int i = 0; i < kConvTileOutputs / 4; ++i) sums[constant * kConvTileOutputs / 4 + i] += part[i];
+        });
+      }
+      ring.release(ring.slot());
+    }
+    turns.pass();
+  }
+};
+
+template <Arithmetic kArithmetic, bool kPaired>
+__global__ void __launch_bounds__(kThreads, 1) hopper_conv_kernel(const __grid_constant__ ConvLaunch launch) {
+  extern __shared__ __align__(1024) char memory[];
+  const ConvKernel<kArithmetic, kPaired> kernel{launch, launch.plan, *reinterpret_cast<Shared*>(memory)};
+  run_roles(
+      kernel.shared.barriers, kConsumerWarps / kConsumers, [&](auto ring) { kernel.produce(ring); },
+      [&](auto ring, int consumer) { kernel.consume(ring, consumer); });
+}
+
+}  // namespace
+
+void launch_conv(const ConvProblem& problem, const ConvPlan& plan, const PackedOperands& packed,
+                 const ConvOutlet& outlet, const Execution& execution) {
+  dispatch_arithmetic(arithmetic_for(problem.dtype, problem.precision), [&]<Arithmetic kArithmetic>() {
+    dispatch_bool(plan.is_paired, [&]<bool kPaired>() {
+      launch<hopper_conv_kernel<kArithmetic, kPaired>>(execution, {plan.blocks, kThreads, sizeof(Shared)},
+                                                       ConvLaunch{problem, plan, packed, outlet});
+    });
+  });
+}
+
+}  // namespace fusewright::sm90

@@ -1,0 +1,99 @@
+#include "ops/conv_transpose/sm90/plan.h"
+
+#include <algorithm>
+#include <cstdlib>
+#include <numeric>
+
+#include "block/operand.h"
+
+namespace fusewright::sm90 {
+namespace {
+
+int tune(const char* name, int fallback) {
+  const char* v = std::getenv(name);
+  return v ? std::atoi(v) : fallback;
+}  // TUNE
+
+constexpr int kMostTermsOfSplitSum = 64;  // tensor cores truncate, so float32 adds up at least this often
+constexpr int kLeastChannels = 16;        // with fewer, the tile is mostly padding
+constexpr int64_t kMaxPlane = int64_t{1} << 30;
+
+FlatAxis flatten(const ConvAxis& axis) {
+  const StepRange steps = steps_of_phases(axis, 0, axis.stride);
+  const int reach = (axis.kernel - 1) * axis.dilation / axis.stride;
+  FlatAxis flat{std::max(axis.input + std::max(reach - steps.first, 0), steps.first + steps.count),
+                steps.first, reach};
+  for (int phase = 0; phase < axis.stride; ++phase) flat.taps[phase] = taps_of_phase(axis, phase);
+  return flat;
+}
+
+// The most chunks of channels that one slot holds, for one vertical tap and all horizontal ones.
+bool plan_stage(ConvPlan& plan) {
+  int64_t taps = 0, taps_of_phase = 0;
+  for (int phase = 0; phase < kConvMaxStride; phase += 2) {
+    const int64_t first = plan.x.taps[phase].count, second = plan.x.taps[phase + 1].count;
+    taps = std::max(taps, first + second), taps_of_phase = std::max({taps_of_phase, first, second});
+  }
+  int64_t fitting = kConvSlotBytes / (plan.parts * (taps * kChunkOfWeights + plan.line_bytes()));
+  if (plan.parts == 2) fitting = std::min(fitting, kMostTermsOfSplitSum / (4 * taps_of_phase));
+  for (plan.stage_chunks = static_cast<int>(fitting) / 2 * 2; plan.stage_chunks > 0; plan.stage_chunks -= 2) {
+    plan.stage_weight_bytes = static_cast<int>(taps) * plan.stage_chunks * plan.parts * kChunkOfWeights;
+    plan.stages_of_tap = plan.chunks / plan.stage_chunks;
+    if (plan.chunks % plan.stage_chunks == 0) return true;
+  }
+  return false;
+}
+
+}  // namespace
+
+std::optional<ConvPlan> plan_conv(const ConvProblem& problem, const Device& device, bool by_sample) {
+  const ConvAxis &y = problem.y, &x = problem.x;
+  if (!device.hopper || y.is_adjoint || std::max(y.stride, x.stride) > kConvMaxStride ||
+      !tune("FW_CONV", problem.out_channels >= kLeastChannels))
+    return std::nullopt;
+  ConvPlan plan{.y = flatten(y), .x = flatten(x), .is_paired = x.stride > 1};
+  plan.parts = arithmetic_for(problem.dtype, problem.precision) == Arithmetic::kSplitFloat32 ? 2 : 1;
+  plan.chunks = round_up(ceil_div(problem.in_channels, vector_width(problem.dtype)), 2);
+  const int64_t pitch = plan.x.pitch.value(), area = pitch * plan.y.pitch.value();
+  if (plan.x.reach > kConvSlotBytes / 16 || area > kMaxPlane / 4 / problem.samples || !plan_stage(plan))
+    return std::nullopt;
+
+  plan.margin = plan.y.reach * pitch + plan.x.reach;
+  plan.plane = round_up(
+      plan.margin + problem.samples * area + plan.y.first_step * pitch + plan.x.first_step + kConvTileOutputs,
+      8);
+  plan.span = static_cast<uint32_t>(by_sample ? area : problem.samples * area);
+  plan.channel_tiles = ceil_div(problem.out_channels, kConvTileChannels);
+  plan.bundles = ceil_div(x.stride, 2), plan.phases_y = y.stride, plan.groups = problem.groups;
+  plan.tiles_of_span = ceil_div(plan.span, plan.tile_pixels());
+  const int64_t channel_tiles = int64_t{plan.channel_tiles.value()} * problem.groups;
+  const int64_t tiles_of_channels = (by_sample ? problem.samples : 1) * plan.pieces_of_channel();
+  if (plan.plane > kMaxPlane || channel_tiles > INT32_MAX / 2 / tiles_of_channels) return std::nullopt;
+  plan.tiles = channel_tiles * tiles_of_channels;
+
+  // Phases differ in their taps, so every block should get its share of each.
+  plan.blocks = static_cast<int>(std::min<int64_t>(plan.tiles, device.multiprocessors));
+  const bool is_uneven = y.kernel % y.stride != 0 || (x.stride > 2 && x.kernel % x.stride != 0);
+  const int64_t period = int64_t{plan.channel_tiles.value()} * plan.bundles.value() * y.stride;
+  while (is_uneven && plan.tiles > plan.blocks && std::gcd(plan.blocks, period) > 1) --plan.blocks;
+
+  plan.input_bytes = int64_t{problem.groups} * plan.chunks * plan.parts * plan.plane * 16;
+  plan.weight_bytes = channel_tiles * y.kernel * x.kernel * plan.chunks * plan.parts * kChunkOfWeights;
+  return plan;
+}
+
+NormFusion choose_fusion(const ConvProblem& problem, const ConvPlan& by_sample) {
+  if (getenv("FW_FUSION")) return NormFusion(tune("FW_FUSION", 0));  // TUNE
+  // Small samples leave their tiles half empty, and their output stays in L2 anyway.
+  if (3 * by_sample.span < 2 * by_sample.tiles_of_span.value() * by_sample.tile_pixels())
+    return NormFusion::kNone;
+  // Up to this many bytes of K, a second product takes less time than writing an output and reading it back.
+  constexpr int kLongestRepeatedDepth = 768;
+  const double taps =
+      static_cast<double>(problem.y.kernel) * problem.x.kernel / (problem.y.stride * problem.x.stride);
+  const double depth = taps * by_sample.chunks * 16 * (by_sample.parts == 2 ? 3 : 1);
+  return depth * 4 <= kLongestRepeatedDepth * element_bytes(problem.epilogue.dtype) ? NormFusion::kTwice
+                                                                                    : NormFusion::kMeasure;
+}
+
+}  // namespace fusewright::sm90

@@ -1,0 +1,98 @@
+// The plan for Hopper's transposed convolution.
+//
+// The input is packed into planes, one for each 16 bytes of channels. A plane lists all pixels of all
+// samples, with just enough zeros after each row and each sample to pad both them and their successors. So
+// the outputs of one phase are numbered like the pixels, and a tap is a constant shift along the plane.
+#pragma once
+
+#include <optional>
+
+#include "ops/conv_transpose/problem.h"
+#include "ops/group_norm/problem.h"
+
+namespace fusewright::sm90 {
+
+inline constexpr int kConvTileChannels = 64;
+inline constexpr int kConvTileOutputs = 256;   // of each channel
+inline constexpr int kConvSlotBytes = 49'376;  // a quarter of what the epilogue leaves
+inline constexpr int kConvMaxStride = 8;
+inline constexpr int kChunkOfWeights = kConvTileChannels * 16;  // bytes
+
+struct FlatAxis {
+  Divisor pitch;
+  int first_step;  // of position 0
+  int reach;       // the furthest that a tap looks back
+  PhaseTaps taps[kConvMaxStride];
+};
+
+struct ConvPlan {
+  FlatAxis y;
+  FlatAxis x;
+  int64_t margin;  // zeros at the start of a plane
+  int64_t plane;   // its length in pixels
+  int parts;       // 2 if float32 is split into a high and a low plane
+  int chunks;      // planes of one group and part; even
+  int stage_chunks;
+  int stages_of_tap;
+  int stage_weight_bytes;
+
+  // A tile is one phase of 256 pixels or, if paired, two horizontal phases of 128. Tiles start anew at each
+  // span.
+  bool is_paired;
+  uint32_t span;  // one sample, or all
+  Divisor channel_tiles;
+  Divisor bundles;  // of horizontal phases
+  Divisor phases_y;
+  Divisor groups;
+  Divisor tiles_of_span;
+  int64_t tiles;
+  int blocks;
+
+  int64_t input_bytes;
+  int64_t weight_bytes;
+
+  FUSEWRIGHT_HOST_DEVICE int tile_pixels() const {
+    return is_paired ? kConvTileOutputs / 2 : kConvTileOutputs;
+  }
+  FUSEWRIGHT_HOST_DEVICE int line_bytes() const {
+    return (tile_pixels() + x.reach) * 16;
+  }  // of a plane, in a slot
+  FUSEWRIGHT_HOST_DEVICE int pieces_of_channel() const {
+    return tiles_of_span.value() * phases_y.value() * bundles.value();
+  }
+};
+
+// No plan if the portable kernels are the faster ones. `by_sample` keeps every tile within one sample.
+std::optional<ConvPlan> plan_conv(const ConvProblem& problem, const Device& device, bool by_sample);
+
+enum class NormFusion {
+  kNone,     // the norm runs on its own
+  kMeasure,  // the convolution gathers the moments, and the norm makes one pass in place
+  kTwice,    // the convolution runs once for the moments and once more to normalise; it is never stored
+};
+
+NormFusion choose_fusion(const ConvProblem& problem, const ConvPlan& by_sample);
+
+// What a launch does with its results, after the bias and the problem's activation.
+struct ConvOutlet {
+  bool stores = true;
+  Moments* pieces = nullptr;          // if set, receives their moments, by sample, channel and piece
+  const Moments* of_group = nullptr;  // if set, `norm` is applied with these
+  GroupNormProblem norm;
+  Divisor group_width;
+};
+
+struct PackedOperands {
+  char* weight;  // (group, channel tile, tap y, tap x, chunk, part, 64 output channels, 16 bytes)
+  char* input;   // (group, chunk, part, pixel, 16 bytes)
+};
+
+// Whether it took the problem. `norm` is optional, and works in place on the output.
+bool try_enqueue(const ConvProblem& problem, const GroupNormProblem* norm, Execution& execution);
+
+void launch_plane_packing(const ConvProblem& problem, const ConvPlan& plan, const PackedOperands& packed,
+                          const Execution& execution);
+void launch_conv(const ConvProblem& problem, const ConvPlan& plan, const PackedOperands& packed,
+                 const ConvOutlet& outlet, const Execution& execution);
+
+}  // namespace fusewright::sm90

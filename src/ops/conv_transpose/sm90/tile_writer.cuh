@@ -1,0 +1,249 @@
+// The epilogue of Hopper's transposed convolution: bias, activation, the norm's moments or its map, the
+// store.
+//
+// A warp holds 16 channels of a tile, and finishes them in pieces of 64 outputs, called slots. Lane 4 g + t
+// computes slots 16 i + 4 t to 16 i + 4 t + 3 of channels g and g + 8. After a trip through the warp's own
+// shared memory, lane l stores slots l and l + 32 of all channels. Warps synchronise with nobody else.
+#pragma once
+
+#include "block/sm90/staging.cuh"
+#include "math/activation.h"
+#include "ops/conv_transpose/direct.cuh"
+#include "ops/conv_transpose/sm90/plan.h"
+#include "ops/group_norm/channel_map.cuh"
+
+namespace fusewright::sm90 {
+
+struct ConvLaunch {
+  ConvProblem problem;
+  ConvPlan plan;
+  PackedOperands packed;
+  ConvOutlet outlet;
+};
+
+struct ConvTile {
+  int channel_tile;
+  int bundle;
+  int phase_y;
+  int group;
+  int piece;  // among those of its channels and span
+  uint32_t span;
+  uint32_t start;  // within the span
+
+  __device__ __forceinline__ ConvTile(const ConvPlan& plan, uint32_t index) {
+    channel_tile = peel(index, plan.channel_tiles), bundle = peel(index, plan.bundles);
+    phase_y = peel(index, plan.phases_y), group = peel(index, plan.groups);
+    const int tile = peel(index, plan.tiles_of_span);
+    piece = (tile * plan.phases_y.value() + phase_y) * plan.bundles.value() + bundle;
+    span = index, start = tile * plan.tile_pixels();
+  }
+};
+
+inline constexpr int kPieceSlots = 64;
+
+// One warp's shared memory.
+struct WriterMemory {
+  struct alignas(16) Channel {
+    float bias;
+    ChannelMap map;
+  };
+
+  float piece[16][kPieceSlots];
+  Channel channels[16];
+};
+
+template <class T, bool kPaired>
+class TileWriter {
+  static constexpr int kPieces = kConvTileOutputs / kPieceSlots,
+                       kPiecePixels = kPaired ? kPieceSlots / 2 : kPieceSlots;
+  using Sums = float[kConvTileOutputs / 2];
+  using Values = float[2 * 16];
+
+ public:
+  __device__ __forceinline__ TileWriter(const ConvLaunch& launch, uint32_t tile, WriterMemory& memory)
+      : launch_(launch), tile_(launch.plan, tile), memory_(memory) {}
+
+  // Before the products, while the other consumer has its turn.
+  __device__ __forceinline__ void load_channels() const {
+    const ConvOutlet& outlet = launch_.outlet;
+    const int channel = in_tensor(min(first_channel() + lane() % 16, launch_.problem.out_channels - 1));
+    WriterMemory::Channel loaded{load_channel<T>(launch_.problem.epilogue.bias, channel, 0.0f)};
+    if (outlet.of_group) {
+      const Moments moments =
+          outlet.of_group[tile_.span * outlet.norm.groups + outlet.group_width.quotient(channel)];
+      loaded.map = GroupStatistics(moments, outlet.norm.eps).map_of<T>(outlet.norm, channel);
+    }
+    __syncwarp();
+    if (lane() < 16) memory_.channels[lane()] = loaded;
+    __syncwarp();
+  }
+
+  __device__ __forceinline__ void write(Sums& sums) {
+    const ConvOutlet& outlet = launch_.outlet;
+    if (first_channel() >= launch_.problem.out_channels) return;
+    recheck_nans(sums);
+    RunningMoments running[2];
+    int count = 0;
+#pragma unroll 1
+    for (int piece = 0; piece < kPieces && tile_.start + piece * kPiecePixels < launch_.plan.span; ++piece) {
+      thread_ = fresh(thread_) & (kWarpgroupSize - 1);
+      Values values;
+      with_constant<kPieces>(piece, [&](int constant) {
+#pragma unroll
+        for (int i = 0; i < 32; ++i)
+          values[i] = sums[sum_index(constant, i / 16, i % 16)] + channel_of(i / 16).bias;
+      });
+
+      apply_activation<kIsFloat<T>>(launch_.problem.epilogue.activation, values);
+      if (outlet.pieces) measure(running, count, values, existing_values(piece));
+      if (outlet.of_group) {
+#pragma unroll
+        for (int i = 0; i < 32; ++i) values[i] = channel_of(i / 16).map(values[i]);
+        apply_activation<kIsFloat<T>>(outlet.norm.activation, values);
+      }
+      if (outlet.stores) store(values, piece);
+    }
+    if (!outlet.pieces) return;
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      const Moments own = running[row].finish(count);
+      const Moments moments =
+          combine([&](auto visit) { visit(own); }, [](float& a, float& b) { Team{4}.sum_in_warp(a, b); });
+      const int64_t channel = int64_t{tile_.span} * launch_.problem.groups * launch_.problem.out_channels +
+                              in_tensor(own_channel(row));
+      if (lane() % 4 == 0 && own_channel(row) < launch_.problem.out_channels)
+        outlet.pieces[channel * launch_.plan.pieces_of_channel() + tile_.piece] = moments;
+    }
+  }
+
+ private:
+  struct Output {
+    uint32_t sample;
+    int y;
+    int x;
+    bool exists;
+  };
+
+  __device__ __forceinline__ int first_channel() const {
+    return tile_.channel_tile * kConvTileChannels + thread_ / kWarpSize * 16;
+  }
+  __device__ __forceinline__ int own_channel(int row) const { return first_channel() + lane() / 4 + 8 * row; }
+  __device__ __forceinline__ const WriterMemory::Channel& channel_of(int row) const {
+    return memory_.channels[lane() / 4 + 8 * row];
+  }
+  __device__ __forceinline__ int lane() const { return thread_ % kWarpSize; }
+  __device__ __forceinline__ int in_tensor(int channel) const {
+    return tile_.group * launch_.problem.out_channels + channel;
+  }
+
+  // Paired, slots alternate between the two phases, and so follow the output.
+  __device__ __forceinline__ static constexpr int sum_index(int piece, int row, int i) {
+    return kPaired ? i % 2 * 64 + 16 * piece + i / 4 * 4 + 2 * row + i / 2 % 2
+                   : 32 * piece + i / 2 * 4 + 2 * row + i % 2;
+  }
+
+  __device__ __forceinline__ Output locate(int piece, int slot) const {
+    const ConvProblem& problem = launch_.problem;
+    const ConvPlan& plan = launch_.plan;
+    const uint32_t pixel = tile_.start + piece * kPiecePixels +
+                           (kPaired ? slot / 2 : (slot & 49) + (slot & 2) * 4 + (slot & 12) / 2);
+    const int phase_x = kPaired ? 2 * tile_.bundle + slot % 2 : 0;
+    uint32_t sample = tile_.span * plan.span + pixel;
+    const int x =
+        (plan.x.first_step + peel(sample, plan.x.pitch)) * problem.x.stride + phase_x - problem.x.padding;
+    const int y = (plan.y.first_step + peel(sample, plan.y.pitch)) * problem.y.stride + tile_.phase_y -
+                  problem.y.padding;
+    return {sample, y, x,
+            pixel < plan.span && phase_x < problem.x.stride && is_inside(y, problem.y.output) &&
+                is_inside(x, problem.x.output)};
+  }
+
+  // Bit i says whether this lane's value i of each channel is part of the output.
+  __device__ __forceinline__ uint32_t existing_values(int piece) const {
+    uint32_t mask = 0;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const uint32_t slots =
+          __ballot_sync(kAllLanes, locate(piece, lane() + half * kWarpSize).exists) >> lane() % 4 * 4;
+      mask |= ((slots & 0xf) | (slots >> 12 & 0xf0)) << 8 * half;
+    }
+    return mask;
+  }
+
+  // Padding turns an infinite weight into NaN where the definition has none, and so does splitting a value
+  // that is too large or too small. So a NaN is worked out again from the definition.
+  __device__ __forceinline__ void recheck_nans(Sums& sums) const {
+    bool any = false;
+#pragma unroll
+    for (int i = 0; i < kConvTileOutputs / 2; i += 2) any |= isnan(sums[i]) | isnan(sums[i + 1]);
+    if (!__any_sync(kAllLanes, any)) return;
+#pragma unroll 1
+    for (int value = 0; value < kConvTileOutputs / 2; ++value) {
+      const int piece = value / 32, row = value / 16 % 2, i = value % 16, index = sum_index(piece, row, i);
+      float sum = 0.0f;
+#pragma unroll
+      for (int j = 0; j < kConvTileOutputs / 2; ++j) sum = j == index ? sums[j] : sum;
+      const Output output = locate(piece, i / 4 * 16 + lane() % 4 * 4 + i % 4);
+      if (isnan(sum) && output.exists && own_channel(row) < launch_.problem.out_channels)
+        sum =
+            direct_sum<T>(launch_.problem, output.sample, tile_.group, own_channel(row), output.y, output.x);
+#pragma unroll
+      for (int j = 0; j < kConvTileOutputs / 2; ++j) sums[j] = j == index ? sum : sums[j];
+    }
+  }
+
+  __device__ __forceinline__ static void measure(RunningMoments (&running)[2], int& count,
+                                                 const Values& values, uint32_t mask) {
+    const auto for_each_value = [&](auto visit) {
+#pragma unroll
+      for (int i = 0; i < 32; ++i) {
+        if (mask >> i / 2 & 1) visit(i % 2, values[i % 2 * 16 + i / 2]);
+      }
+    };
+    if (count == 0 && mask != 0) {
+      const float share = fast_reciprocal(__popc(mask));
+      for_each_value(
+          [&](int row, float value) { running[row].pivot = fmaf(value, share, running[row].pivot); });
+    }
+    for_each_value([&](int row, float value) { running[row].add(value); });
+    count += __popc(mask);
+  }
+
+  __device__ __forceinline__ void store(const Values& values, int piece) const {
+    const auto at = [&](int row, int slot) {
+      return &memory_.piece[row][slot ^ row % 2 * 16];
+    };  // against bank conflicts
+    __syncwarp();
+#pragma unroll
+    for (int i = 0; i < 32; i += 4) {
+      Vector<float, 4>::from_floats(values + i)
+          .store(at(lane() / 4 + i / 16 * 8, i % 16 * 4 + lane() % 4 * 4));
+    }
+    __syncwarp();
+    const ConvProblem& problem = launch_.problem;
+    const int64_t stride = problem.output_strides.channel;
+    const int channels = min(problem.out_channels - first_channel(), 16);
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const Output own = locate(piece, lane() + half * kWarpSize);
+      if (!own.exists) continue;
+      float column[16];
+#pragma unroll
+      for (int row = 0; row < 16; ++row) column[row] = *at(row, lane() + half * kWarpSize);
+      const int64_t offset =
+          problem.output_offset(own.sample, own.y, own.x) + in_tensor(first_channel()) * stride;
+      if (kIsFloat<T> || problem.epilogue.dtype == DType::kFloat32) {
+        store_strided(static_cast<float*>(problem.epilogue.output) + offset, stride, column, channels);
+      } else {
+        store_strided(static_cast<T*>(problem.epilogue.output) + offset, stride, column, channels);
+      }
+    }
+  }
+
+  const ConvLaunch& launch_;
+  const ConvTile tile_;
+  WriterMemory& memory_;
+  unsigned thread_ = fresh_thread_index() & (kWarpgroupSize - 1);
+};
+
+}  // namespace fusewright::sm90

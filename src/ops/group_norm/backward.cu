@@ -1,0 +1,192 @@
+// The gradients of  y = act(z),  z = n * weight + bias,  n = (pre(x) - mean) / deviation.  With g = dy
+// act'(z):
+//
+//   d bias = sum of g                d weight = sum of g n                 (over a channel)
+//   dx = pre'(x) / deviation * (weight g - average(weight g) - n average(weight g n))   (over a group)
+//
+// Both activations are recomputed. A thread stays with its channels, in either layout of NormGrid. One launch
+// writes the two sums for each slice of each channel; a small one folds them into groups and parameters; a
+// third walks backwards and writes dx. Threads meet only to add sums, behind barriers and in a fixed order.
+#include "ops/group_norm/channel_map.cuh"
+#include "ops/group_norm/walk.cuh"
+#include "runtime/launch.cuh"
+
+namespace fusewright {
+namespace {
+
+constexpr int kThreads = 256;
+constexpr int kSlots = 2;
+
+struct BackwardLaunch {
+  GroupNormBackwardProblem problem;
+  NormGrid grid;
+  GradientSums* of_slice;
+  GradientSums* of_group;  // averages, with the weights
+  Divisor group_width;
+};
+
+template <class T, class Grad, int kWidth, bool kChannelsLast>
+__global__ void __launch_bounds__(kThreads, kIsFloat<T> ? 3 : 2)
+    norm_backward_kernel(const __grid_constant__ BackwardLaunch launch, bool gathers_sums) {
+  constexpr int kRows = kBatchRows<T, kWidth>, kValues = kRows * kWidth,
+                kChannels = kChannelsLast ? kWidth : 1;
+  const GroupNormProblem& problem = launch.problem.forward;
+  const NormGrid& grid = launch.grid;
+  const Place<kChannelsLast> place(problem, grid, gathers_sums ? blockIdx.x : gridDim.x - 1 - blockIdx.x);
+  const Walk walk = gathers_sums ? place.walk : place.walk.reversed();
+  uint64_t sample = place.run;
+  const int channel = kChannelsLast ? place.channel : peel(sample, problem.channels);
+  const auto group_of = [&](int i) {
+    return sample * problem.groups + launch.group_width.quotient(channel + i);
+  };
+  wait_for_previous_kernel();
+
+  WalkBatch<T, kWidth, kRows> inputs[kSlots];
+  WalkBatch<Grad, kWidth, kRows> grads[kSlots];
+  const auto load = [&](int slot, int step) {
+    inputs[slot].load(problem.input, walk, step);
+    grads[slot].load(problem.output, walk, step);
+  };
+#pragma unroll
+  for (int slot = 0; slot < kSlots; ++slot) load(slot, slot * kRows);
+
+  // While gathering, the sums of g and of g (pre(x) - mean). Afterwards, the factors of 1 and of that
+  // difference in dx.
+  GradientSums terms[kChannels] = {};
+  ChannelMap maps[kChannels];
+#pragma unroll
+  for (int i = 0; i < kChannels && walk.steps > 0; ++i) {
+    const GroupStatistics statistics(problem.saved[group_of(i)], problem.eps);
+    maps[i] = statistics.map_of<T>(problem, channel + i);
+    if (gathers_sums) continue;
+    const GradientSums averages = launch.of_group[group_of(i)];
+    const float slope = -averages.weighted * statistics.inverse_deviation * statistics.inverse_deviation;
+    terms[i] = {-averages.plain * statistics.inverse_deviation - slope * statistics.mean_rest, slope};
+  }
+
+  for_each_batch<kSlots, kRows>(walk, [&](int slot, int step) {
+    float x[kValues], g[kValues], centred[kValues], z[kValues];
+    inputs[slot].to_floats(x), inputs[slot].to_floats(centred), grads[slot].to_floats(g);
+    load(slot, step + kSlots * kRows);
+    apply_activation<kIsFloat<T>>(problem.pre_activation, centred);
+#pragma unroll
+    for (int i = 0; i < kValues; ++i)
+      z[i] = maps[i % kChannels](centred[i]), centred[i] -= maps[i % kChannels].mean;
+    apply_slope<kIsFloat<Grad>>(problem.activation, g, z);
+    if (gathers_sums) {
+#pragma unroll
+      for (int i = 0; i < kValues; ++i) {
+        if (i >= kWidth && step + i / kWidth >= walk.steps) break;
+        GradientSums& sums = terms[i % kChannels];
+        sums = {sums.plain + g[i], fmaf(g[i], centred[i], sums.weighted)};
+      }
+    } else {
+#pragma unroll
+      for (int i = 0; i < kValues; ++i) {
+        const GradientSums& factors = terms[i % kChannels];
+        g[i] = fmaf(g[i], maps[i % kChannels].scale, fmaf(centred[i], factors.weighted, factors.plain));
+      }
+      apply_slope<kIsFloat<T>>(problem.pre_activation, g, x);
+      WalkBatch<T, kWidth, kRows>::store(launch.problem.grad_input, walk, step, g);
+    }
+  });
+  if (!gathers_sums) return;
+
+  const auto write = [&](int own_channel, GradientSums sums) {
+    const GroupStatistics statistics(problem.saved[group_of(own_channel - channel)], problem.eps);
+    launch.of_slice[(sample * problem.channels + own_channel) * grid.slices.value() + place.slice] = {
+        sums.plain, fmaf(-statistics.mean_rest, sums.plain, sums.weighted) * statistics.inverse_deviation};
+  };
+  if constexpr (kChannelsLast) {
+    __shared__ GradientSums of_thread[kThreads * kWidth];
+#pragma unroll
+    for (int i = 0; i < kWidth; ++i) of_thread[threadIdx.x * kWidth + i] = terms[i];
+    __syncthreads();
+    const int tile = grid.tile_channels();
+    for (int i = threadIdx.x; i < tile && place.tile * tile + i < problem.channels; i += blockDim.x) {
+      GradientSums sums{};
+      for (int row = 0; row < grid.rows.value(); ++row) {
+        sums.plain += of_thread[row * tile + i].plain, sums.weighted += of_thread[row * tile + i].weighted;
+      }
+      write(place.tile * tile + i, sums);
+    }
+  } else {
+    const Team team{grid.team};
+    team.sum(terms[0].plain, terms[0].weighted);
+    if (place.run < grid.runs && team.member() == 0) write(channel, terms[0]);
+  }
+}
+
+// The first blocks have a team for each group, and the others one for each channel.
+template <class T>
+__global__ void __launch_bounds__(kThreads)
+    fold_sums_kernel(const __grid_constant__ BackwardLaunch launch, uint32_t group_blocks, Team of_groups,
+                     Team of_channels) {
+  const GroupNormProblem& problem = launch.problem.forward;
+  const bool is_group = blockIdx.x < group_blocks;
+  const Team team = is_group ? of_groups : of_channels;
+  const int64_t index =
+      int64_t{is_group ? blockIdx.x : blockIdx.x - group_blocks} * team.count() + team.index();
+  const bool exists = index < (is_group ? problem.samples * problem.groups : problem.channels);
+  const int64_t slices = launch.grid.slices.value(), width = launch.group_width.value();
+  const int64_t parts = exists ? (is_group ? width : problem.samples) * slices : 0;
+  const int64_t first_channel = index % problem.groups * width;
+  wait_for_previous_kernel();
+
+  float plain[1] = {}, weighted[1] = {};
+#pragma unroll 4
+  for (int64_t part = team.member(); part < parts; part += team.size) {
+    const int64_t outer = slices == 1 ? part : launch.grid.slices.quotient(part),
+                  slice = part - outer * slices;
+    const GradientSums sums =
+        launch
+            .of_slice[(is_group ? index * width + outer : outer * problem.channels + index) * slices + slice];
+    const float weight = is_group ? load_channel<T>(problem.weight, first_channel + outer, 1.0f) : 1.0f;
+    plain[0] = fmaf(weight, sums.plain, plain[0]), weighted[0] = fmaf(weight, sums.weighted, weighted[0]);
+  }
+  team.sum(plain[0], weighted[0]);
+  if (!exists || team.member() != 0) return;
+  if (is_group) {
+    const float count = static_cast<float>(width * problem.pixels);
+    launch.of_group[index] = {plain[0] / count, weighted[0] / count};
+  } else {
+    store_channel<T>(launch.problem.grad_bias, index, plain[0]);
+    store_channel<T>(launch.problem.grad_weight, index, weighted[0]);
+  }
+}
+
+}  // namespace
+
+void launch_group_norm_backward(const GroupNormBackwardProblem& backward, const NormGrid& grid,
+                                GradientSums* of_slice, GradientSums* of_group, const Execution& execution) {
+  const GroupNormProblem& problem = backward.forward;
+  const BackwardLaunch norm{backward, grid, of_slice, of_group, problem.group_width()};
+  const auto team_of = [&](int64_t count) {
+    const int team = team_for(ceil_div(count * grid.slices.value(), 4), kThreads);
+    return Team{team > kWarpSize ? kThreads : team};
+  };
+  const Team of_groups = team_of(problem.group_width()), of_channels = team_of(problem.samples);
+  const int64_t group_blocks = ceil_div(problem.samples * problem.groups, kThreads / of_groups.size);
+
+  dispatch_type(problem.input_dtype, [&]<class T>() {
+    const auto walk = [&](bool gathers_sums) {
+      if (grid.blocks == 0) return;
+      dispatch_bool(problem.output_dtype == DType::kFloat32, [&]<bool kIsWide>() {
+        dispatch_bool(grid.width > 1, [&]<bool kInVectors>() {
+          dispatch_bool(problem.channels_last, [&]<bool kChannelsLast>() {
+            launch<norm_backward_kernel<T, std::conditional_t<kIsWide, float, T>, kInVectors ? 4 : 1,
+                                        kChannelsLast>>(execution, {grid.blocks, dim3(grid.threads)}, norm,
+                                                        gathers_sums);
+          });
+        });
+      });
+    };
+    walk(true);
+    launch<fold_sums_kernel<T>>(
+        execution, {group_blocks + ceil_div(problem.channels, kThreads / of_channels.size), kThreads}, norm,
+        static_cast<uint32_t>(group_blocks), of_groups, of_channels);
+    if (backward.grad_input) walk(false);
+  });
+}
+
+}  // namespace fusewright

@@ -1,0 +1,35 @@
+// From a group's moments to the map that normalises one of its channels.
+#pragma once
+
+#include "block/vector.cuh"
+#include "ops/group_norm/problem.h"
+
+namespace fusewright {
+
+// Subtracting first keeps a large mean from cancelling the result.
+struct ChannelMap {
+  float mean;
+  float scale;
+  float shift;
+
+  __device__ __forceinline__ float operator()(float value) const { return fmaf(value - mean, scale, shift); }
+};
+
+struct GroupStatistics {
+  float mean;
+  float mean_rest;  // what `mean` lost to rounding
+  float inverse_deviation;
+
+  __device__ __forceinline__ GroupStatistics(const Moments& moments, float eps)
+      : mean(moments.mean_high + moments.mean_low),
+        mean_rest(moments.mean_low - (mean - moments.mean_high)),
+        inverse_deviation(rsqrtf(fmaf(moments.squared_deviations, fast_reciprocal(moments.count), eps))) {}
+
+  template <class T>
+  __device__ __forceinline__ ChannelMap map_of(const GroupNormProblem& problem, int channel) const {
+    const float scale = inverse_deviation * load_channel<T>(problem.weight, channel, 1.0f);
+    return {mean, scale, fmaf(-mean_rest, scale, load_channel<T>(problem.bias, channel, 0.0f))};
+  }
+};
+
+}  // namespace fusewright
