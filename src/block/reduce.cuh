@@ -59,7 +59,7 @@ __device__ __forceinline__ float warp_sum_each(const float (&values)[kCount]) {
 }
 
 // `size` neighbouring threads that add up pairs of values: a power of two within a warp, or else the whole
-// block of up to 512. Every thread of the block takes part in every sum, and gets its team's totals.
+// block of up to 256. Every thread of the block takes part in every sum, and gets its team's totals.
 struct Team {
   int size;
 
@@ -77,7 +77,8 @@ struct Team {
   }
 
   __device__ __forceinline__ void sum(float& a, float& b) const {
-    __shared__ float2 of_warp[kWarpSize / 2];
+    constexpr int kMostWarps = 8;
+    __shared__ __align__(16) float2 of_warp[kMostWarps];
     sum_in_warp(a, b);
     if (size <= kWarpSize) return;
     __syncthreads();  // the last sum has been read
@@ -85,8 +86,10 @@ struct Team {
     __syncthreads();
     a = b = 0.0f;
 #pragma unroll
-    for (int warp = 0; warp < kWarpSize / 2; ++warp) {
-      if (warp * kWarpSize < size) a += of_warp[warp].x, b += of_warp[warp].y;
+    for (int warp = 0; warp < kMostWarps; warp += 2) {
+      if (warp * kWarpSize >= size) break;
+      const float4 pair = *reinterpret_cast<const float4*>(of_warp + warp);
+      a += pair.x + pair.z, b += pair.y + pair.w;
     }
   }
 

@@ -83,8 +83,15 @@ struct alignas(sizeof(T) * kCount < 16 ? sizeof(T) * kCount : 16) Vector {
   }
 };
 
-__device__ __forceinline__ void prefetch_to_l2(const void* line) {
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(line));
+// Has L2 fetch the whole 256 bytes around `source`, which device memory delivers faster than a part.
+__device__ __forceinline__ void load_with_neighbours(uint32_t (&words)[4], const void* source) {
+  asm volatile("ld.global.L2::256B.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+               : "l"(source));
+}
+
+__device__ __forceinline__ void load_with_neighbours(uint32_t (&words)[2], const void* source) {
+  asm volatile("ld.global.L2::256B.v2.b32 {%0, %1}, [%2];" : "=r"(words[0]), "=r"(words[1]) : "l"(source));
 }
 
 // For parameters whose type is either T or float32.
@@ -115,6 +122,14 @@ __device__ __forceinline__ void store_strided(T* target, int64_t stride, const f
   const auto vector = Vector<T, kCount>::from_floats(values);
   if (count == kCount && stride == 1 && is_aligned(target, alignof(Vector<T, kCount>)))
     return vector.store_global(target);
+  if (kCount > 8 && count == kCount && stride < 1 << 24) {  // one instruction for each address
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      *reinterpret_cast<T*>(reinterpret_cast<char*>(target) +
+                            uint64_t{static_cast<uint32_t>(stride)} * (i * sizeof(T))) = vector.elements[i];
+    }
+    return;
+  }
 #pragma unroll
   for (int i = 0; i < kCount; ++i, target += stride) {
     if (i < count) *target = vector.elements[i];

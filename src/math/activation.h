@@ -1,7 +1,7 @@
 // The activations and their derivatives, in float32. A new activation is one functor and one case below.
 //
-// With kPrecise they are accurate to a few float32 roundings. Without it they use the GPU's approximate
-// exponential, which is still far below the rounding of a 16-bit result.
+// With kPrecise they are accurate to a few float32 roundings. Without it they take fewer instructions, and
+// are still well within the rounding of a 16-bit or TF32 result.
 // All give what PyTorch gives for NaN and for either infinity, and none overflows on the way.
 #pragma once
 
@@ -23,21 +23,23 @@ FUSEWRIGHT_HOST_DEVICE inline float logistic(float x) {
   return fast_reciprocal(1.0f + fast_exp2(-kLog2E * x));
 }
 
-// The standard normal distribution function. The polynomial is a minimax fit of log2 of its lower tail on
-// [0, 7], within 6e-9 of the tail itself. It takes half the instructions of erff, and does not cancel.
+// The standard normal distribution function, from a minimax fit of log2 of its lower tail. That takes half
+// the instructions of erff, has no branch, and does not cancel. The precise fit is within 8e-9 of the tail,
+// and the other within 4e-5 of it relatively, or 1e-8. Both underflow to zero from 8.3 on, as float64's 1 +
+// erf does.
+template <bool kPrecise>
 FUSEWRIGHT_HOST_DEVICE inline float normal_cdf(float x) {
-  const float t = fabsf(x);
-  float p = 3.14006115e-07f;
-  p = fmaf(p, t, -6.86323847e-06f);
-  p = fmaf(p, t, 6.03004446e-05f);
-  p = fmaf(p, t, -2.4296451e-04f);
-  p = fmaf(p, t, -5.02221155e-05f);
-  p = fmaf(p, t, 6.98872888e-03f);
-  p = fmaf(p, t, -5.24618067e-02f);
-  p = fmaf(p, t, -0.459215552f);
-  p = fmaf(p, t, -1.15110469f);
-  p = fmaf(p, t, -1.0f);
-  const float tail = t > 7.0f ? 0.0f : fast_exp2(p);
+  const auto polynomial = [t = fabsf(x)](float sum, auto... coefficients) {
+    ((sum = fmaf(sum, t, coefficients)), ...);
+    return sum;
+  };
+  const float tail =
+      kPrecise ? fast_exp2(polynomial(-5.51915718e-07f, 9.34116088e-06f, -6.81253805e-05f, 2.84600595e-04f,
+                                      -7.25538936e-04f, 5.72886493e-04f, 6.51577394e-03f, -5.22643030e-02f,
+                                      -0.459254861f, -1.15110207f, -1.0f))
+               : fast_exp2(polynomial(-3.91979294e-04f, 6.49247365e-03f, -5.03887758e-02f, -0.461287707f,
+                                      -1.15050602f, -72.0f)) *
+                     0x1p71f;
   return x > 0.0f ? 1.0f - tail : tail;
 }
 
@@ -46,11 +48,12 @@ struct Identity {
   FUSEWRIGHT_HOST_DEVICE static float slope(float) { return 1.0f; }
 };
 
+template <bool kPrecise>
 struct Gelu {
-  FUSEWRIGHT_HOST_DEVICE static float value(float x) { return x * normal_cdf(x); }
+  FUSEWRIGHT_HOST_DEVICE static float value(float x) { return x * normal_cdf<kPrecise>(x); }
   FUSEWRIGHT_HOST_DEVICE static float slope(float x) {
     constexpr float kInverseSqrt2Pi = 0.398942280f;
-    return fmaf(x * kInverseSqrt2Pi, fast_exp2(-0.5f * kLog2E * x * x), normal_cdf(x));
+    return fmaf(x * kInverseSqrt2Pi, fast_exp2(-0.5f * kLog2E * x * x), normal_cdf<kPrecise>(x));
   }
 };
 
@@ -125,7 +128,7 @@ template <bool kPrecise, class Body>
 FUSEWRIGHT_HOST_DEVICE inline void dispatch_activation(Activation activation, Body body) {
   switch (activation) {
     case Activation::kNone: return body(Identity{});
-    case Activation::kGelu: return body(Gelu{});
+    case Activation::kGelu: return body(Gelu<kPrecise>{});
     case Activation::kGeluTanh: return body(GeluTanh<kPrecise>{});
     case Activation::kSilu: return body(Silu<kPrecise>{});
     case Activation::kRelu: return body(Relu{});

@@ -114,7 +114,7 @@ def test_fused_modules_never_bypass_their_children(child, alter, device):
     module, x = build().to(device), torch.randn(shape, device=device)
     if alter:
         alter(getattr(module, child))
-    with fw.record() as calls:
+    with fw.record() as calls, torch.no_grad():
         output = module(x)
     assert alter or len(calls) == 1
     torch.testing.assert_close(output, by_children(module, x))

@@ -133,7 +133,7 @@ def custom_op_samples(device):
         "bias_backward": (draw(5, 6),),
         "group_norm": (draw(2, 4, 3, 3), draw(4), None, *norm),
         "group_norm_training": (draw(2, 4, 3, 3), draw(4), draw(4), *norm),
-        "conv_transpose2d_backward": (  # torch cannot trace a convolution's second derivative with dynamic shapes
+        "conv_transpose2d_backward": (  # torch cannot trace its derivative with dynamic shapes
             *(draw(*shape).detach() for shape in ((2, 6, 5, 5), (2, 4, 3, 3), (4, 6, 3, 3))),
             *geometry,
             [True] * 3,

@@ -26,6 +26,19 @@ __device__ __forceinline__ void copy_async_4(void* target, const void* source, i
                "r"(bytes));
 }
 
+// Copies one value. cp.async takes none of two bytes, so those are copied at once.
+template <class Value>
+__device__ __forceinline__ void copy_async(Value* target, const Value* source) {
+  if constexpr (sizeof(Value) == 2) {
+    *target = *source;
+  } else if constexpr (sizeof(Value) == 16) {
+    copy_async_16(target, source, 16);
+  } else {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(shared_address(target)), "l"(source),
+                 "n"(sizeof(Value)));
+  }
+}
+
 __device__ __forceinline__ void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 template <int kStillPending>

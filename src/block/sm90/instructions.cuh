@@ -75,8 +75,8 @@ class OperandBase {
   uint32_t start_;
 };
 
-__device__ __forceinline__ uint64_t moved(uint64_t descriptor, uint32_t bytes) {
-  return (descriptor & ~uint64_t{0} << 32) | (static_cast<uint32_t>(descriptor) + bytes / 16);
+__device__ __forceinline__ uint64_t moved(uint64_t descriptor, int bytes) {
+  return (descriptor & ~uint64_t{0} << 32) | (static_cast<uint32_t>(descriptor) + (bytes >> 4));
 }
 
 __device__ __forceinline__ void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }

@@ -3,7 +3,8 @@
 //
 // Each slot has two mbarriers. `full` completes when the copies into it have landed. `empty` completes when
 // every warp that reads it has let go, in every block of the cluster, because the blocks multicast into each
-// other's slots. The cluster meets once after the barriers are set up, and once before any block exits.
+// other's slots. The cluster meets once, after the barriers are set up. A producer stays until all its
+// slots are free, so that no block exits while another may still signal it.
 #pragma once
 
 #include <cuda.h>
@@ -60,6 +61,11 @@ class Ring {
     uint64_t* full = &barriers_->full[slot_];
     ptx::mbarrier_arrive_expect_tx(ptx::sem_release, ptx::scope_cta, ptx::space_shared, full, bytes);
     return full;
+  }
+
+  // Producer: waits until every slot is free.
+  __device__ __forceinline__ void drain() {
+    for (int i = 0; i < kSlots; ++i, advance()) wait_for_phase(&barriers_->empty[slot_], lap_ ^ 1);
   }
 
   __device__ __forceinline__ void wait_until_full() const { wait_for_phase(&barriers_->full[slot_], lap_); }
@@ -138,9 +144,6 @@ __device__ __forceinline__ void prefetch_map(const CUtensorMap& map) {
 template <int kSlots, class Produce, class Consume>
 __device__ __forceinline__ void run_roles(RingBarriers<kSlots>& barriers, int reading_warps, Produce produce,
                                           Consume consume) {
-  const auto meet_cluster = [] {
-    asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
-  };
   if (threadIdx.x == 0) {
     for (int slot = 0; slot < kSlots; ++slot) {
       ptx::mbarrier_init(&barriers.full[slot], 1);
@@ -149,20 +152,20 @@ __device__ __forceinline__ void run_roles(RingBarriers<kSlots>& barriers, int re
     for (uint64_t& turn : barriers.turn) ptx::mbarrier_init(&turn, kConsumerWarps / kConsumers);
     ptx::fence_mbarrier_init(ptx::sem_release, ptx::scope_cluster);
   }
-  __syncwarp();
-  meet_cluster();
-  wait_for_previous_kernel();
-
+  __syncthreads();
+  if (cluster_size() > 1) asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
   const int warpgroup = warpgroup_index();
   if (warpgroup == kConsumers) {
     shrink_registers<40>();
-    if (threadIdx.x == kConsumers * kWarpgroupSize) produce(Ring<kSlots>(barriers));
-    __syncwarp();
-    meet_cluster();
+    wait_for_previous_kernel();
+    if (threadIdx.x != kConsumers * kWarpgroupSize) return;
+    Ring<kSlots> ring(barriers);
+    produce(ring);
+    ring.drain();
   } else {
     grow_registers<232>();
+    wait_for_previous_kernel();
     consume(Ring<kSlots>(barriers), warpgroup);
-    meet_cluster();
   }
 }
 

@@ -94,7 +94,8 @@ class PatchLoader {
     const int lines = kKMajor ? (k < depth ? rows_ : 0) : (rows_ > 0 ? depth - k : 0);
 #pragma unroll
     for (int i = 0; i < (kKMajor ? 4 : kDepth); ++i, source += line_stride_) {
-      loaded.lines[i] = i < lines ? Line::load(reinterpret_cast<const uint32_t*>(source)) : Line{};
+      loaded.lines[i] = {};
+      if (i < lines) load_with_neighbours(loaded.lines[i].elements, source);
     }
   }
 
@@ -103,19 +104,6 @@ class PatchLoader {
   int64_t line_stride_;
   int rows_;
 };
-
-// Asks L2 for one turn of an operand. Registers hold too little to cover the latency of device memory.
-template <class T, bool kKMajor>
-__device__ __forceinline__ void prefetch_turn(const T* corner, const Operand& operand, int rows, int turn,
-                                              int depth) {
-#pragma unroll
-  for (int first = 0; first < (kKMajor ? kDirectTile : kDirectTurnBytes / sizeof(T)); first += kWarpSize) {
-    const int line = first + fresh_thread_index() % kWarpSize, row = kKMajor ? line : 0,
-              k = kKMajor ? turn : turn + line;
-    if (row < rows && k < depth)
-      prefetch_to_l2(corner + (kKMajor ? row * operand.row_stride + k : k * operand.k_stride));
-  }
-}
 
 template <Arithmetic kArithmetic>
 __device__ __forceinline__ void add_patches(LaneSums& sums, Patch a, Patch b, sm80::RangeGuard& guard) {
@@ -200,19 +188,24 @@ __device__ __forceinline__ LaneSums warp_sums(const TileOperands<T>& tile, int a
   };
 #pragma unroll
   for (int patch = 0; patch < kPatchesPerTurn; ++patch) load(patch, tile.first_turn());
-  const auto prefetch = [&](int turn) {  // the operand that fewer tiles share
-    if (tile.problem.m > tile.problem.n)
-      return prefetch_turn<T, kKMajorA>(tile.a, tile.problem.a, tile.rows, turn, tile.depth);
-    prefetch_turn<T, kKMajorB>(tile.b, tile.problem.b, tile.columns, turn, tile.depth);
+  const auto prefetch = [&](int round) {
+#if __CUDA_ARCH__ >= 900
+    const int row = threadIdx.x / (blockDim.x / 32),
+              bytes = min(tile.round(), tile.depth - round) * int(sizeof(T));
+    if (kKMajorB && threadIdx.x % (blockDim.x / 32) == 0 && row < tile.columns && bytes > 0)
+      asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(
+                       tile.b + row * tile.problem.b.row_stride + round),
+                   "r"(bytes));
+#endif
   };
 #pragma unroll 1
-  for (int rounds = 1; rounds < ahead; ++rounds) prefetch(tile.first_turn() + rounds * tile.round());
+  for (int rounds = 1; rounds < ahead; ++rounds) prefetch(rounds * tile.round());
 
   LaneSums sums;
   sm80::RangeGuard guard;
 #pragma unroll 1
   for (int turn = tile.first_turn(); turn < tile.depth; turn += tile.round()) {
-    if (ahead) prefetch(turn + ahead * tile.round());
+    if (ahead) prefetch(turn - tile.first_turn() + ahead * tile.round());
 #pragma unroll
     for (int patch = 0; patch < kPatchesPerTurn; ++patch) {
       // As a branch, this also keeps one patch's next loads ahead of the other's products.

@@ -18,9 +18,12 @@ void launch_portable(const GemmLaunch& launch, const GemmPlan& plan, const Execu
 }
 
 bool try_hopper([[maybe_unused]] const GemmProblem& problem, [[maybe_unused]] const UpProjection* up,
-                [[maybe_unused]] Execution& execution) {
+                [[maybe_unused]] double time_to_beat, [[maybe_unused]] Execution& execution) {
 #if FUSEWRIGHT_HOPPER
-  if (const auto plan = sm90::plan_gemm(problem, execution.device(), up)) {
+  if (getenv("FW_HOPPER")) time_to_beat = atoi(getenv("FW_HOPPER")) * 1e30;  // TUNE
+  if (time_to_beat < sm90::kStartupMicroseconds) return false;
+  if (const auto plan = sm90::plan_gemm(problem, execution.device(), up);
+      plan && plan->microseconds < time_to_beat) {
     sm90::enqueue(problem, *plan, up, execution);
     return true;
   }
@@ -57,14 +60,16 @@ void set_batch(GemmProblem& problem, const Tensor& a, const Tensor& b, const Ten
 void enqueue(const GemmProblem& problem, Execution& execution) {
   if (is_empty(problem)) return;
   const GemmPlan plan = plan_gemm(problem, execution.device());
-  if (plan.kernel == GemmKernel::kTiled && try_hopper(problem, nullptr, execution)) return;
+  if (try_hopper(problem, nullptr, plan.microseconds, execution)) return;
   execution.name_route(plan.name());
   enqueue_split_k(problem, plan.grid, plan.needs_partials(), execution,
                   [&](const GemmLaunch& launch) { launch_portable(launch, plan, execution); });
 }
 
 void enqueue(const GemmProblem& gate, const UpProjection& up, Execution& execution) {
-  if (is_empty(gate) || try_hopper(gate, &up, execution)) return;
+  if (is_empty(gate) ||
+      try_hopper(gate, &up, 2 * plan_gemm(gate, execution.device()).microseconds, execution))
+    return;
 
   // Two products. The first leaves its result in the output, where the second multiplies it in.
   GemmProblem first = gate, second = gate;

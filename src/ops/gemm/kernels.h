@@ -7,17 +7,18 @@ namespace fusewright {
 
 // Units that run together cover a band of tile rows, so that they share their operands in L2.
 struct UnitOrder {
+  static constexpr int kBand = 8;
+
   explicit UnitOrder(const GemmGrid& grid)
       : splits(grid.splits),
         tiles(grid.tiles_m * grid.tiles_n),
-        tiles_of_band(grid.band * grid.tiles_n),
-        rows_of_band(grid.band),
-        rows_of_last_band(grid.tiles_m % grid.band) {}
+        tiles_of_band(kBand * grid.tiles_n),
+        rows_of_last_band(grid.tiles_m % kBand) {}
 
   Divisor splits;
   Divisor tiles;
   Divisor tiles_of_band;
-  Divisor rows_of_band;
+
   Divisor rows_of_last_band;  // if it is short
 };
 
@@ -50,9 +51,9 @@ FUSEWRIGHT_HOST_DEVICE inline GemmWork work_of_unit(const GemmLaunch& launch, ui
   const auto split = static_cast<int>(peel(unit, order.splits));
   uint32_t band = peel(unit, order.tiles);
   uint32_t tile_n = peel(band, order.tiles_of_band);
-  const bool is_whole = (band + 1) * grid.band <= grid.tiles_m;
+  const bool is_whole = (band + 1) * order.kBand <= grid.tiles_m;
   const uint32_t tile_m =
-      band * grid.band + peel(tile_n, is_whole ? order.rows_of_band : order.rows_of_last_band);
+      band * order.kBand + (is_whole ? peel(tile_n, order.kBand) : peel(tile_n, order.rows_of_last_band));
 
   const int64_t k = split * grid.split_depth, left = launch.problem.k - k;
   BatchOffsets offsets = launch.problem.batch.offsets(unit);

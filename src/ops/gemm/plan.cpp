@@ -7,12 +7,15 @@
 namespace fusewright {
 namespace {
 
-// The skinny kernel reads A once per pair of columns. Beyond this many multiply-adds, and more than a few
-// rows, tensor cores win although most of their tile is empty.
-constexpr int64_t kSkinnyMaxWork = 12 << 20;
-constexpr int64_t kSkinnyAlwaysRows = 2;
-constexpr int64_t kSkinnyMaxRows = 32;
+constexpr Cost kSkinnyCost{1.7, 30e3, 30};
+// These three are by Arithmetic.
+constexpr Cost kDirectCosts[] = {{1.0, 0.15e6, 230}, {1.9, 0.18e6, 60}, {2.3, 0.40e6, 90}, {2.3, 0.40e6, 90}};
+constexpr Cost kSmallTileCosts[] = {
+    {3.5, 0.12e6, 5}, {3.0, 0.21e6, 15}, {3.5, 0.45e6, 40}, {3.5, 0.45e6, 40}};
+constexpr Cost kLargeTileCosts[] = {
+    {3.0, 0.2e6, 50}, {3.0, 0.42e6, 50}, {3.0, 1.15e6, 200}, {3.0, 1.15e6, 200}};
 
+constexpr int64_t kSkinnyMaxRows = 32;
 constexpr int kMinSplitStages = 2;     // a shorter piece of K costs more to add up than it saves
 constexpr int kMaxClusterStages = 32;  // with longer pieces, more blocks beat saving a launch
 
@@ -32,14 +35,26 @@ int64_t cover(GemmPlan& plan, const GemmProblem& problem, int tile_m, int tile_n
   return plan.grid.tiles_m * plan.grid.tiles_n * problem.batch.count;
 }
 
-bool suits_skinny(const GemmProblem& problem, const GemmPlan& plan, int64_t k) {
-  if (problem.m > kSkinnyMaxRows || plan.b.major != Major::kK) return false;
-  const double work =
-      static_cast<double>(problem.batch.count * problem.m * problem.n) * static_cast<double>(k);
-  return work <= kSkinnyMaxWork || (problem.m <= kSkinnyAlwaysRows && k >= 512);
+bool suits_skinny(const GemmProblem& problem, const GemmPlan& plan) {
+  return problem.m <= kSkinnyMaxRows && plan.b.major == Major::kK;
 }
 
-void plan_skinny(GemmPlan& plan, const GemmProblem& problem, int64_t extra_k, const Device& device) {
+void estimate(GemmPlan& plan, const GemmProblem& problem, const Device& device) {
+  const auto arithmetic = static_cast<int>(arithmetic_for(problem.dtype, problem.precision));
+  const auto time = [&](const Cost& cost, int area) {
+    return cost.of(plan.grid.tiles_m * plan.grid.tiles_n * problem.batch.count, area, problem.k,
+                   plan.grid.splits, device);
+  };
+  plan.microseconds =
+      plan.kernel == GemmKernel::kSkinny ? time(kSkinnyCost, kSkinnyRows * kSkinnyColumns)
+      : plan.kernel == GemmKernel::kDirect
+          ? time(kDirectCosts[arithmetic], kDirectTile * kDirectTile)
+          : time((plan.tile == sm80::kLargeTile ? kLargeTileCosts : kSmallTileCosts)[arithmetic],
+                 plan.tile.m * plan.tile.n);
+  if (!plan.in_cluster) plan.microseconds += partials_time(problem, plan.grid);
+}
+
+void plan_skinny(GemmPlan& plan, const GemmProblem& problem, const Device& device, int64_t extra_k) {
   plan.kernel = GemmKernel::kSkinny;
   const int64_t blocks = cover(plan, problem, kSkinnyRows, kSkinnyColumns);
   const auto is_vectorised = [&](const OperandLayout& layout) {
@@ -69,7 +84,7 @@ bool suits_direct(const GemmProblem& problem, const GemmPlan& plan) {
 void plan_direct(GemmPlan& plan, const GemmProblem& problem, const Device& device) {
   constexpr int kMaxWarps = kDirectMaxThreads / 32;
   plan.kernel = GemmKernel::kDirect;
-  plan.ahead = tune("FW_AHEAD", 2);
+  plan.ahead = tune("FW_AHEAD", 0);
   const int grain = kDirectTurnBytes / element_bytes(problem.dtype);
   const int64_t tiles = cover(plan, problem, kDirectTile, kDirectTile), turns = ceil_div(problem.k, grain);
 
@@ -78,7 +93,8 @@ void plan_direct(GemmPlan& plan, const GemmProblem& problem, const Device& devic
   const int64_t fitting =
       direct_warps_per_sm(arithmetic_for(problem.dtype, problem.precision)) * device.multiprocessors / tiles;
   const int64_t warps = std::max<int64_t>(fitting > 2 ? std::min(fitting, turns) : turns / 2, 1);
-  plan.threads = 32 * tune("FW_WARPS", static_cast<int>(std::min<int64_t>(warps, kMaxWarps)));
+  plan.threads =
+      32 * tune("FW_WARPS", static_cast<int>(std::bit_floor<uint64_t>(std::min<int64_t>(warps, kMaxWarps))));
 
   const int64_t blocks = tune("FW_SPLITS", std::min(fitting, turns) / kMaxWarps);
   const int64_t cluster = std::bit_floor(static_cast<uint64_t>(std::clamp<int64_t>(blocks, 1, kMaxCluster)));
@@ -143,6 +159,12 @@ int64_t pieces_for_accuracy(const GemmProblem& problem) {
   return std::max<int64_t>(std::min(ceil_div(problem.k, kLongestSum), fitting), 1);
 }
 
+double partials_time(const GemmProblem& problem, const GemmGrid& grid) {
+  const double bytes =
+      static_cast<double>(problem.batch.count * problem.m) * problem.n * grid.splits * sizeof(float);
+  return grid.splits == 1 ? 0.0 : 2.5 + 1.5 * bytes / kCopyBytesPerMicrosecond;
+}
+
 void GemmGrid::split_k(int64_t k, int64_t wanted, int grain) {
   const int64_t grains = std::max<int64_t>(ceil_div(k, grain), 1);
   const int64_t grains_per_split = ceil_div(grains, std::max<int64_t>(wanted, 1));
@@ -160,21 +182,27 @@ const char* GemmPlan::name() const {
 }
 
 GemmPlan plan_gemm(const GemmProblem& problem, const Device& device) {
-  GemmPlan plan = with_layouts(problem);
-  if (tune("FW_SKINNY", suits_skinny(problem, plan, problem.k))) {
-    plan_skinny(plan, problem, 0, device);
-  } else if (suits_direct(problem, plan) &&
-             tune("FW_DIRECT", std::min(problem.m, problem.n) <= 32 ||
-                                   double(problem.batch.count) * problem.m * problem.n * problem.k < 2e8)) {
-    plan_direct(plan, problem, device);
-  } else {
-    plan_tiled(plan, problem, device);
-  }
-  if (const int64_t pieces = pieces_for_accuracy(problem); pieces > plan.grid.splits) {
-    plan.in_cluster = false;
-    plan.grid.split_k(problem.k, pieces, sm80::kStageDepthBytes / sizeof(float));
-  }
-  return plan;
+  const GemmPlan start = with_layouts(problem);
+  const auto planned_by = [&](auto planner) {
+    GemmPlan plan = start;
+    planner(plan, problem, device);
+    if (const int64_t pieces = pieces_for_accuracy(problem); pieces > plan.grid.splits) {
+      plan.in_cluster = false;
+      plan.grid.split_k(problem.k, pieces, sm80::kStageDepthBytes / sizeof(float));
+    }
+    estimate(plan, problem, device);
+    return plan;
+  };
+  GemmPlan best = planned_by(plan_tiled);
+  const auto consider = [&](const GemmPlan& plan) {
+    if (tune(plan.kernel == GemmKernel::kSkinny ? "FW_SKINNY" : "FW_DIRECT",
+             plan.microseconds < best.microseconds))
+      best = plan;
+  };
+  if (suits_direct(problem, start)) consider(planned_by(plan_direct));
+  if (suits_skinny(problem, start))
+    consider(planned_by([](auto&... arguments) { plan_skinny(arguments..., 0); }));
+  return best;
 }
 
 std::optional<GemmPlan> plan_joint_gemm(const GemmProblem& problem, const ExtraTerm& extra,
@@ -182,13 +210,17 @@ std::optional<GemmPlan> plan_joint_gemm(const GemmProblem& problem, const ExtraT
   GemmProblem second = problem;
   second.k = extra.k, second.a = extra.a, second.b = extra.b;
   GemmPlan plan = with_layouts(problem), second_plan = with_layouts(second);
-  if (!suits_skinny(problem, plan, problem.k + extra.k) || second_plan.b.major != Major::kK)
-    return std::nullopt;
+  if (!suits_skinny(problem, plan) || second_plan.b.major != Major::kK) return std::nullopt;
 
-  plan_skinny(second_plan, second, problem.k, device);
+  plan_skinny(second_plan, second, device, problem.k);
   plan.a.in_chunks &= second_plan.a.in_chunks;
-  plan_skinny(plan, problem, extra.k, device);
-  return plan.grid.splits == 1 ? std::optional(plan) : std::nullopt;
+  plan_skinny(plan, problem, device, extra.k);
+  const double joint =
+      kSkinnyCost.of(plan.grid.units(1), kSkinnyRows * kSkinnyColumns, problem.k + extra.k, 1, device);
+  constexpr double kLeastForTwoLaunches = 4.5;  // spares small steps the planning of the other way
+  const bool is_faster = joint < kLeastForTwoLaunches || joint < plan_gemm(problem, device).microseconds +
+                                                                     plan_gemm(second, device).microseconds;
+  return plan.grid.splits == 1 && is_faster ? std::optional(plan) : std::nullopt;
 }
 
 }  // namespace fusewright

@@ -45,7 +45,6 @@ struct GemmGrid {
   int64_t tiles_n = 0;
   int splits = 1;
   int64_t split_depth = 0;
-  int band = 8;  // TUNE
 
   // Cuts K into at most `wanted` pieces that are whole multiples of `grain`.
   void split_k(int64_t k, int64_t wanted, int grain);
@@ -54,6 +53,23 @@ struct GemmGrid {
     return tiles_m * tiles_n * splits * matrices;
   }
 };
+
+// How long a kernel takes, fitted to an H200. Plans are only compared, so other cards use the same figures.
+struct Cost {
+  double startup;  // microseconds
+  double rate;     // multiply-adds of one SM in a microsecond
+  double ramp;     // what starting and finishing a tile costs, as a length of K
+
+  double of(int64_t tiles, int tile_area, int64_t k, int splits, const Device& device) const {
+    const auto rounds = static_cast<double>(ceil_div(tiles * splits, device.multiprocessors));
+    return startup + rounds * tile_area * (static_cast<double>(k) / splits + ramp) / rate;
+  }
+};
+
+inline constexpr double kCopyBytesPerMicrosecond = 2.2e6;
+
+// Of adding up the pieces of K through the workspace.
+double partials_time(const GemmProblem& problem, const GemmGrid& grid);
 
 // For the portable kernels, which give each unit a block.
 struct GemmPlan {

@@ -15,7 +15,6 @@ namespace fusewright {
 namespace {
 
 constexpr int kThreads = 256;
-constexpr int kSlots = 2;
 
 struct BackwardLaunch {
   GroupNormBackwardProblem problem;
@@ -26,9 +25,9 @@ struct BackwardLaunch {
 };
 
 template <class T, class Grad, int kWidth, bool kChannelsLast>
-__global__ void __launch_bounds__(kThreads, kIsFloat<T> ? 3 : 2)
+__global__ void __launch_bounds__(kThreads, 3)
     norm_backward_kernel(const __grid_constant__ BackwardLaunch launch, bool gathers_sums) {
-  constexpr int kRows = kBatchRows<T, kWidth>, kValues = kRows * kWidth,
+  constexpr int kRows = norm_batch_rows(kWidth), kValues = kRows * kWidth,
                 kChannels = kChannelsLast ? kWidth : 1;
   const GroupNormProblem& problem = launch.problem.forward;
   const NormGrid& grid = launch.grid;
@@ -41,14 +40,13 @@ __global__ void __launch_bounds__(kThreads, kIsFloat<T> ? 3 : 2)
   };
   wait_for_previous_kernel();
 
-  WalkBatch<T, kWidth, kRows> inputs[kSlots];
-  WalkBatch<Grad, kWidth, kRows> grads[kSlots];
-  const auto load = [&](int slot, int step) {
-    inputs[slot].load(problem.input, walk, step);
-    grads[slot].load(problem.output, walk, step);
+  extern __shared__ __align__(16) char memory[];
+  const WalkRing<T, kWidth, kRows> inputs(memory, problem.input);
+  const WalkRing<Grad, kWidth, kRows> grads(memory + inputs.bytes(kNormBatchesAhead), problem.output);
+  const auto fetch = [&](int slot, int step) {
+    inputs.fetch(slot, walk, step), grads.fetch(slot, walk, step);
   };
-#pragma unroll
-  for (int slot = 0; slot < kSlots; ++slot) load(slot, slot * kRows);
+  start_walk<kRows>(fetch);
 
   // While gathering, the sums of g and of g (pre(x) - mean). Afterwards, the factors of 1 and of that
   // difference in dx.
@@ -64,10 +62,9 @@ __global__ void __launch_bounds__(kThreads, kIsFloat<T> ? 3 : 2)
     terms[i] = {-averages.plain * statistics.inverse_deviation - slope * statistics.mean_rest, slope};
   }
 
-  for_each_batch<kSlots, kRows>(walk, [&](int slot, int step) {
-    float x[kValues], g[kValues], centred[kValues], z[kValues];
-    inputs[slot].to_floats(x), inputs[slot].to_floats(centred), grads[slot].to_floats(g);
-    load(slot, step + kSlots * kRows);
+  for_each_batch<kRows>(walk, kNormBatchesAhead, fetch, [&](int slot, int step) {
+    float g[kValues], centred[kValues], z[kValues];
+    inputs.read(slot, centred), grads.read(slot, g);
     apply_activation<kIsFloat<T>>(problem.pre_activation, centred);
 #pragma unroll
     for (int i = 0; i < kValues; ++i)
@@ -86,8 +83,12 @@ __global__ void __launch_bounds__(kThreads, kIsFloat<T> ? 3 : 2)
         const GradientSums& factors = terms[i % kChannels];
         g[i] = fmaf(g[i], maps[i % kChannels].scale, fmaf(centred[i], factors.weighted, factors.plain));
       }
-      apply_slope<kIsFloat<T>>(problem.pre_activation, g, x);
-      WalkBatch<T, kWidth, kRows>::store(launch.problem.grad_input, walk, step, g);
+      if (problem.pre_activation != Activation::kNone) {
+        float x[kValues];
+        inputs.read(slot, x);
+        apply_slope<kIsFloat<T>>(problem.pre_activation, g, x);
+      }
+      store_batch<T, kWidth>(launch.problem.grad_input, walk, step, g);
     }
   });
   if (!gathers_sums) return;
@@ -168,6 +169,9 @@ void launch_group_norm_backward(const GroupNormBackwardProblem& backward, const 
   const Team of_groups = team_of(problem.group_width()), of_channels = team_of(problem.samples);
   const int64_t group_blocks = ceil_div(problem.samples * problem.groups, kThreads / of_groups.size);
 
+  const int shared_bytes = kNormBatchesAhead * norm_batch_rows(grid.width) * grid.threads * grid.width *
+                           (element_bytes(problem.input_dtype) + element_bytes(problem.output_dtype));
+
   dispatch_type(problem.input_dtype, [&]<class T>() {
     const auto walk = [&](bool gathers_sums) {
       if (grid.blocks == 0) return;
@@ -175,8 +179,8 @@ void launch_group_norm_backward(const GroupNormBackwardProblem& backward, const 
         dispatch_bool(grid.width > 1, [&]<bool kInVectors>() {
           dispatch_bool(problem.channels_last, [&]<bool kChannelsLast>() {
             launch<norm_backward_kernel<T, std::conditional_t<kIsWide, float, T>, kInVectors ? 4 : 1,
-                                        kChannelsLast>>(execution, {grid.blocks, dim3(grid.threads)}, norm,
-                                                        gathers_sums);
+                                        kChannelsLast>>(
+                execution, {grid.blocks, dim3(grid.threads), shared_bytes}, norm, gathers_sums);
           });
         });
       });

@@ -1,8 +1,9 @@
 // y = act((pre(x) - mean) / sqrt(variance + eps) * weight + bias), in either layout of NormGrid.
 //
-// A thread walks its vectors forwards to gather moments, and backwards to normalise them, because what was
-// read last is the likeliest to be in cache. It writes only what it has itself read, so y may be x.
-// Channels-last, it keeps moments for each of its channels, so a group may have any width.
+// A thread walks its vectors once to gather moments and once to normalise them. In a single kernel they stay
+// in shared memory in between. Otherwise the second walk runs backwards, because what was read last is the
+// likeliest to be in L2. A thread writes only what it has itself read, so y may be x. Channels-last, it keeps
+// moments for each of its channels, so a group may have any width.
 //
 // The block merges its threads' moments into one piece for each group that it meets. If both passes are one
 // kernel, the blocks of a cluster mail their pieces to each other. Otherwise the pieces go through device
@@ -15,12 +16,11 @@
 namespace fusewright {
 namespace {
 
-constexpr int kSlots = 4;
-
 struct NormLaunch {
   GroupNormProblem problem;
   NormGrid grid;
   NormPass pass;
+  int slots;
   GroupPieces pieces;
   int merging_team;  // for channels-last
   Divisor groups;
@@ -36,12 +36,15 @@ struct NormLaunch {
 template <class T, int kWidth>
 class Reader {
  public:
-  static constexpr int kRows = kBatchRows<T, kWidth>, kValues = kRows * kWidth;
+  static constexpr int kRows = norm_batch_rows(kWidth), kValues = kRows * kWidth;
+  using Ring = WalkRing<T, kWidth, kRows>;
 
-  __device__ __forceinline__ Reader(const GroupNormProblem& problem, const Walk& walk)
-      : problem_(problem), walk_(walk) {
-#pragma unroll
-    for (int slot = 0; slot < kSlots; ++slot) slots_[slot].load(problem.input, walk, slot * kRows);
+  __device__ __forceinline__ Reader(const NormLaunch& launch, const Walk& walk, char* memory)
+      : launch_(launch),
+        problem_(launch.problem),
+        walk_(launch.pass == NormPass::kNormalize ? walk.reversed() : walk),
+        ring_(memory, problem_.input) {
+    start_walk<kRows>([&](int slot, int step) { ring_.fetch(slot, walk_, step); });
   }
 
   // Of the walk's values, or with kSeparate = kWidth of each position in a vector.
@@ -49,11 +52,16 @@ class Reader {
   __device__ __forceinline__ void gather(Moments (&moments)[kSeparate]) {
     constexpr float kPerStep = kWidth / kSeparate;
     RunningMoments running[kSeparate];
-    read([&](float (&values)[kValues], int step) {
+    read(false, [&](float (&values)[kValues], int step) {
+      if (step == 0) {
 #pragma unroll
-      for (int i = 0; i < kValues; ++i) {
-        if (step == 0 && i < kSeparate) running[i].pivot = values[i];
-        if (i < kWidth || step + i / kWidth < walk_.steps) running[i % kSeparate].add(values[i]);
+        for (int i = 0; i < kSeparate; ++i) running[i].pivot = values[i];
+      }
+#pragma unroll
+      for (int row = 0; row < kRows; ++row) {
+        if (row > 0 && step + row >= walk_.steps) break;
+#pragma unroll
+        for (int i = 0; i < kWidth; ++i) running[i % kSeparate].add(values[row * kWidth + i]);
       }
       const int done = step + kRows;
       if ((done & (done - 1)) != 0 || done * kPerStep < 4 || done >= walk_.steps) return;
@@ -67,35 +75,38 @@ class Reader {
   // `normalize_vector(values, step)` maps one vector in place.
   template <class NormalizeVector>
   __device__ __forceinline__ void normalize(NormalizeVector normalize_vector) {
-    read([&](float (&values)[kValues], int step) {
+    read(launch_.pass == NormPass::kBoth, [&](float (&values)[kValues], int step) {
 #pragma unroll
       for (int row = 0; row < kRows; ++row) {
         if (row == 0 || step + row < walk_.steps) normalize_vector(values + row * kWidth, step + row);
       }
       apply_activation<kIsFloat<T>>(problem_.activation, values);
       if (kIsFloat<T> || problem_.output_dtype == DType::kFloat32) {
-        WalkBatch<float, kWidth, kRows>::store(problem_.output, walk_, step, values);
+        store_batch<float, kWidth>(problem_.output, walk_, step, values);
       } else {
-        WalkBatch<T, kWidth, kRows>::store(problem_.output, walk_, step, values);
+        store_batch<T, kWidth>(problem_.output, walk_, step, values);
       }
     });
   }
 
  private:
   template <class Visit>
-  __device__ __forceinline__ void read(Visit visit) {
-    for_each_batch<kSlots, kRows>(walk_, [&](int slot, int step) {
+  __device__ __forceinline__ void read(bool is_held, Visit visit) {
+    const auto fetch = [&](int slot, int step) {
+      if (!is_held) ring_.fetch(slot, walk_, step);
+    };
+    for_each_batch<kRows>(walk_, launch_.slots, fetch, [&](int slot, int step) {
       float values[kValues];
-      slots_[slot].to_floats(values);
-      slots_[slot].load(problem_.input, walk_, step + kSlots * kRows);
+      ring_.read(slot, values);
       apply_activation<kIsFloat<T>>(problem_.pre_activation, values);
       visit(values, step);
     });
   }
 
+  const NormLaunch& launch_;
   const GroupNormProblem& problem_;
   Walk walk_;
-  WalkBatch<T, kWidth, kRows> slots_[kSlots];
+  Ring ring_;
 };
 
 __device__ __forceinline__ uint32_t block_of(const NormLaunch& launch) {
@@ -103,8 +114,8 @@ __device__ __forceinline__ uint32_t block_of(const NormLaunch& launch) {
 }
 
 template <class T, int kWidth>
-__global__ void __launch_bounds__(kNormMaxThreads, 2)
-    contiguous_norm_kernel(const __grid_constant__ NormLaunch launch) {
+__global__ void __launch_bounds__(256, 4) contiguous_norm_kernel(const __grid_constant__ NormLaunch launch) {
+  extern __shared__ __align__(16) char memory[];
   __shared__ Mailbox mailbox;
   __shared__ Moments of_block[kMaxCluster];
   const GroupNormProblem& problem = launch.problem;
@@ -115,9 +126,9 @@ __global__ void __launch_bounds__(kNormMaxThreads, 2)
   const bool exists = place.run < launch.grid.runs;
   wait_for_previous_kernel();
 
+  Reader<T, kWidth> reader(launch, place.walk, memory);
   Moments own[1] = {};
-  if (launch.pass != NormPass::kNormalize) Reader<T, kWidth>(problem, place.walk).gather(own);
-  Reader<T, kWidth> reader(problem, launch.pass == NormPass::kStatistics ? Walk{} : place.walk.reversed());
+  if (launch.pass != NormPass::kNormalize) reader.gather(own);
   Moments* pieces = launch.pieces.data + place.run * launch.pieces.count;
   Moments moments = launch.pass == NormPass::kNormalize ? team.merge(pieces, exists ? launch.pieces.count : 0)
                                                         : team.merge(own[0]);
@@ -140,13 +151,16 @@ __global__ void __launch_bounds__(kNormMaxThreads, 2)
   uint32_t sample = place.run;
   first_channel += peel(sample, launch.groups) * launch.group_width.value();
   const int period = launch.period.value();
-  const int last = period - clamp_to(rest, period) + team.member() + (place.walk.steps - 1) * team.size;
+  const bool is_reversed = launch.pass == NormPass::kNormalize;
+  const int first =
+      period - clamp_to(rest, period) + team.member() + is_reversed * (place.walk.steps - 1) * team.size;
+  const int stride = is_reversed ? -team.size : team.size;
 
   const GroupStatistics statistics(moments, problem.eps);
   ChannelMap map;
   int mapped = -1;
   reader.normalize([&](float* values, int step) {
-    const int channel = static_cast<int>(first_channel) + launch.period.quotient(last - step * team.size);
+    const int channel = static_cast<int>(first_channel) + launch.period.quotient(first + step * stride);
     if (channel != mapped) map = statistics.map_of<T>(problem, mapped = channel);
 #pragma unroll
     for (int i = 0; i < kWidth; ++i) values[i] = map(values[i]);
@@ -199,29 +213,28 @@ __global__ void __launch_bounds__(kNormMaxThreads, 2)
   if (launch.is_in_cluster()) mailbox.open(groups.count * slices * sizeof(Moments));
   wait_for_previous_kernel();
 
-  Moments* of_thread = reinterpret_cast<Moments*>(memory);
+  Reader<T, kWidth> reader(launch, place.walk, memory);
   if (launch.pass != NormPass::kNormalize) {
     Moments own[kWidth];
-    Reader<T, kWidth>(problem, place.walk).gather(own);
+    reader.gather(own);
+    // By channel and row, so a group's are neighbours. An empty one after each vector's avoids bank
+    // conflicts.
+    Moments* of_thread = reinterpret_cast<Moments*>(memory + Reader<T, kWidth>::Ring::bytes(launch.slots));
+    const int rows = grid.rows.value();
+    const auto of_channel = [&](int channel) { return of_thread + channel * rows + channel / kWidth; };
+    uint32_t row = fresh_thread_index();
+    Moments* own_first = of_channel(peel(row, grid.vectors_of_tile) * kWidth);
 #pragma unroll
-    for (int i = 0; i < kWidth; ++i) of_thread[i * (blockDim.x + 1) + threadIdx.x] = own[i];
+    for (int i = 0; i < kWidth && row < rows; ++i) own_first[i * rows + row] = own[i];
+    if (row == 0) own_first[kWidth * rows] = {};
     __syncthreads();
     if (launch.is_in_cluster()) mailbox.wait_until_all_are_open();
 
     const auto merge_threads = [&](int group, bool exists) {
-      const int start = (groups.first + group) * group_width, begin = max(start, groups.first_channel);
-      const int parts =
-          exists ? (min(start + group_width, groups.end_channel) - begin) * grid.rows.value() : 0;
-      const auto for_each_part = [&](auto visit) {
-#pragma unroll 4
-        for (int part = team.member(); part < parts; part += team.size) {
-          uint32_t channel = part;
-          const uint32_t row = peel(channel, grid.rows);
-          channel += begin - groups.first_channel;
-          visit(Moments{of_thread[channel % kWidth * (blockDim.x + 1) + row * grid.team + channel / kWidth]});
-        }
-      };
-      return combine(for_each_part, [&](float& a, float& b) { team.sum_in_warp(a, b); });
+      const int start = (groups.first + group) * group_width - groups.first_channel;
+      const Moments *first = of_channel(max(start, 0)),
+                    *end = of_channel(min(start + group_width, groups.end_channel - groups.first_channel));
+      return team.merge(first, exists ? end - first : 0);
     };
     groups.for_each(merge_threads, [&](int group, const Moments& moments) {
       if (launch.is_in_cluster()) {
@@ -242,7 +255,6 @@ __global__ void __launch_bounds__(kNormMaxThreads, 2)
     if (launch.pass == NormPass::kStatistics) return;
   }
 
-  Reader<T, kWidth> reader(problem, place.walk.reversed());
   if (launch.pass == NormPass::kNormalize || launch.is_in_cluster()) {
     if (launch.is_in_cluster()) mailbox.wait_for_delivery();
     groups.for_each(
@@ -294,17 +306,18 @@ void launch_group_norm(const GroupNormProblem& problem, const GroupNormPlan& pla
   const NormLaunch norm{problem,
                         grid,
                         pass,
+                        plan.slots,
                         pieces,
                         merging_team,
                         problem.groups,
                         problem.group_width(),
                         std::min<int64_t>(problem.pixels / grid.width, 1 << 30)};
-  LaunchShape shape{grid.blocks, dim3(grid.threads), 0,
+  LaunchShape shape{grid.blocks, dim3(grid.threads), plan.ring_bytes(problem.input_dtype),
                     pass == NormPass::kBoth ? static_cast<int>(grid.slices.value()) : 1};
   dispatch_type(problem.input_dtype, [&]<class T>() {
     const auto launch_with = [&]<int kWidth>() {
       if (!problem.channels_last) return launch<contiguous_norm_kernel<T, kWidth>>(execution, shape, norm);
-      if (pass != NormPass::kNormalize) shape.shared_bytes = kWidth * (grid.threads + 1) * sizeof(Moments);
+      if (pass != NormPass::kNormalize) shape.shared_bytes += plan.thread_moments_bytes();
       launch<channels_last_norm_kernel<T, kWidth>>(execution, shape, norm);
     };
     if (grid.width == 1) return launch_with.template operator()<1>();

@@ -17,10 +17,10 @@ constexpr int kThreads = 256;
 constexpr int kThreadsPerSm = 768;
 constexpr int kMaxSteps = 4096;  // of one thread, whose sums are sequential
 
-// A single kernel reads its slice twice. The slices of all running blocks should fit in L2 together.
-constexpr int64_t kCachedSliceBytes = 40 << 10;
-constexpr int64_t kLargestSliceBytes = 96 << 10;
+// A block that holds its slice should leave room for three more on its SM, and should not be tiny.
+constexpr int64_t kGoodSliceBytes = 44 << 10;
 constexpr int64_t kSmallestSliceBytes = 16 << 10;
+constexpr int kStaticSharedBytes = 10 << 10;
 
 // The widest load that the layout and every pointer allow.
 int load_width(const GroupNormProblem& problem, int widest, std::initializer_list<const void*> pointers) {
@@ -93,7 +93,7 @@ int64_t widest_tile(const GroupNormProblem& problem, int width) {
   return ceil_div(units, ceil_div(units, kNormTileChannels / unit)) * unit;
 }
 
-// Whether the blocks of a cluster can each keep their slice in cache between the two passes.
+// Whether the blocks of a cluster can each hold their slice between the two passes, and fill the card.
 bool plan_single(GroupNormPlan& plan, const GroupNormProblem& problem, const Device& device) {
   NormGrid& grid = plan.grid;
   const int64_t row = problem.channels_last ? grid.tile_channels() : grid.width;
@@ -102,12 +102,22 @@ bool plan_single(GroupNormPlan& plan, const GroupNormProblem& problem, const Dev
   const int64_t to_fill_card = std::min(2 * device.multiprocessors / units, bytes / kSmallestSliceBytes);
   const bool has_clusters = device.hopper && (problem.channels_last || grid.team == grid.threads);
   const int most = has_clusters ? std::clamp(kNormTileChannels / plan.groups_of_block, 1, kMaxCluster) : 1;
-  const auto wanted = static_cast<uint64_t>(std::max(ceil_div(bytes, kCachedSliceBytes), to_fill_card));
+  const auto wanted = static_cast<uint64_t>(std::max(ceil_div(bytes, kGoodSliceBytes), to_fill_card));
   const int64_t slices = tune("FW_SLICES", std::min(std::bit_ceil(wanted), std::bit_floor<uint64_t>(most)));
   cut(grid, problem, slices);
-  return plan.is_single = tune("FW_SINGLE", bytes / slices <= (2 * grid.blocks >= device.multiprocessors
-                                                                   ? kLargestSliceBytes
-                                                                   : 2 * kSmallestSliceBytes));
+  const bool fills_card = 2 * grid.blocks >= device.multiprocessors;
+  if (!tune("FW_SINGLE", bytes / slices <= (fills_card && !problem.channels_last ? 2 : 1) * kGoodSliceBytes))
+    return false;
+
+  const int64_t steps = ceil_div(grid.slice_length, problem.channels_last ? grid.rows.value() : grid.team);
+  GroupNormPlan held = plan;
+  held.is_single = true;
+  held.slots = static_cast<int>(ceil_div(steps, norm_batch_rows(grid.width)));
+  const int shared_bytes =
+      held.ring_bytes(problem.input_dtype) + problem.channels_last * held.thread_moments_bytes();
+  if (shared_bytes + kStaticSharedBytes > device.shared_bytes_per_block) return false;
+  plan = held;
+  return true;
 }
 
 }  // namespace

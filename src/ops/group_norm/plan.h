@@ -7,6 +7,11 @@ namespace fusewright {
 inline constexpr int kNormMaxThreads = 384;
 inline constexpr int kNormTileChannels = 256;
 
+inline constexpr int kNormBatchesAhead = 4;
+
+// A thread handles this many of its vectors at a time.
+constexpr int norm_batch_rows(int width) { return width == 1 ? 8 : 2; }
+
 // How blocks cover the tensor. Block i takes slice i % slices of something.
 //   Contiguous:    of `threads / team` runs of memory. A run is a group in forward and a channel in backward.
 //   Channels-last: of one sample's pixels, for one tile of its channels. Threads form `rows` rows of `team`.
@@ -28,11 +33,21 @@ struct NormGrid {
 
 struct GroupNormPlan {
   NormGrid grid;
-  // Whether one kernel does it all, with the slices as a cluster. Otherwise a first kernel writes `pieces`
-  // moments for each group, and the blocks of a second merge those that they need.
+  // Whether one kernel does it all, with the slices as a cluster that holds them in shared memory. Otherwise
+  // a first kernel writes `pieces` moments for each group, and the blocks of a second merge those that they
+  // need.
   bool is_single = false;
+  int slots = kNormBatchesAhead;  // batches that a thread holds
   int pieces = 1;
   int groups_of_block = 1;  // at most
+
+  // Dynamic shared memory: the slots and, channels-last, the moments of each thread's channels.
+  int ring_bytes(DType dtype) const {
+    return slots * norm_batch_rows(grid.width) * grid.threads * grid.width * element_bytes(dtype);
+  }
+  int thread_moments_bytes() const {
+    return (grid.width * grid.rows.value() + 1) * grid.team * sizeof(Moments);
+  }
 };
 
 GroupNormPlan plan_group_norm(const GroupNormProblem& problem, const Device& device, bool has_moments);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "block/reduce.cuh"
+#include "block/sm80/instructions.cuh"
 #include "block/vector.cuh"
 #include "math/activation.h"
 #include "ops/group_norm/plan.h"
@@ -60,54 +61,73 @@ struct Place {
   }
 };
 
-// The vectors of kRows steps in a row. Those past the walk's end are zeros.
+// A walk through one tensor, in batches of kRows steps. They arrive by cp.async in a ring of slots in shared
+// memory, where each thread has places of its own and so needs no barrier. Registers could not serve, because
+// waiting for one load there waits for the later ones too.
 template <class T, int kWidth, int kRows>
-struct WalkBatch {
-  // As words, because the compiler would give each 16-bit element a register of its own.
-  using Row = std::conditional_t<kWidth == 1, Vector<T, 1>, Vector<uint32_t, (kWidth * sizeof(T) + 3) / 4>>;
-  Row rows[kRows];
+class WalkRing {
+  using Row = Vector<T, kWidth>;
 
-  __device__ __forceinline__ void load(const void* tensor, const Walk& walk, int step) {
+ public:
+  using Values = float[kRows * kWidth];
+
+  __device__ __forceinline__ WalkRing(char* memory, const void* tensor)
+      : own_(reinterpret_cast<Row*>(memory) + threadIdx.x), tensor_(static_cast<const T*>(tensor)) {}
+
+  __device__ __forceinline__ static int bytes(int slots) { return slots * kRows * blockDim.x * sizeof(Row); }
+
+  __device__ __forceinline__ void fetch(int slot, const Walk& walk, int step) const {
 #pragma unroll
     for (int row = 0; row < kRows; ++row) {
-      rows[row] = {};
       if (step + row < walk.steps)
-        rows[row] = *reinterpret_cast<const Row*>(walk.at(static_cast<const T*>(tensor), step + row));
+        sm80::copy_async(place(slot, row), reinterpret_cast<const Row*>(walk.at(tensor_, step + row)));
     }
   }
 
-  __device__ __forceinline__ void to_floats(float (&values)[kRows * kWidth]) const {
+  // Rows past the walk's end hold anything.
+  __device__ __forceinline__ void read(int slot, Values& values) const {
 #pragma unroll
-    for (int row = 0; row < kRows; ++row)
-      reinterpret_cast<const Vector<T, kWidth>&>(rows[row]).to_floats(values + row * kWidth);
+    for (int row = 0; row < kRows; ++row) Row{*place(slot, row)}.to_floats(values + row * kWidth);
   }
 
-  __device__ __forceinline__ static void store(void* tensor, const Walk& walk, int step,
-                                               const float (&values)[kRows * kWidth]) {
-#pragma unroll
-    for (int row = 0; row < kRows; ++row) {
-      if (row > 0 && step + row >= walk.steps) break;
-      Vector<T, kWidth>::from_floats(values + row * kWidth)
-          .store_global(walk.at(static_cast<T*>(tensor), step + row));
-    }
+ private:
+  __device__ __forceinline__ Row* place(int slot, int row) const {
+    return own_ + (slot * kRows + row) * blockDim.x;
   }
+
+  Row* own_;
+  const T* tensor_;
 };
 
-// So many that a batch is 16 bytes, or four single elements.
-template <class T, int kWidth>
-inline constexpr int kBatchRows = kWidth == 1 ? 4 : kVectorWidth<T> / kWidth;
-
-// Calls `visit(slot, step)` for each batch of a walk. The visitor takes the batch that waits in that slot and
-// refills the slot from kSlots * kRows steps on, so that loads stay in flight while it computes.
-template <int kSlots, int kRows, class Visit>
-__device__ __forceinline__ void for_each_batch(const Walk& walk, Visit visit) {
-#pragma unroll 1
-  for (int first = 0; first < walk.steps; first += kSlots * kRows) {
+template <class T, int kWidth, int kValues>
+__device__ __forceinline__ void store_batch(void* tensor, const Walk& walk, int step,
+                                            const float (&values)[kValues]) {
 #pragma unroll
-    for (int slot = 0; slot < kSlots; ++slot) {
-      if (slot > 0 && first + slot * kRows >= walk.steps) break;
-      visit(slot, first + slot * kRows);
-    }
+  for (int row = 0; row < kValues / kWidth; ++row) {
+    if (row == 0 || step + row < walk.steps)
+      Vector<T, kWidth>::from_floats(values + row * kWidth)
+          .store_global(walk.at(static_cast<T*>(tensor), step + row));
+  }
+}
+
+// Starts the copies of a walk's first batches by `fetch(slot, step)`.
+template <int kRows, class Fetch>
+__device__ __forceinline__ void start_walk(Fetch fetch) {
+#pragma unroll
+  for (int slot = 0; slot < kNormBatchesAhead; ++slot) fetch(slot, slot * kRows), sm80::commit_copies();
+}
+
+// Calls `visit(slot, step)` for each batch of a walk that has been started. The ring has `slots`.
+template <int kRows, class Fetch, class Visit>
+__device__ __forceinline__ void for_each_batch(const Walk& walk, int slots, Fetch fetch, Visit visit) {
+  const auto next = [&](int slot) { return slot + 1 == slots ? 0 : slot + 1; };
+#pragma unroll 1
+  for (int step = 0, slot = 0, ahead = next(kNormBatchesAhead - 1); step < walk.steps;
+       step += kRows, slot = next(slot), ahead = next(ahead)) {
+    sm80::wait_for_copies<kNormBatchesAhead - 1>();
+    visit(slot, step);
+    fetch(ahead, step + kNormBatchesAhead * kRows);
+    sm80::commit_copies();
   }
 }
 

@@ -23,7 +23,7 @@ struct Shared {
 template <Arithmetic kArithmetic, bool kPaired>
 struct ConvKernel {
   using T = ElementOf<kArithmetic>;
-  using Writer = TileWriter<T, kPaired>;
+  using Writer = TileWriter<kArithmetic, kPaired>;
   using Sums = float[kConvTileOutputs / 2];
   using HalfOfSums = float[kConvTileOutputs / 4];
   static constexpr int kParts = kArithmetic == Arithmetic::kSplitFloat32 ? 2 : 1, kPhases = kPaired ? 2 : 1;
@@ -38,7 +38,7 @@ struct ConvKernel {
 
   __device__ __forceinline__ int tap_bytes() const { return plan.stage_chunks * kParts * kChunkOfWeights; }
 
-  __device__ __forceinline__ void produce(Ring<kSlots> ring) const {
+  __device__ __forceinline__ void produce(Ring<kSlots>& ring) const {
 #pragma unroll 1
     for (uint32_t index = blockIdx.x; index < plan.tiles; index += gridDim.x) {
       const ConvTile tile(plan, index);
@@ -100,39 +100,44 @@ struct ConvKernel {
       const int stages = stages_of(tile);
       Writer(launch, index, shared.of_warp[warp_index()]).load_channels();
       Sums sums = {};
-      if constexpr (kParts == 2) {
-        multiply_parts(sums, tile, stages, first_slot, ring, turns);
-      } else {
-        multiply(sums, tile, stages, first_slot, ring, turns);
-      }
+      const auto multiply_by = [&]<int kChunks>() {
+        if constexpr (kParts == 2)
+          return multiply_parts<kChunks>(sums, tile, stages, first_slot, ring, turns);
+        if constexpr (kParts == 1) return multiply<kChunks>(sums, tile, stages, first_slot, ring, turns);
+      };
+      plan.stage_chunks == 2   ? multiply_by.template operator()<2>()
+      : plan.stage_chunks == 4 ? multiply_by.template operator()<4>()
+                               : multiply_by.template operator()<8>();
       Writer(launch, fresh(index), shared.of_warp[fresh_thread_index() / kWarpSize]).write(sums);
     }
   }
 
-  // For each 32 bytes of K that one phase has in a slot, `visit(weights, pixels)` issues one group of
-  // products.
-  template <class Visit>
+  // `visit(weights, pixels)` issues the products for 32 bytes of K. It is called for all that one phase has
+  // in a slot. The products of a tap are one group, since a group of one leaves the tensor cores idle half
+  // the time.
+  template <int kChunks, class Visit>
   __device__ __forceinline__ void for_each_step(const ConvTile& tile, int phase, OperandBase slot,
                                                 Visit visit) const {
     const PhaseTaps& taps = taps_x(tile, phase);
     const int weights_apart = kParts * kChunkOfWeights, lines_apart = kParts * plan.line_bytes();
     uint64_t weights =
         slot.plain_descriptor(kPaired && phase ? taps_x(tile, 0).count * tap_bytes() : 0, weights_apart);
+    uint64_t pixels = slot.plain_descriptor(
+        plan.stage_weight_bytes + taps.input_position(plan.x.reach, 0) * 16, lines_apart);
+    const int to_next_tap = -16 * taps.input_step;
 #pragma unroll 1
-    for (int tap = 0; tap < taps.count; ++tap) {
-      uint64_t pixels = slot.plain_descriptor(
-          plan.stage_weight_bytes + taps.input_position(plan.x.reach, tap) * 16, lines_apart);
-#pragma unroll 1
-      for (int chunk = 0; chunk < plan.stage_chunks; chunk += 2) {
-        wgmma_fence();
-        visit(weights, pixels);
-        wgmma_commit();
-        weights = moved(weights, 2 * weights_apart), pixels = moved(pixels, 2 * lines_apart);
-      }
+    for (int left = taps.count; left > 0; --left) {
+      wgmma_fence();
+#pragma unroll
+      for (int chunk = 0; chunk < kChunks; chunk += 2)
+        visit(moved(weights, chunk * weights_apart), moved(pixels, chunk * lines_apart));
+      wgmma_commit();
+      weights = moved(weights, tap_bytes()), pixels = moved(pixels, to_next_tap);
     }
   }
 
   // One stage's products stay in flight while the next stage's are issued.
+  template <int kChunks>
   __device__ __forceinline__ void multiply(Sums& sums, const ConvTile& tile, int stages,
                                            OperandBase first_slot, Ring<kSlots>& ring, Turns& turns) const {
     pin(sums);
@@ -144,8 +149,9 @@ struct ConvKernel {
 #pragma unroll
       for (int phase = 0; phase < kPhases; ++phase) {
         auto& own = reinterpret_cast<std::conditional_t<kPaired, HalfOfSums, Sums>*>(sums)[phase];
-        for_each_step(tile, phase, first_slot.plus(ring.slot() * kConvSlotBytes),
-                      [&](uint64_t weights, uint64_t pixels) { wgmma<T>(own, weights, pixels, true); });
+        for_each_step<kChunks>(
+            tile, phase, first_slot.plus(ring.slot() * kConvSlotBytes),
+            [&](uint64_t weights, uint64_t pixels) { wgmma<T>(own, weights, pixels, true); });
       }
       wgmma_wait<1>();
       if (stage > 0) ring.release(previous);
@@ -157,6 +163,7 @@ struct ConvKernel {
     pin(sums);
   }
 
+  template <int kChunks>
   __device__ __forceinline__ void multiply_parts(Sums& sums, const ConvTile& tile, int stages,
                                                  OperandBase first_slot, Ring<kSlots>& ring,
                                                  Turns& turns) const {
@@ -171,11 +178,11 @@ struct ConvKernel {
         const int shift = kPaired ? 0 : half * kConvTileOutputs / 2 * 16;
         HalfOfSums part = {};
         pin(part);
-        for_each_step(tile, half, slot, [&](uint64_t weights, uint64_t pixels) {
+        for_each_step<kChunks>(tile, half, slot, [&](uint64_t weights, uint64_t pixels) {
           wgmma<T>(part, moved(weights, kChunkOfWeights), moved(pixels, shift), true);
           wgmma<T>(part, weights, moved(pixels, shift + plan.line_bytes()), true);
         });
-        for_each_step(tile, half, slot, [&](uint64_t weights, uint64_t pixels) {
+        for_each_step<kChunks>(tile, half, slot, [&](uint64_t weights, uint64_t pixels) {
           wgmma<T>(part, weights, moved(pixels, shift), true);
         });
         wgmma_wait<0>();
@@ -196,7 +203,7 @@ __global__ void __launch_bounds__(kThreads, 1) hopper_conv_kernel(const __grid_c
   extern __shared__ __align__(1024) char memory[];
   const ConvKernel<kArithmetic, kPaired> kernel{launch, launch.plan, *reinterpret_cast<Shared*>(memory)};
   run_roles(
-      kernel.shared.barriers, kConsumerWarps / kConsumers, [&](auto ring) { kernel.produce(ring); },
+      kernel.shared.barriers, kConsumerWarps / kConsumers, [&](auto& ring) { kernel.produce(ring); },
       [&](auto ring, int consumer) { kernel.consume(ring, consumer); });
 }
 

@@ -15,7 +15,7 @@ int tune(const char* name, int fallback) {
 }  // TUNE
 
 constexpr int kMostTermsOfSplitSum = 64;  // tensor cores truncate, so float32 adds up at least this often
-constexpr int kLeastChannels = 16;        // with fewer, the tile is mostly padding
+
 constexpr int64_t kMaxPlane = int64_t{1} << 30;
 
 FlatAxis flatten(const ConvAxis& axis) {
@@ -36,10 +36,10 @@ bool plan_stage(ConvPlan& plan) {
   }
   int64_t fitting = kConvSlotBytes / (plan.parts * (taps * kChunkOfWeights + plan.line_bytes()));
   if (plan.parts == 2) fitting = std::min(fitting, kMostTermsOfSplitSum / (4 * taps_of_phase));
-  for (plan.stage_chunks = static_cast<int>(fitting) / 2 * 2; plan.stage_chunks > 0; plan.stage_chunks -= 2) {
+  for (plan.stage_chunks = 8; plan.stage_chunks >= 2; plan.stage_chunks /= 2) {
     plan.stage_weight_bytes = static_cast<int>(taps) * plan.stage_chunks * plan.parts * kChunkOfWeights;
     plan.stages_of_tap = plan.chunks / plan.stage_chunks;
-    if (plan.chunks % plan.stage_chunks == 0) return true;
+    if (plan.stage_chunks <= fitting && plan.chunks % plan.stage_chunks == 0) return true;
   }
   return false;
 }
@@ -48,9 +48,7 @@ bool plan_stage(ConvPlan& plan) {
 
 std::optional<ConvPlan> plan_conv(const ConvProblem& problem, const Device& device, bool by_sample) {
   const ConvAxis &y = problem.y, &x = problem.x;
-  if (!device.hopper || y.is_adjoint || std::max(y.stride, x.stride) > kConvMaxStride ||
-      !tune("FW_CONV", problem.out_channels >= kLeastChannels))
-    return std::nullopt;
+  if (!device.hopper || y.is_adjoint || std::max(y.stride, x.stride) > kConvMaxStride) return std::nullopt;
   ConvPlan plan{.y = flatten(y), .x = flatten(x), .is_paired = x.stride > 1};
   plan.parts = arithmetic_for(problem.dtype, problem.precision) == Arithmetic::kSplitFloat32 ? 2 : 1;
   plan.chunks = round_up(ceil_div(problem.in_channels, vector_width(problem.dtype)), 2);

@@ -28,11 +28,11 @@ struct FlatAxis {
 struct ConvPlan {
   FlatAxis y;
   FlatAxis x;
-  int64_t margin;  // zeros at the start of a plane
-  int64_t plane;   // its length in pixels
-  int parts;       // 2 if float32 is split into a high and a low plane
-  int chunks;      // planes of one group and part; even
-  int stage_chunks;
+  int64_t margin;    // zeros at the start of a plane
+  int64_t plane;     // its length in pixels
+  int parts;         // 2 if float32 is split into a high and a low plane
+  int chunks;        // planes of one group and part; even
+  int stage_chunks;  // 2, 4 or 8
   int stages_of_tap;
   int stage_weight_bytes;
 
@@ -62,7 +62,7 @@ struct ConvPlan {
   }
 };
 
-// No plan if the portable kernels are the faster ones. `by_sample` keeps every tile within one sample.
+// No plan if these kernels cannot take the problem. `by_sample` keeps every tile within one sample.
 std::optional<ConvPlan> plan_conv(const ConvProblem& problem, const Device& device, bool by_sample);
 
 enum class NormFusion {

@@ -52,8 +52,10 @@ struct WriterMemory {
   Channel channels[16];
 };
 
-template <class T, bool kPaired>
+template <Arithmetic kArithmetic, bool kPaired>
 class TileWriter {
+  using T = ElementOf<kArithmetic>;
+  static constexpr bool kExact = kArithmetic == Arithmetic::kSplitFloat32;
   static constexpr int kPieces = kConvTileOutputs / kPieceSlots,
                        kPiecePixels = kPaired ? kPieceSlots / 2 : kPieceSlots;
   using Sums = float[kConvTileOutputs / 2];
@@ -94,12 +96,12 @@ class TileWriter {
           values[i] = sums[sum_index(constant, i / 16, i % 16)] + channel_of(i / 16).bias;
       });
 
-      apply_activation<kIsFloat<T>>(launch_.problem.epilogue.activation, values);
+      apply_activation<kExact>(launch_.problem.epilogue.activation, values);
       if (outlet.pieces) measure(running, count, values, existing_values(piece));
       if (outlet.of_group) {
 #pragma unroll
         for (int i = 0; i < 32; ++i) values[i] = channel_of(i / 16).map(values[i]);
-        apply_activation<kIsFloat<T>>(outlet.norm.activation, values);
+        apply_activation<kExact>(outlet.norm.activation, values);
       }
       if (outlet.stores) store(values, piece);
     }
@@ -173,10 +175,11 @@ class TileWriter {
   // Padding turns an infinite weight into NaN where the definition has none, and so does splitting a value
   // that is too large or too small. So a NaN is worked out again from the definition.
   __device__ __forceinline__ void recheck_nans(Sums& sums) const {
-    bool any = false;
+    // Such a weight spoils its channel's whole phase, so one sum of each tells.
+    float witness = sums[0] + sums[2] + sums[64] + sums[66];
 #pragma unroll
-    for (int i = 0; i < kConvTileOutputs / 2; i += 2) any |= isnan(sums[i]) | isnan(sums[i + 1]);
-    if (!__any_sync(kAllLanes, any)) return;
+    for (int i = 0; kExact && i < kConvTileOutputs / 2; i += 2) witness = fmaf(sums[i], sums[i + 1], witness);
+    if (__all_sync(kAllLanes, isfinite(witness))) return;
 #pragma unroll 1
     for (int value = 0; value < kConvTileOutputs / 2; ++value) {
       const int piece = value / 32, row = value / 16 % 2, i = value % 16, index = sum_index(piece, row, i);

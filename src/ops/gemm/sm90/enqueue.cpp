@@ -73,8 +73,7 @@ void enqueue_halves(const GemmProblem& problem, const Plan& plan, Execution& exe
 
 const char* route_name(const GemmProblem& problem, const Plan& plan, bool is_gated) {
   if (problem.dtype == DType::kFloat32) {
-    if (problem.precision == Precision::kTf32)
-      return plan.a == plan.b ? "gemm_sm90_tf32" : "gemm_sm90_tf32_streaming";
+    if (plan.precision == Precision::kTf32) return "gemm_sm90_tf32";
     return plan.a == plan.b ? "gemm_sm90_float32" : "gemm_sm90_float32_streaming";
   }
   if (is_gated) return plan.tile_n == 256 ? "gemm_sm90_128x256_gated" : "gemm_sm90_128x128_gated";
@@ -89,6 +88,7 @@ void enqueue(const GemmProblem& given, const Plan& plan, const UpProjection* up,
 
   Execution::Scratch scratch(execution);
   GemmProblem problem = given;
+  problem.precision = plan.precision;
   if (plan.a == Preparation::kCopy)
     copy_to_aligned(problem, problem.a, problem.m, &BatchOffsets::a, scratch, execution);
   if (plan.b == Preparation::kCopy)
@@ -100,7 +100,7 @@ void enqueue(const GemmProblem& given, const Plan& plan, const UpProjection* up,
     if (plan.swaps_operands()) launch.problem = with_operands_swapped(launch.problem);
     Execution::Scratch inner(execution);
     const auto take_records = [&](int64_t rows, int64_t BatchOffsets::* side) {
-      return inner.take<char>(record_count(launch.problem, rows, side) * record_bytes(problem.precision));
+      return inner.take<Record>(record_count(launch.problem, rows, side));
     };
     const Records records{plan.a == plan.b ? take_records(launch.problem.m, &BatchOffsets::a) : nullptr,
                           take_records(launch.problem.n, &BatchOffsets::b)};

@@ -1,9 +1,9 @@
 // output = epilogue(A B^T) in float32 on Hopper, as three float16 products:
 //   A B^T = (low_A high_B^T + high_A low_B^T + high_A high_B^T) * unscale_A * unscale_B   for each 64 of K
-// or, at TF32 precision, as the last of them alone. split.cuh has the parts.
+// or, at TF32 precision, as the last alone for each 128. split.cuh has the parts.
 //
 // The kernel is persistent, with tiles of 128 x 128, and is fed through the ring of block/sm90/pipeline.cuh.
-// A slot holds 64 of K: one record of B, which an earlier kernel has split and which a cluster of two shares
+// A slot holds a stage: one record of B, which an earlier kernel has split and which a cluster of two shares
 // by multicast, and either a record of A or A as it is in memory, which the consumers split in registers.
 // Each consumer takes 64 rows. It multiplies in its turn, and adds the stage to the running sums by ordinary
 // FMAs, since tensor cores truncate as they accumulate. Splitting and adding run during the other's turns.
@@ -25,25 +25,19 @@ struct FloatGemm {
   CUtensorMap map_a;
   GemmLaunch launch;
   Records records;
-  bool turns;  // TUNE
 };
 
-template <Precision kPrecision, FormOfA kForm, bool kTransposed, int kV>
+template <Precision kPrecision, FormOfA kForm, bool kTransposed>
 struct FloatKernel {
   using Scale = SplitScale<kPrecision>;
+  static constexpr int kDepth = record_depth(kPrecision);
   static constexpr bool kSplitsA = kForm == FormOfA::kKMajor || kForm == FormOfA::kRowMajor;
-
-  struct Record {
-    char planes[Scale::kHasLow ? 2 : 1][kPlaneBytes];
-    RecordScales scales;
-  };
-  static_assert(sizeof(Record) == record_bytes(kPrecision));
 
   struct Slot {
     std::conditional_t<kSplitsA, char[4][kBoxBytes], Record> a;
     Record b;
   };
-  static constexpr int kSlots = (204 << 10) / sizeof(Slot);
+  static constexpr int kSlots = 3;
 
   struct Shared {
     Slot slots[kSlots];
@@ -56,7 +50,7 @@ struct FloatKernel {
   Shared& shared;
 
   // The records that `tile` reads from one tile row of an operand that has `rows`.
-  __device__ __forceinline__ const Record* records_for(const Tile& tile, const char* records, int row,
+  __device__ __forceinline__ const Record* records_for(const Tile& tile, const Record* records, int row,
                                                        int rows, int64_t BatchOffsets::* side) const {
     const GemmProblem& problem = gemm.launch.problem;
     const BatchCoordinates place(problem.batch, tile.work.matrix, side);
@@ -64,14 +58,13 @@ struct FloatKernel {
         place.of[0] + place.of[1] * (problem.batch.strides[0].*side ? problem.batch.sizes[0] : 1);
     // The second block of a cluster may lie past the edge.
     const int64_t tile_row = matrix * ceil_div(rows, kRecordRows) + min(row, rows - 1) / kRecordRows;
-    return reinterpret_cast<const Record*>(records) + tile_row * ceil_div(problem.k, kStageDepth) +
-           tile.work.k / kStageDepth;
+    return records + tile_row * ceil_div(problem.k, kDepth) + tile.work.k / kDepth;
   }
 
-  __device__ __forceinline__ void produce(Ring<kSlots> ring) const {
+  __device__ __forceinline__ void produce(Ring<kSlots>& ring) const {
     const GemmProblem& problem = gemm.launch.problem;
     const int share = sizeof(Record) / cluster_size(), share_offset = share * cluster_rank();
-    for_each_tile(gemm.launch, [&](const Tile& tile) {
+    for_each_tile<kDepth>(gemm.launch, [&](const Tile& tile) {
       [[maybe_unused]] const BatchCoordinates of_a(problem.batch, tile.work.matrix, &BatchOffsets::a);
       [[maybe_unused]] const Record* a =
           records_for(tile, gemm.records.of_a, tile.row, problem.m, &BatchOffsets::a);
@@ -102,7 +95,7 @@ struct FloatKernel {
     Turns turns(shared.barriers.turn, consumer);
     const OperandBase first_a(reinterpret_cast<char*>(&shared.slots[0].a) + consumer * kBlockBytes),
         first_b(&shared.slots[0].b);
-    for_each_tile(gemm.launch, [&](const Tile& tile) {
+    for_each_tile<kDepth>(gemm.launch, [&](const Tile& tile) {
       const GemmProblem& problem = gemm.launch.problem;
       prefetch_bias<float>(
           problem.epilogue,
@@ -144,7 +137,7 @@ struct FloatKernel {
   template <int kCount, class High, class Low>
   __device__ __forceinline__ void multiply(Sums& sums, int first, High high, Low low, OperandBase b,
                                            Turns& turns) const {
-    if (gemm.turns) turns.wait();
+    turns.wait();
     wgmma_fence();
     if constexpr (Scale::kHasLow) {  // the small terms first, while truncation costs them least
 #pragma unroll
@@ -156,23 +149,31 @@ struct FloatKernel {
 #pragma unroll
     for (int i = 0, step = first; i < kCount; ++i, ++step) {
       wgmma(sums.stage, high(step), b.descriptor<true>(0, step), Scale::kHasLow || i > 0);
-      if (i == 0) turns.pass();  // early enough for the other's first product to queue up
+      // At TF32 precision the second planes are more of K.
+      if constexpr (!Scale::kHasLow)
+        wgmma(sums.stage, low(step), b.descriptor<true>(kPlaneBytes, step), true);
+      if (i == 1) turns.pass();  // early enough for the other's first product to queue up
     }
     wgmma_commit();
   }
 
-  // What this lane's columns must be multiplied by.
-  struct ColumnFactors {
-    float values[kLaneSums / 2];
-
-    __device__ __forceinline__ void load(const RecordScales& scales) {
+  __device__ __forceinline__ static void add_in_two_steps(Sums& sums, const float (&of_b)[kLaneSums / 2]) {
 #pragma unroll
-      for (int i = 0; i < kLaneSums / 2; i += 4) {
-        Vector<float, 4>::load(&scales.unscale[4 * i + lane_index() % 4 * 4]).to_floats(values + i);
-      }
+    for (int i = 0; i < kLaneSums; ++i) {
+      sums.total[i] =
+          fmaf(sums.stage[i] * of_b[i / 4 * 2 + i % 2], sums.of_row[i / 2 % 2].last_unscale, sums.total[i]);
     }
-    __device__ __forceinline__ float of_sum(int i) const { return values[i / 4 * 2 + i % 2]; }
-  };
+  }
+
+  // What this lane's columns must be multiplied by.
+  __device__ __forceinline__ static void load_factors(float (&of_b)[kLaneSums / 2],
+                                                      const RecordScales& scales) {
+#pragma unroll
+    for (int i = 0; i < kLaneSums / 2; i += 4) {
+      Vector<float, 4>::load(&scales.unscale[4 * i + lane_index() % 4 * 4]).to_floats(of_b + i);
+    }
+    pin(of_b);
+  }
 
   __device__ __forceinline__ static void watch(RowRange& range, const RecordScales& scales, int position) {
     range.add_stage(scales.unscale[position]);
@@ -188,42 +189,36 @@ struct FloatKernel {
   // Returns whether the next slot is known to be full.
   __device__ __forceinline__ bool add_split_stage(Sums& sums, OperandBase a, OperandBase b,
                                                   const Ring<kSlots>& ring, Turns& turns) const {
-    constexpr int kCount = kForm == FormOfA::kHalfRecords ? kSteps / 2 : kSteps;
     const Slot& slot = shared.slots[ring.slot()];
-    ColumnFactors of_b{};
-    float factors[kLaneSums];
-    bool is_next_full = false;
-    if (kV & 2) of_b.load(slot.b.scales);
+    const auto high = [&](int step) { return a.descriptor<true>(0, step); };
+    const auto low = [&](int step) { return a.descriptor<true>(kPlaneBytes, step); };
+    multiply<kForm == FormOfA::kHalfRecords ? kSteps / 2 : kSteps>(sums, 0, high, low, b, turns);
+#pragma unroll
+    for (int i = 0; i < 2; ++i)
+      watch(sums.of_row[i], slot.a.scales, 16 * warp_index() + lane_index() / 4 * 2 + i);
+    watch(sums.of_column, slot.b.scales, threadIdx.x % kWarpgroupSize);
+    float of_b[kLaneSums / 2];
+    load_factors(of_b, slot.b.scales);
+    const bool is_next_full = ring.is_next_full();
+
+    if constexpr (kForm == FormOfA::kHalfRecords) {
 #pragma unroll 1
-    for (int first = 0; first < kSteps; first += kCount) {
-      multiply<kCount>(
-          sums, first, [&](int step) { return a.descriptor<true>(0, step); },
-          [&](int step) { return a.descriptor<true>(kPlaneBytes, step); }, b, turns);
-      if (first == 0) {
-#pragma unroll
-        for (int i = 0; i < 2; ++i)
-          watch(sums.of_row[i], slot.a.scales, 16 * warp_index() + lane_index() / 4 * 2 + i);
-        if (!(kV & 2)) of_b.load(slot.b.scales);
-        watch(sums.of_column, slot.b.scales, threadIdx.x % kWarpgroupSize);
-        is_next_full = ring.is_next_full();
-        if constexpr (kV & 1) {
-#pragma unroll
-          for (int i = 0; i < kLaneSums; ++i)
-            factors[i] = of_b.of_sum(i) * sums.of_row[i / 2 % 2].last_unscale;
-          pin(factors);
-        } else
-          pin(of_b.values);
+      for (int half = 0; half < 2; ++half) {
+        if (half == 1) multiply<kSteps / 2>(sums, kSteps / 2, high, low, b, turns);
+        wait_for_products(sums);
+        if (half == 1) ring.release(ring.slot());
+        add_in_two_steps(sums, of_b);
       }
+    } else {
+      float factors[kLaneSums];
+#pragma unroll
+      for (int i = 0; i < kLaneSums; ++i)
+        factors[i] = of_b[i / 4 * 2 + i % 2] * sums.of_row[i / 2 % 2].last_unscale;
+      pin(factors);
       wait_for_products(sums);
-      if (first + kCount == kSteps) ring.release(ring.slot());
+      ring.release(ring.slot());
 #pragma unroll
-      for (int i = 0; i < kLaneSums; ++i) {
-        if constexpr (kV & 1)
-          sums.total[i] = fmaf(sums.stage[i], factors[i], sums.total[i]);
-        else
-          sums.total[i] =
-              fmaf(sums.stage[i] * of_b.of_sum(i), sums.of_row[i / 2 % 2].last_unscale, sums.total[i]);
-      }
+      for (int i = 0; i < kLaneSums; ++i) sums.total[i] = fmaf(sums.stage[i], factors[i], sums.total[i]);
     }
     return is_next_full;
   }
@@ -243,7 +238,7 @@ struct FloatKernel {
         scales[i % 2].split(pair[0], pair[1], high[step][i], low[step][i]);
       }
       pin(high[step]);
-      if constexpr (Scale::kHasLow) pin(low[step]);
+      pin(low[step]);
     }
     multiply<kSteps>(
         sums, 0, [&](int step) -> auto& { return high[step]; }, [&](int step) -> auto& { return low[step]; },
@@ -257,15 +252,11 @@ struct FloatKernel {
       asm volatile("" : "+f"(range.loss));  // while the products run, not after
     }
     watch(sums.of_column, slot.b.scales, threadIdx.x % kWarpgroupSize);
-    ColumnFactors of_b;
-    of_b.load(slot.b.scales);
-    pin(of_b.values);
+    float of_b[kLaneSums / 2];
+    load_factors(of_b, slot.b.scales);
     wait_for_products(sums);
     ring.release(ring.slot());
-#pragma unroll
-    for (int i = 0; i < kLaneSums; ++i) {
-      sums.total[i] = fmaf(sums.stage[i] * of_b.of_sum(i), scales[i / 2 % 2].unscale(), sums.total[i]);
-    }
+    add_in_two_steps(sums, of_b);
   }
 
   // A piece is 16 of the kernel's rows by 32 of its columns.
@@ -298,14 +289,14 @@ struct FloatKernel {
   }
 };
 
-template <Precision kPrecision, FormOfA kForm, bool kTransposed, int kV>
+template <Precision kPrecision, FormOfA kForm, bool kTransposed>
 __global__ void __launch_bounds__(kThreads, 1) float_gemm_kernel(const __grid_constant__ FloatGemm gemm) {
-  using Kernel = FloatKernel<kPrecision, kForm, kTransposed, kV>;
+  using Kernel = FloatKernel<kPrecision, kForm, kTransposed>;
   extern __shared__ __align__(1024) char memory[];
   const Kernel kernel{gemm, *reinterpret_cast<typename Kernel::Shared*>(memory)};
   if (Kernel::kSplitsA && threadIdx.x == kWarpSize) prefetch_map(gemm.map_a);
   run_roles(
-      kernel.shared.barriers, kConsumerWarps, [&](auto ring) { kernel.produce(ring); },
+      kernel.shared.barriers, kConsumerWarps, [&](auto& ring) { kernel.produce(ring); },
       [&](auto ring, int consumer) { kernel.consume(ring, consumer); });
 }
 
@@ -315,32 +306,23 @@ void launch_float_gemm(const GemmLaunch& described, const Plan& plan, const Reco
                        const Execution& execution) {
   if (!execution.is_live()) return;  // a rehearsal has no addresses to put into tensor maps
   const GemmProblem& problem = described.problem;
-  FloatGemm gemm{.launch = described,
-                 .records = records,
-                 .turns = getenv("FW_TURNS") ? atoi(getenv("FW_TURNS")) != 0 : true};
-  const auto launch_as = [&]<Precision kPrecision, FormOfA kForm, bool kTransposed, int kV>() {
-    constexpr int kSharedBytes = sizeof(typename FloatKernel<kPrecision, kForm, kTransposed, kV>::Shared);
-    launch<float_gemm_kernel<kPrecision, kForm, kTransposed, kV>>(
-        execution, persistent_shape(described, plan, execution.device(), kSharedBytes), gemm);
-  };
-  const auto launch_for = [&]<FormOfA kForm, bool kTransposed, int kV = 0>() {
-    dispatch_bool(problem.precision == Precision::kTf32, [&]<bool kIsTf32>() {
-      launch_as
-          .template operator()<kIsTf32 ? Precision::kTf32 : Precision::kFloat32, kForm, kTransposed, kV>();
-    });
-  };
-  if (plan.halves_stages) return launch_as.operator()<Precision::kFloat32, FormOfA::kHalfRecords, false, 0>();
-  const int v = getenv("FW_V") ? atoi(getenv("FW_V")) : 3;  // TUNE
-  if (records.of_a && v == 0) return launch_for.operator()<FormOfA::kRecords, false, 0>();
-  if (records.of_a && v == 1) return launch_for.operator()<FormOfA::kRecords, false, 1>();
-  if (records.of_a && v == 2) return launch_for.operator()<FormOfA::kRecords, false, 2>();
-  if (records.of_a) return launch_for.operator()<FormOfA::kRecords, false, 3>();
+  FloatGemm gemm{.launch = described, .records = records};
+  const auto launch_as =
+      [&]<FormOfA kForm, bool kTransposed = false, Precision kPrecision = Precision::kFloat32>() {
+        constexpr int kSharedBytes = sizeof(typename FloatKernel<kPrecision, kForm, kTransposed>::Shared);
+        launch<float_gemm_kernel<kPrecision, kForm, kTransposed>>(
+            execution, persistent_shape(described, plan, execution.device(), kSharedBytes), gemm);
+      };
+  if (plan.precision == Precision::kTf32)
+    return launch_as.operator()<FormOfA::kRecords, false, Precision::kTf32>();
+  if (plan.halves_stages) return launch_as.operator()<FormOfA::kHalfRecords>();
+  if (records.of_a) return launch_as.operator()<FormOfA::kRecords>();
 
   dispatch_bool(major_of(problem.a) == Major::kK, [&]<bool kKMajorA>() {
     gemm.map_a =
         map_operand(problem, problem.a, problem.m, &BatchOffsets::a, kKMajorA ? kTileM : kStageDepth);
     dispatch_bool(plan.swaps_operands(), [&]<bool kTransposed>() {
-      launch_for.template operator()<kKMajorA ? FormOfA::kKMajor : FormOfA::kRowMajor, kTransposed>();
+      launch_as.template operator()<kKMajorA ? FormOfA::kKMajor : FormOfA::kRowMajor, kTransposed>();
     });
   });
 }

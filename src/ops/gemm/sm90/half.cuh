@@ -51,7 +51,7 @@ struct HalfKernel {
   const HalfGemm& gemm;
   Shared& shared;
 
-  __device__ __forceinline__ void produce(Ring<kSlots> ring) const {
+  __device__ __forceinline__ void produce(Ring<kSlots>& ring) const {
     const bool is_pair = cluster_size() == 2;
     for_each_tile(gemm.launch, [&](const Tile& tile) {
       const BatchCoordinates of_a(gemm.launch.problem.batch, tile.work.matrix, &BatchOffsets::a);
@@ -246,7 +246,7 @@ __global__ void __launch_bounds__(kThreads, 1) half_gemm_kernel(const __grid_con
   if (threadIdx.x == kWarpSize) prefetch_map(gemm.map_a), prefetch_map(gemm.map_b);
   run_roles(
       kernel.shared.barriers, Kernel::kTakesTurns ? kConsumerWarps / 2 : kConsumerWarps,
-      [&](auto ring) { kernel.produce(ring); },
+      [&](auto& ring) { kernel.produce(ring); },
       [&](auto ring, int consumer) { kernel.consume(ring, consumer); });
 }
 

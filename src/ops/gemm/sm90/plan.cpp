@@ -8,7 +8,6 @@ namespace {
 
 constexpr int64_t kMaxExtent = int64_t{1} << 30;  // TMA's coordinates are 32 bits
 constexpr int64_t kMaxStride = int64_t{1} << 37;
-constexpr int kMinSplitStages = 4;
 
 // Below this K, plain float32 makes so few roundings that truncation over a whole stage can double its error.
 constexpr int kShortK = 256;
@@ -18,14 +17,9 @@ int tune(const char* name, int fallback) {
   return v ? std::atoi(v) : fallback;
 }  // TUNE
 
-// Measured on an H100 and an H200: microseconds, and per microsecond the multiply-adds of one SM.
-struct Speed {
-  double startup;
-  double rate;
-};
-constexpr Speed kPortableSpeeds[] = {{3, 0.3e6}, {3, 0.6e6}, {3, 1.0e6}, {3, 1.0e6}};  // by Arithmetic
-constexpr Speed kHopperSpeeds[] = {{9, 1.0e6}, {8, 1.8e6}, {4.5, 2.8e6}, {4.5, 2.8e6}};
-constexpr double kCopyBytesPerMicrosecond = 1.3e6;
+constexpr Cost kStreamingCost{kStartupMicroseconds, 0.63e6, 150},
+    kRecordsCost{kStartupMicroseconds, 0.82e6, 170}, kHalfRecordsCost{kStartupMicroseconds, 0.56e6, 170};
+constexpr Cost kTf32Cost{kStartupMicroseconds, 2.0e6, 450}, kNarrowCost{kStartupMicroseconds, 2.85e6, 40};
 
 bool tma_can_read(const GemmProblem& problem, const Operand& operand, int64_t rows,
                   int64_t BatchOffsets::* side) {
@@ -51,10 +45,8 @@ void plan_operands(Plan& plan, const GemmProblem& problem, bool splits_both) {
   plan.b = bytes_b ? Preparation::kCopy : Preparation::kNone;
 
   if (problem.dtype == DType::kFloat32) {
-    const int64_t split_a =
-        record_count(problem, problem.m, &BatchOffsets::a) * record_bytes(problem.precision);
-    const int64_t split_b =
-        record_count(problem, problem.n, &BatchOffsets::b) * record_bytes(problem.precision);
+    const int64_t split_a = record_count(problem, problem.m, &BatchOffsets::a) * int64_t{sizeof(Record)};
+    const int64_t split_b = record_count(problem, problem.n, &BatchOffsets::b) * int64_t{sizeof(Record)};
     const bool a_is_cheaper = split_a + bytes_b < split_b + bytes_a;
     if (splits_both || a_is_cheaper) plan.a = Preparation::kSplit, bytes_a = split_a;
     if (splits_both || !a_is_cheaper) plan.b = Preparation::kSplit, bytes_b = split_b;
@@ -62,51 +54,45 @@ void plan_operands(Plan& plan, const GemmProblem& problem, bool splits_both) {
   plan.scratch_bytes = bytes_a + bytes_b;
 }
 
-void plan_grid(Plan& plan, const GemmProblem& problem, const Device& device, bool is_gated) {
+// Sets the grid for tiles of `tile_n`, with K split only if that is estimated to be faster.
+void plan_grid(Plan& plan, const GemmProblem& problem, const Device& device, bool is_gated, int tile_n,
+               const Cost& cost) {
   const int64_t m = plan.swaps_operands() ? problem.n : problem.m,
                 n = plan.swaps_operands() ? problem.m : problem.n;
-  const int64_t rows = ceil_div(m, kTileM), stages = ceil_div(problem.k, kStageDepth);
-  plan.cluster = rows % 2 == 0 || rows > 16 ? 2 : 1;             // an odd count wastes one tile row
-  plan.cluster = std::min(plan.cluster, tune("FW_CLUSTER", 2));  // TUNE
-  plan.grid.tiles_m = ceil_div(rows, plan.cluster);
-  plan.grid.band = tune("FW_BAND", 8);
-  const auto cover = [&](int tile_n) {
-    plan.tile_n = tile_n;
-    plan.grid.tiles_n = ceil_div(n, is_gated ? tile_n / 2 : tile_n);
-    return plan.grid.tiles_m * plan.cluster * plan.grid.tiles_n * problem.batch.count;
-  };
+  const int64_t rows = ceil_div(m, kTileM);
+  plan.cluster = rows % 2 == 0 || rows > 16 ? 2 : 1;  // an odd count wastes one tile row
+  plan.tile_n = tile_n;
+  plan.grid.tiles_m = ceil_div(rows, plan.cluster),
+  plan.grid.tiles_n = ceil_div(n, is_gated ? tile_n / 2 : tile_n);
 
-  // The wide tile moves less data for its work, but its epilogue is not hidden.
-  const int sms = device.multiprocessors;
-  const int64_t wide_rounds = ceil_div(cover(256), sms);
-  int64_t tiles = cover(128);
-  const bool is_wide =
-      problem.dtype != DType::kFloat32 &&
-      tune("FW_WIDE", stages >= (problem.epilogue.activation == Activation::kNone ? 12 : 48) &&
-                          2 * wide_rounds * 10 <= ceil_div(tiles, sms) * 11);
-  if (is_wide) tiles = cover(256);
-  const int64_t to_fill_card = is_gated ? 1 : std::min(sms / tiles, stages / kMinSplitStages);
-  plan.grid.split_k(problem.k, std::max(to_fill_card, pieces_for_accuracy(problem)), kStageDepth);
+  const int grain = problem.dtype == DType::kFloat32 ? record_depth(problem.precision) : kStageDepth;
+  const int64_t tiles = plan.grid.tiles_m * plan.cluster * plan.grid.tiles_n * problem.batch.count;
+  const auto time_with = [&](int64_t pieces) {
+    plan.grid.split_k(problem.k, std::max(pieces, pieces_for_accuracy(problem)), grain);
+    return plan.microseconds = cost.of(tiles, kTileM * tile_n, problem.k, plan.grid.splits, device) +
+                               partials_time(problem, plan.grid) +
+                               static_cast<double>(plan.scratch_bytes) / kCopyBytesPerMicrosecond;
+  };
+  const double whole = time_with(1);
+  if (!is_gated && time_with(std::min(device.multiprocessors / tiles, problem.k / (2 * grain))) > whole)
+    time_with(1);
 }
 
-bool beats_portable(const Plan& plan, const GemmProblem& problem, const Device& device, int products) {
-  const auto arithmetic = static_cast<int>(arithmetic_for(problem.dtype, problem.precision));
-  const auto time = [&](const Speed& speed, int tile) {
-    const double area =
-        static_cast<double>(problem.batch.count * round_up(problem.m, tile)) * round_up(problem.n, tile);
-    return speed.startup +
-           products * area * round_up(problem.k, tile / 2) / (speed.rate * device.multiprocessors);
-  };
-  const double hopper =
-      time(kHopperSpeeds[arithmetic], kTileM) + plan.scratch_bytes / kCopyBytesPerMicrosecond;
-  return hopper < time(kPortableSpeeds[arithmetic], sm80::kSmallTile.m) + (products - 1) * 3.0;
-}
-
-// Padding to whole records can outgrow small operands.
-bool keeps_scratch_small(const Plan& plan, const GemmProblem& problem) {
+// Padding to whole records can outgrow small operands. Panels are whole tiles, so they only help while a tile
+// row of each operand fits, with room to spare.
+bool scratch_fits(const Plan& plan, const GemmProblem& problem) {
+  const int64_t row_bytes = problem.k * element_bytes(problem.dtype);
   const int64_t rows = problem.m * distinct_matrices(problem.batch, &BatchOffsets::a) +
                        problem.n * distinct_matrices(problem.batch, &BatchOffsets::b);
-  return plan.scratch_bytes <= rows * problem.k * element_bytes(problem.dtype) / 4 * 5 + (8 << 20);
+  return plan.scratch_bytes <= rows * row_bytes / 20 * 21 + (8 << 20) &&
+         std::min(plan.scratch_bytes, 3 * kTileM * row_bytes) <= kMaxOperandScratch;
+}
+
+bool can_gate(const Plan& plan, const GemmProblem& problem, const UpProjection& up) {
+  const bool weights_match = major_of(up.b) == major_of(problem.b) && plan.b == Preparation::kNone &&
+                             tma_can_read(problem, up.b, problem.n, &BatchOffsets::b);
+  return weights_match && writes_whole_vectors(problem) && is_aligned(up.pre_activation, 16) &&
+         problem.dtype != DType::kFloat32 && plan.scratch_bytes <= kMaxOperandScratch;
 }
 
 }  // namespace
@@ -147,27 +133,35 @@ GemmProblem with_operands_swapped(GemmProblem problem) {
 std::optional<Plan> plan_gemm(const GemmProblem& problem, const Device& device, const UpProjection* up) {
   if (!device.hopper || problem.k == 0 || problem.batch.axes > kBatchAxes) return std::nullopt;
   if (std::max({problem.m, problem.n, problem.k, problem.batch.count}) > kMaxExtent) return std::nullopt;
-  Plan plan;
-  plan.halves_stages =
-      arithmetic_for(problem.dtype, problem.precision) == Arithmetic::kSplitFloat32 && problem.k < kShortK;
-  plan_operands(plan, problem,
-                plan.halves_stages || tune("FW_BOTH", std::min(problem.m, problem.n) > 4 * kTileM));
-  if (!plan.halves_stages && !keeps_scratch_small(plan, problem)) plan_operands(plan, problem, false);
-  // Panels are whole tiles, so they only help while a tile row of each operand fits, with room to spare.
-  const bool fits_in_panels = 3 * kTileM * problem.k * element_bytes(problem.dtype) <= kMaxOperandScratch;
-  if (plan.scratch_bytes > kMaxOperandScratch && !fits_in_panels) return std::nullopt;
-  if (up) {
-    const bool weights_match = major_of(up->b) == major_of(problem.b) && plan.b == Preparation::kNone &&
-                               tma_can_read(problem, up->b, problem.n, &BatchOffsets::b);
-    if (problem.dtype == DType::kFloat32 || !weights_match || !writes_whole_vectors(problem) ||
-        !is_aligned(up->pre_activation, 16) || plan.scratch_bytes > kMaxOperandScratch)
-      return std::nullopt;
+  std::optional<Plan> best;
+  const auto consider = [&](Precision precision, bool splits_both, int tile_n, const Cost& cost) {
+    GemmProblem worked = problem;
+    Plan plan{.precision = worked.precision = precision, .halves_stages = &cost == &kHalfRecordsCost};
+    plan_operands(plan, worked, splits_both);
+    if (!scratch_fits(plan, worked) || (up && !can_gate(plan, worked, *up))) return;
+    plan_grid(plan, worked, device, up != nullptr, tile_n, cost);
+    if (plan.grid.units(problem.batch.count) <= kMaxExtent &&
+        (!best || plan.microseconds < best->microseconds))
+      best = plan;
+  };
+  constexpr Precision kExact = Precision::kFloat32;
+  if (problem.dtype != DType::kFloat32) {
+    // The wide tile moves less data for its work, but its epilogue is not hidden.
+    const int wide = tune("FW_WIDE", -1);
+    if (wide != 1) consider(kExact, false, 128, kNarrowCost);
+    if (wide != 0)
+      consider(
+          kExact, false, 256,
+          {kStartupMicroseconds, 3.0e6, problem.epilogue.activation == Activation::kNone ? 75.0 : 220.0});
+  } else if (problem.precision == kExact && problem.k < kShortK) {
+    consider(kExact, true, 128, kHalfRecordsCost);
+  } else {
+    const int both = tune("FW_BOTH", -1);
+    if (both != 1) consider(kExact, false, 128, kStreamingCost);
+    if (both != 0)
+      consider(problem.precision, true, 128, problem.precision == kExact ? kRecordsCost : kTf32Cost);
   }
-  plan_grid(plan, problem, device, up != nullptr);
-  if (plan.grid.units(problem.batch.count) > kMaxExtent || !keeps_scratch_small(plan, problem) ||
-      !tune("FW_HOPPER", beats_portable(plan, problem, device, up ? 2 : 1)))
-    return std::nullopt;
-  return plan;
+  return best;
 }
 
 }  // namespace fusewright::sm90

@@ -12,10 +12,14 @@ inline constexpr int kStageDepth = 64;
 inline constexpr int kBatchAxes = 2;  // what is left of a tensor map's four dimensions
 
 // The float32 kernel reads B, and A too if many tiles share it, from a copy that is already split: one record
-// for each 128 rows by 64 of K.
-// A record is the float16 high parts, then the low parts unless the precision is TF32, then RecordScales.
+// for each 128 rows and each stage. A record is two float16 planes of 64 of K, then RecordScales. The planes
+// are the high and the low parts or, at TF32 precision, the high parts of a stage that is twice as deep.
 inline constexpr int kRecordRows = 128;
 inline constexpr int kPlaneBytes = kRecordRows * kStageDepth * 2;
+
+FUSEWRIGHT_HOST_DEVICE constexpr int record_depth(Precision precision) {
+  return precision == Precision::kTf32 ? 2 * kStageDepth : kStageDepth;
+}
 
 struct RecordScales {
   float unscale[kRecordRows];  // what a row's float16 parts must be multiplied by
@@ -27,9 +31,10 @@ FUSEWRIGHT_HOST_DEVICE constexpr int scale_position(int row) {
   return row / 16 * 16 + row % 8 / 2 * 4 + row / 8 % 2 * 2 + row % 2;
 }
 
-FUSEWRIGHT_HOST_DEVICE constexpr int record_bytes(Precision precision) {
-  return (precision == Precision::kTf32 ? 1 : 2) * kPlaneBytes + sizeof(RecordScales);
-}
+struct Record {
+  char planes[2][kPlaneBytes];
+  RecordScales scales;
+};
 
 // What happens to an operand before the product. One that TMA cannot read is copied to aligned rows.
 enum class Preparation { kNone, kCopy, kSplit };
@@ -41,6 +46,7 @@ struct Plan {
   int tile_n = 128;
   Preparation a = Preparation::kNone;  // of the problem's A
   Preparation b = Preparation::kNone;
+  Precision precision = Precision::kFloat32;  // TF32 needs both operands split
   bool halves_stages = false;  // float32 adds to its running sums every 32 of K; needs both operands split
   int64_t scratch_bytes = 0;
   double microseconds = 0;  // an estimate, by which plans are compared
@@ -49,6 +55,8 @@ struct Plan {
   // transpose.
   bool swaps_operands() const { return a == Preparation::kSplit && b != Preparation::kSplit; }
 };
+
+inline constexpr double kStartupMicroseconds = 4.0;
 
 // Larger products are cut into panels. With the partial sums of a split K, scratch memory stays below 1 GiB.
 inline constexpr int64_t kMaxOperandScratch = 768 << 20;
@@ -62,7 +70,7 @@ struct AlignedCopy {
   int64_t matrix_elements;
 };
 
-// No plan if the portable kernels are the faster ones. With `up`, for a gated product in one kernel.
+// No plan if these kernels cannot take the problem. With `up`, for a gated product in one kernel.
 std::optional<Plan> plan_gemm(const GemmProblem& problem, const Device& device,
                               const UpProjection* up = nullptr);
 
@@ -77,12 +85,12 @@ int64_t distinct_matrices(const Batch& batch, int64_t BatchOffsets::* side);
 
 inline int64_t record_count(const GemmProblem& problem, int64_t rows, int64_t BatchOffsets::* side) {
   return distinct_matrices(problem.batch, side) * ceil_div(rows, kRecordRows) *
-         ceil_div(problem.k, kStageDepth);
+         ceil_div(problem.k, record_depth(problem.precision));
 }
 
 struct Records {
-  char* of_a = nullptr;  // null if the kernel splits A itself
-  char* of_b = nullptr;
+  Record* of_a = nullptr;  // null if the kernel splits A itself
+  Record* of_b = nullptr;
 };
 
 void enqueue(const GemmProblem& problem, const Plan& plan, const UpProjection* up, Execution& execution);

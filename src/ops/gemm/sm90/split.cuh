@@ -1,7 +1,7 @@
 // float32 values as scaled float16 parts:  x = (high + low) * unscale  (after Ootomo and Yokota,
 // arXiv 2203.03341).
 //
-// The 64 values of one row in one stage share a power-of-two scale that puts the largest in [2^14, 2^15).
+// The values of one row in one stage share a power-of-two scale that puts the largest in [2^14, 2^15).
 // A value far below the largest has parts in float16's subnormal range, and loses up to 2^-25 (scaled) beyond
 // its usual relative error. `loss` bounds that excess, so that the kernel can tell whether it mattered.
 #pragma once

@@ -1,9 +1,9 @@
 // Splits float32 operands, with any strides, into the records that the float32 kernel reads (plan.h).
 //
-// A block takes 64 rows of one record. It loads them along whichever axis is denser into shared memory; after
-// one barrier, eight lanes share a row and each splits 8 values into one 16-byte chunk of each plane. The
-// chunks go where the 128-byte swizzle wants them, so the kernel fetches a record by plain bulk copies.
-// Beyond the operand's edges are zeros. A's rows are stored in the order of block/sm90/staging.cuh.
+// A block takes 4096 values: some rows of one record. It loads them along whichever axis is denser into
+// shared memory; after one barrier, neighbouring lanes share a row and each splits 8 values into 16-byte
+// chunks. The chunks go where the 128-byte swizzle wants them, so the kernel fetches a record by plain bulk
+// copies. Beyond the operand's edges are zeros. A's rows are stored in the order of block/sm90/staging.cuh.
 #include "block/reduce.cuh"
 #include "block/vector.cuh"
 #include "ops/gemm/sm90/split.cuh"
@@ -13,13 +13,13 @@ namespace fusewright::sm90 {
 namespace {
 
 constexpr int kSplitThreads = 256;
-constexpr int kRows = 64;
+constexpr int kBlockValues = 4096;
 
 struct Source {
   Operand operand;
   int64_t rows;
   int64_t BatchOffsets::* side;
-  char* records;
+  Record* records;
   Divisor tile_rows;
 };
 
@@ -33,14 +33,15 @@ struct Split {
 
 template <Precision kPrecision>
 __global__ void __launch_bounds__(kSplitThreads) split_records_kernel(const __grid_constant__ Split split) {
-  __shared__ float tile[kRows][kStageDepth + 1];
+  constexpr int kDepth = record_depth(kPrecision), kRows = kBlockValues / kDepth, kChunks = kDepth / 8;
+  __shared__ float tile[kRows][kDepth + 1];
   const bool is_a = blockIdx.x < split.blocks_of_a;
   const Source& from = split.sources[!is_a];
   const Operand& operand = from.operand;
   uint32_t matrix = blockIdx.x - (is_a ? 0 : split.blocks_of_a);
   const int first_row = peel(matrix, kRecordRows / kRows) * kRows;  // within the record
-  char* record = from.records + int64_t{matrix} * record_bytes(kPrecision);
-  const int64_t k = int64_t{peel(matrix, split.stages)} * kStageDepth;
+  Record& record = from.records[matrix];
+  const int64_t k = int64_t{peel(matrix, split.stages)} * kDepth;
   const int64_t row = int64_t{peel(matrix, from.tile_rows)} * kRecordRows + first_row;
   const float* source = corner_of<float>(operand, 0, row, k);
 #pragma unroll 1
@@ -49,37 +50,37 @@ __global__ void __launch_bounds__(kSplitThreads) split_records_kernel(const __gr
     if (stride) source += peel(matrix, split.batch.sizes[axis]) * stride;
   }
 
-  static_assert(kRows == kStageDepth, "either axis can be the lines");
-  constexpr int kLinesPerPass = kSplitThreads / kRows;
   const bool k_major = major_of(operand) == Major::kK;
-  const int rows = clamp_to(from.rows - row, kRows), depth = clamp_to(split.k - k, kStageDepth);
-  const int position = threadIdx.x % kRows, first_line = threadIdx.x / kRows;
+  const int rows = clamp_to(from.rows - row, kRows), depth = clamp_to(split.k - k, kDepth);
+  const int position = k_major ? threadIdx.x % kDepth : threadIdx.x % kRows,
+            first_line = k_major ? threadIdx.x / kDepth : threadIdx.x / kRows;
+  const int lines_of_pass = kSplitThreads / (k_major ? kDepth : kRows);
   const int lines = position < (k_major ? depth : rows) ? (k_major ? rows : depth) : 0;
   const int64_t line_stride = k_major ? operand.row_stride : operand.k_stride;
   source += position * (k_major ? operand.k_stride : operand.row_stride) + first_line * line_stride;
   wait_for_previous_kernel();
 
-  float loaded[kRows / kLinesPerPass];
+  float loaded[kBlockValues / kSplitThreads];
 #pragma unroll
-  for (int i = 0; i < kRows / kLinesPerPass; ++i, source += kLinesPerPass * line_stride) {
-    loaded[i] = first_line + i * kLinesPerPass < lines ? *source : 0.0f;
+  for (int i = 0; i < kBlockValues / kSplitThreads; ++i, source += lines_of_pass * line_stride) {
+    loaded[i] = first_line + i * lines_of_pass < lines ? *source : 0.0f;
   }
 #pragma unroll
-  for (int i = 0; i < kRows / kLinesPerPass; ++i) {
-    const int line = first_line + i * kLinesPerPass;
+  for (int i = 0; i < kBlockValues / kSplitThreads; ++i) {
+    const int line = first_line + i * lines_of_pass;
     (k_major ? tile[line][position] : tile[position][line]) = loaded[i];
   }
   __syncthreads();
 
-  const int chunk = threadIdx.x % 8;
+  const int chunk = threadIdx.x % kChunks;
 #pragma unroll
-  for (int pass = 0; pass < kRows * 8 / kSplitThreads; ++pass) {
-    const int own_row = threadIdx.x / 8 + pass * kSplitThreads / 8;
+  for (int pass = 0; pass < kRows * kChunks / kSplitThreads; ++pass) {
+    const int own_row = threadIdx.x / kChunks + pass * kSplitThreads / kChunks;
     float values[8], largest = 0.0f, loss = 0.0f;
 #pragma unroll
     for (int i = 0; i < 8; ++i) largest = fmaxf(largest, fabsf(values[i] = tile[own_row][8 * chunk + i]));
 #pragma unroll
-    for (int distance = 1; distance < 8; distance *= 2)
+    for (int distance = 1; distance < kChunks; distance *= 2)
       largest = fmaxf(largest, __shfl_xor_sync(kAllLanes, largest, distance));
     const SplitScale<kPrecision> scale(largest);
 
@@ -88,19 +89,19 @@ __global__ void __launch_bounds__(kSplitThreads) split_records_kernel(const __gr
     for (int i = 0; i < 4; ++i)
       scale.split(values[2 * i], values[2 * i + 1], high.elements[i], low.elements[i]);
     const int line = is_a ? own_row / 16 * 16 + own_row % 16 / 2 + own_row % 2 * 8 : own_row;
-    char* target = record + (first_row + line) * 128 + (chunk ^ line % 8) * 16;
+    char* target = record.planes[chunk / 8] + (first_row + line) * 128 + (chunk ^ line) % 8 * 16;
     high.store(reinterpret_cast<uint32_t*>(target));
     if constexpr (scale.kHasLow) low.store(reinterpret_cast<uint32_t*>(target + kPlaneBytes));
 
 #pragma unroll
     for (const float value : values) loss = scale.add_loss(value, loss);
 #pragma unroll
-    for (int distance = 1; distance < 8; distance *= 2) loss += __shfl_xor_sync(kAllLanes, loss, distance);
+    for (int distance = 1; distance < kChunks; distance *= 2)
+      loss += __shfl_xor_sync(kAllLanes, loss, distance);
     if (chunk == 0) {
-      auto* scales = reinterpret_cast<RecordScales*>(record + record_bytes(kPrecision)) - 1;
       const int position = first_row + (is_a ? own_row : scale_position(own_row));
-      scales->unscale[position] = scale.unscale();
-      scales->loss[position] = loss;
+      record.scales.unscale[position] = scale.unscale();
+      record.scales.loss[position] = loss;
     }
   }
 }
@@ -108,16 +109,16 @@ __global__ void __launch_bounds__(kSplitThreads) split_records_kernel(const __gr
 }  // namespace
 
 void launch_split_records(const GemmProblem& problem, const Records& records, const Execution& execution) {
-  constexpr int kBlocksPerRecord = kRecordRows / kRows;
+  const int depth = record_depth(problem.precision), blocks_of_record = kRecordRows * depth / kBlockValues;
   const int64_t blocks_of_a =
-      records.of_a ? record_count(problem, problem.m, &BatchOffsets::a) * kBlocksPerRecord : 0;
-  const int64_t blocks = blocks_of_a + record_count(problem, problem.n, &BatchOffsets::b) * kBlocksPerRecord;
+      records.of_a ? record_count(problem, problem.m, &BatchOffsets::a) * blocks_of_record : 0;
+  const int64_t blocks = blocks_of_a + record_count(problem, problem.n, &BatchOffsets::b) * blocks_of_record;
   const Split split{
       {{problem.a, problem.m, &BatchOffsets::a, records.of_a, ceil_div(problem.m, kRecordRows)},
        {problem.b, problem.n, &BatchOffsets::b, records.of_b, ceil_div(problem.n, kRecordRows)}},
       static_cast<uint32_t>(blocks_of_a),
       problem.k,
-      ceil_div(problem.k, kStageDepth),
+      ceil_div(problem.k, depth),
       problem.batch};
   dispatch_bool(problem.precision == Precision::kTf32, [&]<bool kIsTf32>() {
     launch<split_records_kernel<kIsTf32 ? Precision::kTf32 : Precision::kFloat32>>(
