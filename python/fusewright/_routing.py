@@ -115,12 +115,16 @@ def inspect(tensors: Sequence[Tensor | None]) -> tuple[str | None, bool, bool]:
 _capabilities: dict[int, tuple[int, int]] = {}
 
 
-def runtime_obstacle(tensor: Tensor) -> str | None:
-    """Why no kernel can run now on the device of `tensor`."""
+def capability(tensor: Tensor) -> tuple[int, int]:
     index = tensor.get_device()
     if index not in _capabilities:
         _capabilities[index] = torch.cuda.get_device_capability(index)
-    if _capabilities[index] < (8, 0):
+    return _capabilities[index]
+
+
+def runtime_obstacle(tensor: Tensor) -> str | None:
+    """Why no kernel can run now on the device of `tensor`."""
+    if capability(tensor) < (8, 0):
         return "the GPU is older than sm_80"
     if forward_ad._current_level >= 0:
         return "forward-mode autograd is active"

@@ -31,7 +31,9 @@ CUtensorMap make_tensor_map(const void* data, DType dtype, const TensorMapShape&
   const auto try_encode = [&] {
     return encode(&map, bytes == 4 ? CU_TENSOR_MAP_DATA_TYPE_UINT32 : CU_TENSOR_MAP_DATA_TYPE_UINT16, kRank,
                   const_cast<void*>(data), sizes, strides + 1, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
-                  CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+                  CU_TENSOR_MAP_SWIZZLE_128B,
+                  getenv("FW_PROMO") ? decltype(CU_TENSOR_MAP_L2_PROMOTION_L2_256B)(atoi(getenv("FW_PROMO")))
+                                     : CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
                   CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   };
   CUresult result = try_encode();

@@ -12,7 +12,7 @@ from torch import Tensor
 
 import fusewright as fw
 from fusewright import _accuracy, _reference
-from fusewright.bench._timing import ROTATION_BYTES, Replay, call_time, gpu_times
+from fusewright.bench._timing import ROTATION_BYTES, Replay, call_times, gpu_times
 from fusewright.bench._workloads import Draw, Workload
 
 
@@ -136,8 +136,7 @@ def measure(workload: Workload, device: str, *, compiles: bool) -> Row:
         if device == "cuda":
             measurement.time_on_gpu(input_sets, traffic, compiles)
         with measurement.on_kernels():
-            row.call_us = call_time(measurement.ours, input_sets)
-        row.stock_call_us = call_time(measurement.stock, input_sets)
+            row.call_us, row.stock_call_us = call_times((measurement.ours, measurement.stock), input_sets)
         if device == "cuda":
             with fw.strict():
                 row.peak_mb = _peak_megabytes(measurement.ours, input_sets[0])

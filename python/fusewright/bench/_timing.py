@@ -54,10 +54,10 @@ def gpu_times(replays: dict[str, Replay]) -> dict[str, float]:
     return {name: statistics.median(times) for name, times in samples.items()}
 
 
-def call_time(function: Callable[..., Any], input_sets: InputSets) -> float:
-    """Wall microseconds per call, issued back to back: the median of several bursts."""
+def call_times(functions: Sequence[Callable[..., Any]], input_sets: InputSets) -> list[float]:
+    """Wall microseconds per call, issued back to back: the median of bursts, in which they take turns."""
 
-    def burst(calls: int) -> float:
+    def burst(function: Callable[..., Any], calls: int) -> float:
         start = time.perf_counter()
         for i in range(calls):
             function(*input_sets[i % len(input_sets)])
@@ -65,6 +65,10 @@ def call_time(function: Callable[..., Any], input_sets: InputSets) -> float:
             torch.cuda.synchronize()
         return (time.perf_counter() - start) * 1e6 / calls
 
-    burst(2)
-    calls = max(2, min(500, round(2 * _ROUND_MICROSECONDS / burst(3))))
-    return statistics.median(burst(calls) for _ in range(5))
+    def calls_per_burst(function: Callable[..., Any]) -> int:
+        burst(function, 2)
+        return max(2, min(500, round(2 * _ROUND_MICROSECONDS / burst(function, 3))))
+
+    counts = [calls_per_burst(function) for function in functions]
+    rounds = [list(map(burst, functions, counts)) for _ in range(_ROUNDS)]
+    return [statistics.median(times) for times in zip(*rounds, strict=True)]

@@ -6,7 +6,6 @@
 #pragma once
 
 #include "block/reduce.cuh"
-#include "block/sm90/instructions.cuh"
 #include "block/vector.cuh"
 
 namespace fusewright::sm90 {
@@ -35,31 +34,6 @@ struct alignas(16) Staging {
     for (int i = 0; i < 4 * kWidth; i += 4) {
       Vector<float, 4>::load(at(lane_index() / 8 + i / kWidth * 4, lane_index() % 8 * kWidth + i % kWidth))
           .to_floats(values + i);
-    }
-  }
-
-  // The short way for a piece of finished 16-bit results: they are rounded first, and go on to device memory.
-  // `target` is this lane's first vector, and `count` of its four exist.
-  __device__ __forceinline__ void store(const float (&results)[32], T* target, int64_t row_stride,
-                                        int count) {
-    const auto vector_at = [&](int row, int vector) {
-      return reinterpret_cast<T*>(data) + row * kColumns + (vector ^ row % 8) * kWidth;
-    };
-    __syncwarp();
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const auto rounded = Vector<T, 8>::from_floats(results + 8 * i);
-      store_matrices(vector_at(lane_index() % 16, 2 * i + lane_index() / 16),
-                     reinterpret_cast<const uint32_t (&)[4]>(rounded));
-    }
-    __syncwarp();
-    Vector<T, 8> vectors[4];
-#pragma unroll
-    for (int i = 0; i < 4; ++i)
-      vectors[i] = Vector<T, 8>::load(vector_at(lane_index() / 8 + 4 * i, lane_index() % 8));
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      if (i < count) vectors[i].store_global(target + 4 * i * row_stride);
     }
   }
 

@@ -146,9 +146,16 @@ struct TileOperands {
   int columns;
   int depth;
 
+  int shares;  // TUNE
+  int start;
   static constexpr int kTurn = kDirectTurnBytes / sizeof(T);
-  __device__ __forceinline__ int first_turn() const { return uniform_warp_index() * kTurn; }
-  __device__ __forceinline__ int round() const { return blockDim.x / kWarpSize * kTurn; }
+  __device__ __forceinline__ int share() const {
+    return (ceil_div(depth, kTurn) + blockDim.x / kWarpSize - 1 >> __ffs(blockDim.x / kWarpSize) - 1) * kTurn;
+  }
+  __device__ __forceinline__ int first_turn() const {
+    return uniform_warp_index() * (shares ? share() : kTurn);
+  }
+  __device__ __forceinline__ int round() const { return shares ? kTurn : blockDim.x / kWarpSize * kTurn; }
 };
 
 // By plain FMAs: slow, and right for every input. Rows and columns past the edge repeat the last.
@@ -156,7 +163,7 @@ __device__ __forceinline__ LaneSums exact_sums(const TileOperands<float>& tile) 
   const Operand &of_a = tile.problem.a, &of_b = tile.problem.b;
   LaneSums sums;
 #pragma unroll 1
-  for (int turn = tile.first_turn(); turn < tile.depth; turn += tile.round()) {
+  for (int turn = tile.start; turn < tile.depth; turn += tile.round()) {
     LaneSums stage;
 #pragma unroll 1
     for (int k = turn; k < min(turn + tile.kTurn, tile.depth); ++k) {
@@ -175,7 +182,7 @@ __device__ __forceinline__ LaneSums exact_sums(const TileOperands<float>& tile) 
 }
 
 template <Arithmetic kArithmetic, bool kKMajorA, bool kKMajorB, class T>
-__device__ __forceinline__ LaneSums warp_sums(const TileOperands<T>& tile, int ahead) {
+__device__ __forceinline__ LaneSums warp_sums(const TileOperands<T>& tile) {
   constexpr int kPatchDepth = tile.kTurn / kPatchesPerTurn;
   const PatchLoader<T, kKMajorA> a(tile.a, tile.problem.a, tile.rows);
   const PatchLoader<T, kKMajorB> b(tile.b, tile.problem.b, tile.columns);
@@ -187,25 +194,12 @@ __device__ __forceinline__ LaneSums warp_sums(const TileOperands<T>& tile, int a
     a.load(of_a[patch], k, tile.depth);
   };
 #pragma unroll
-  for (int patch = 0; patch < kPatchesPerTurn; ++patch) load(patch, tile.first_turn());
-  const auto prefetch = [&](int round) {
-#if __CUDA_ARCH__ >= 900
-    const int row = threadIdx.x / (blockDim.x / 32),
-              bytes = min(tile.round(), tile.depth - round) * int(sizeof(T));
-    if (kKMajorB && threadIdx.x % (blockDim.x / 32) == 0 && row < tile.columns && bytes > 0)
-      asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(
-                       tile.b + row * tile.problem.b.row_stride + round),
-                   "r"(bytes));
-#endif
-  };
-#pragma unroll 1
-  for (int rounds = 1; rounds < ahead; ++rounds) prefetch(rounds * tile.round());
+  for (int patch = 0; patch < kPatchesPerTurn; ++patch) load(patch, tile.start);
 
   LaneSums sums;
   sm80::RangeGuard guard;
 #pragma unroll 1
-  for (int turn = tile.first_turn(); turn < tile.depth; turn += tile.round()) {
-    if (ahead) prefetch(turn - tile.first_turn() + ahead * tile.round());
+  for (int turn = tile.start; turn < tile.depth; turn += tile.round()) {
 #pragma unroll
     for (int patch = 0; patch < kPatchesPerTurn; ++patch) {
       // As a branch, this also keeps one patch's next loads ahead of the other's products.
@@ -249,16 +243,19 @@ __global__ void __launch_bounds__(kDirectMaxThreads,
   const GemmProblem& problem = launch.problem;
   const GemmWork work = work_of_unit(launch, blockIdx.x);
   const int64_t row = work.tile_m * kDirectTile, column = work.tile_n * kDirectTile;
-  const TileOperands<T> tile{problem,
-                             corner_of<T>(problem.a, work.offsets.a, row, work.k),
-                             corner_of<T>(problem.b, work.offsets.b, column, work.k),
-                             clamp_to(problem.m - row, kDirectTile),
-                             clamp_to(problem.n - column, kDirectTile),
-                             static_cast<int>(work.depth)};
+  TileOperands<T> tile{problem,
+                       corner_of<T>(problem.a, work.offsets.a, row, work.k),
+                       corner_of<T>(problem.b, work.offsets.b, column, work.k),
+                       clamp_to(problem.m - row, kDirectTile),
+                       clamp_to(problem.n - column, kDirectTile),
+                       static_cast<int>(work.depth),
+                       ahead};
   wait_for_previous_kernel();
 
   prefetch_bias<T>(problem.epilogue, column + lane_index(), problem.n);
-  LaneSums sums = warp_sums<kArithmetic, kKMajorA, kKMajorB>(tile, ahead);
+  tile.start = tile.first_turn();
+  if (ahead) tile.depth = min(tile.depth, tile.start + tile.share());
+  LaneSums sums = warp_sums<kArithmetic, kKMajorA, kKMajorB>(tile);
   const ColumnWriter<T, 4> writer(problem.epilogue, column + threadIdx.x % 8 * 4, problem.n);
 
   const auto swizzled = [](int vector) { return vector ^ (vector / 32 % 2); };  // against bank conflicts

@@ -46,7 +46,7 @@ void estimate(GemmPlan& plan, const GemmProblem& problem, const Device& device) 
                    plan.grid.splits, device);
   };
   plan.microseconds =
-      plan.kernel == GemmKernel::kSkinny ? time(kSkinnyCost, kSkinnyRows * kSkinnyColumns)
+      plan.kernel == GemmKernel::kSkinny ? time(kSkinnyCost, kSkinnySums)
       : plan.kernel == GemmKernel::kDirect
           ? time(kDirectCosts[arithmetic], kDirectTile * kDirectTile)
           : time((plan.tile == sm80::kLargeTile ? kLargeTileCosts : kSmallTileCosts)[arithmetic],
@@ -56,12 +56,20 @@ void estimate(GemmPlan& plan, const GemmProblem& problem, const Device& device) 
 
 void plan_skinny(GemmPlan& plan, const GemmProblem& problem, const Device& device, int64_t extra_k) {
   plan.kernel = GemmKernel::kSkinny;
-  const int64_t blocks = cover(plan, problem, kSkinnyRows, kSkinnyColumns);
+
   const auto is_vectorised = [&](const OperandLayout& layout) {
     return layout.major == Major::kK && layout.in_chunks && problem.k % vector_width(problem.dtype) == 0;
   };
   plan.a.in_chunks = plan.b.in_chunks = is_vectorised(plan.a) && is_vectorised(plan.b);
   const int width = plan.a.in_chunks ? vector_width(problem.dtype) : 1;
+
+  // Fewer rows leave room for more weights in flight, as long as every SM still gets a block.
+  for (const int rows : {4, 2}) {
+    if (width > 1 && problem.m <= rows &&
+        cover(plan, problem, rows, kSkinnySums / rows) >= device.multiprocessors)
+      plan.skinny_rows = rows;
+  }
+  const int64_t blocks = cover(plan, problem, plan.skinny_rows, kSkinnySums / plan.skinny_rows);
 
   // With few blocks, latency is all: a thread for each vector. With many, each thread takes several.
   const bool is_crowded = blocks > 4 * device.multiprocessors;
@@ -215,8 +223,7 @@ std::optional<GemmPlan> plan_joint_gemm(const GemmProblem& problem, const ExtraT
   plan_skinny(second_plan, second, device, problem.k);
   plan.a.in_chunks &= second_plan.a.in_chunks;
   plan_skinny(plan, problem, device, extra.k);
-  const double joint =
-      kSkinnyCost.of(plan.grid.units(1), kSkinnyRows * kSkinnyColumns, problem.k + extra.k, 1, device);
+  const double joint = kSkinnyCost.of(plan.grid.units(1), kSkinnySums, problem.k + extra.k, 1, device);
   constexpr double kLeastForTwoLaunches = 4.5;  // spares small steps the planning of the other way
   const bool is_faster = joint < kLeastForTwoLaunches || joint < plan_gemm(problem, device).microseconds +
                                                                      plan_gemm(second, device).microseconds;

@@ -18,9 +18,8 @@ struct OperandLayout {
   bool in_chunks = false;  // every line of every matrix is dense and starts on a 16-byte boundary
 };
 
-// The skinny kernel's block covers this much of the output.
-inline constexpr int kSkinnyRows = 8;
-inline constexpr int kSkinnyColumns = 2;
+// The skinny kernel's block covers this many outputs: 8 rows of them or, in vectors, also 4 or 2.
+inline constexpr int kSkinnySums = 16;
 inline constexpr int kSkinnyMaxThreads = 512;
 
 // The direct kernel's tile is square. Its warps take turns of this many bytes along K.
@@ -76,6 +75,7 @@ struct GemmPlan {
   GemmKernel kernel = GemmKernel::kTiled;
   sm80::TileShape tile = sm80::kSmallTile;  // of the tiled kernel
   int threads = 0;                          // of the other two
+  int skinny_rows = 8;
   OperandLayout a;
   OperandLayout b;
   GemmGrid grid;

@@ -2,23 +2,18 @@
 
 #include <algorithm>
 #include <bit>
-#include <cstdlib>
 #include <numeric>
 
 namespace fusewright {
 namespace {
 
-int tune(const char* name, int fallback) {
-  const char* v = std::getenv(name);
-  return v ? std::atoi(v) : fallback;
-}  // TUNE
-
 constexpr int kThreads = 256;
-constexpr int kThreadsPerSm = 768;
+
 constexpr int kMaxSteps = 4096;  // of one thread, whose sums are sequential
 
 // A block that holds its slice should leave room for three more on its SM, and should not be tiny.
 constexpr int64_t kGoodSliceBytes = 44 << 10;
+constexpr int64_t kOneWaveBytes = 160 << 10;
 constexpr int64_t kSmallestSliceBytes = 16 << 10;
 constexpr int kStaticSharedBytes = 10 << 10;
 
@@ -71,7 +66,7 @@ void cut(NormGrid& grid, const GroupNormProblem& problem, int64_t slices) {
 // For kernels that read the tensor once: one wave of blocks if they are few, else blocks of a modest size.
 void cut_for_streaming(NormGrid& grid, const GroupNormProblem& problem, const Device& device) {
   const int64_t steps = ceil_div(grid.length, problem.channels_last ? grid.rows.value() : grid.team);
-  const int64_t resident = device.multiprocessors * tune("FW_RESIDENT", kThreadsPerSm) / grid.threads;
+  const int64_t resident = device.multiprocessors * (problem.channels_last ? 768 : 1024) / grid.threads;
   const int64_t blocks = std::max<int64_t>(blocks_of_slice(problem, grid), 1),
                 least = steps_in_flight(problem, grid.width);
   int64_t slices = std::clamp<int64_t>(resident / blocks, 1, std::max<int64_t>(steps / least, 1));
@@ -99,15 +94,17 @@ bool plan_single(GroupNormPlan& plan, const GroupNormProblem& problem, const Dev
   const int64_t row = problem.channels_last ? grid.tile_channels() : grid.width;
   const int64_t bytes = grid.length * row * element_bytes(problem.input_dtype),
                 units = blocks_of_slice(problem, grid);
-  const int64_t to_fill_card = std::min(2 * device.multiprocessors / units, bytes / kSmallestSliceBytes);
   const bool has_clusters = device.hopper && (problem.channels_last || grid.team == grid.threads);
   const int most = has_clusters ? std::clamp(kNormTileChannels / plan.groups_of_block, 1, kMaxCluster) : 1;
-  const auto wanted = static_cast<uint64_t>(std::max(ceil_div(bytes, kGoodSliceBytes), to_fill_card));
-  const int64_t slices = tune("FW_SLICES", std::min(std::bit_ceil(wanted), std::bit_floor<uint64_t>(most)));
+  // A thread's fixed costs are high, so a tensor that fits on chip at once gets few, large slices.
+  const int64_t largest =
+      units * bytes <= device.multiprocessors * kOneWaveBytes ? kOneWaveBytes : kGoodSliceBytes;
+  const int64_t to_fill_card = std::min(device.multiprocessors / units, bytes / kSmallestSliceBytes);
+  const auto wanted = static_cast<uint64_t>(std::max(ceil_div(bytes, largest), to_fill_card));
+  const int64_t slices = std::min(std::bit_ceil(wanted), std::bit_floor<uint64_t>(most));
   cut(grid, problem, slices);
-  const bool fills_card = 2 * grid.blocks >= device.multiprocessors;
-  if (!tune("FW_SINGLE", bytes / slices <= (fills_card && !problem.channels_last ? 2 : 1) * kGoodSliceBytes))
-    return false;
+  const bool fills_card = 3 * grid.blocks >= 2 * device.multiprocessors;
+  if (bytes / slices > (fills_card ? std::max(largest, 2 * kGoodSliceBytes) : kGoodSliceBytes)) return false;
 
   const int64_t steps = ceil_div(grid.slice_length, problem.channels_last ? grid.rows.value() : grid.team);
   GroupNormPlan held = plan;
@@ -129,11 +126,11 @@ int team_for(int64_t count, int threads) {
 GroupNormPlan plan_group_norm(const GroupNormProblem& problem, const Device& device, bool has_moments) {
   const int width = load_width(problem, vector_width(problem.input_dtype), {problem.input, problem.output});
   const int64_t group_width = problem.group_width();
-  const int threads = tune("FW_THREADS", kThreads);
+
   GroupNormPlan plan;
   if (!problem.channels_last) {
     plan.grid = contiguous_grid(problem, width, problem.samples * problem.groups,
-                                group_width * problem.pixels, threads);
+                                group_width * problem.pixels, kThreads);
     if (!has_moments && plan_single(plan, problem, device)) return plan;
     cut_for_streaming(plan.grid, problem, device);
     plan.pieces = plan.grid.slices.value();
@@ -143,11 +140,11 @@ GroupNormPlan plan_group_norm(const GroupNormProblem& problem, const Device& dev
   const int64_t widest = widest_tile(problem, width);
   for (const int64_t tile : {widest, whole_groups(problem, width, 128), whole_groups(problem, width, 64)}) {
     if (has_moments || tile % group_width != 0 || tile > kNormTileChannels) continue;
-    plan.grid = channels_last_grid(problem, width, tune("FW_TILE", tile), threads);
+    plan.grid = channels_last_grid(problem, width, tile, kNormMaxThreads);
     plan.groups_of_block = static_cast<int>(plan.grid.tile_channels() / group_width);
     if (plan_single(plan, problem, device)) return plan;
   }
-  plan.grid = channels_last_grid(problem, width, tune("FW_TILE", widest), threads);
+  plan.grid = channels_last_grid(problem, width, widest, kThreads);
   cut_for_streaming(plan.grid, problem, device);
   const int tile = plan.grid.tile_channels();
   const bool straddles = tile % group_width != 0;
@@ -160,10 +157,10 @@ GroupNormPlan plan_group_norm(const GroupNormProblem& problem, const Device& dev
 NormGrid plan_group_norm_backward(const GroupNormBackwardProblem& backward, const Device& device) {
   const GroupNormProblem& problem = backward.forward;
   const int width = load_width(problem, 4, {problem.input, problem.output, backward.grad_input});
-  NormGrid grid = problem.channels_last
-                      ? channels_last_grid(problem, width, widest_tile(problem, width), kThreads)
-                      : contiguous_grid(problem, width, problem.samples * problem.channels, problem.pixels,
-                                        tune("FW_THREADS", 128));
+  NormGrid grid =
+      problem.channels_last
+          ? channels_last_grid(problem, width, widest_tile(problem, width), kThreads)
+          : contiguous_grid(problem, width, problem.samples * problem.channels, problem.pixels, 128);
   cut_for_streaming(grid, problem, device);
   return grid;
 }

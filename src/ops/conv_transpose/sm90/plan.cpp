@@ -1,18 +1,12 @@
 #include "ops/conv_transpose/sm90/plan.h"
 
 #include <algorithm>
-#include <cstdlib>
 #include <numeric>
 
 #include "block/operand.h"
 
 namespace fusewright::sm90 {
 namespace {
-
-int tune(const char* name, int fallback) {
-  const char* v = std::getenv(name);
-  return v ? std::atoi(v) : fallback;
-}  // TUNE
 
 constexpr int kMostTermsOfSplitSum = 64;  // tensor cores truncate, so float32 adds up at least this often
 
@@ -81,17 +75,15 @@ std::optional<ConvPlan> plan_conv(const ConvProblem& problem, const Device& devi
 }
 
 NormFusion choose_fusion(const ConvProblem& problem, const ConvPlan& by_sample) {
-  if (getenv("FW_FUSION")) return NormFusion(tune("FW_FUSION", 0));  // TUNE
   // Small samples leave their tiles half empty, and their output stays in L2 anyway.
   if (3 * by_sample.span < 2 * by_sample.tiles_of_span.value() * by_sample.tile_pixels())
     return NormFusion::kNone;
-  // Up to this many bytes of K, a second product takes less time than writing an output and reading it back.
-  constexpr int kLongestRepeatedDepth = 768;
+  // Up to this K, a second product takes less time than writing float32 and reading it back.
+  constexpr int kLongestRepeatedDepth = 192;
   const double taps =
       static_cast<double>(problem.y.kernel) * problem.x.kernel / (problem.y.stride * problem.x.stride);
-  const double depth = taps * by_sample.chunks * 16 * (by_sample.parts == 2 ? 3 : 1);
-  return depth * 4 <= kLongestRepeatedDepth * element_bytes(problem.epilogue.dtype) ? NormFusion::kTwice
-                                                                                    : NormFusion::kMeasure;
+  const bool is_cheap = by_sample.parts == 1 && taps * by_sample.chunks * 4 <= kLongestRepeatedDepth;
+  return is_cheap && problem.epilogue.dtype == DType::kFloat32 ? NormFusion::kTwice : NormFusion::kMeasure;
 }
 
 }  // namespace fusewright::sm90

@@ -319,8 +319,8 @@ void launch_float_gemm(const GemmLaunch& described, const Plan& plan, const Reco
   if (records.of_a) return launch_as.operator()<FormOfA::kRecords>();
 
   dispatch_bool(major_of(problem.a) == Major::kK, [&]<bool kKMajorA>() {
-    gemm.map_a =
-        map_operand(problem, problem.a, problem.m, &BatchOffsets::a, kKMajorA ? kTileM : kStageDepth);
+    gemm.map_a = map_matrices(problem, problem.a, problem.m, problem.k, &BatchOffsets::a,
+                              kKMajorA ? kTileM : kStageDepth);
     dispatch_bool(plan.swaps_operands(), [&]<bool kTransposed>() {
       launch_as.template operator()<kKMajorA ? FormOfA::kKMajor : FormOfA::kRowMajor, kTransposed>();
     });

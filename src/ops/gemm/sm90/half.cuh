@@ -9,6 +9,7 @@
 #pragma once
 
 #include "block/epilogue.cuh"
+#include "block/sm90/box_store.cuh"
 #include "block/sm90/staging.cuh"
 #include "ops/gemm/sm90/schedule.cuh"
 
@@ -18,11 +19,15 @@ struct HalfGemm {
   CUtensorMap map_a;
   CUtensorMap map_b;
   CUtensorMap map_up;
+  CUtensorMap map_output;  // these three only if it writes whole vectors
+  CUtensorMap map_pre_activation;
+  CUtensorMap map_up_pre_activation;
   GemmLaunch launch;
   UpProjection up;
   bool k_major_a;
   bool k_major_b;
   bool writes_whole_vectors;
+  int rotation;    // TUNE
   int box_rows_a;  // fewer than 64 if A has no more, since TMA is slow to make up zeros
 };
 
@@ -43,7 +48,10 @@ struct HalfKernel {
 
   struct Shared {
     Slot slots[kSlots];
-    Staging<T> staging[kConsumerWarps];
+    union {
+      Staging<T> staging;
+      typename BoxStore<T>::Buffers boxes;
+    } of_warp[kConsumerWarps];
     alignas(16) float biases[kConsumers][kTileN];
     RingBarriers<kSlots> barriers;
   };
@@ -60,7 +68,9 @@ struct HalfKernel {
       // Rows past the edge keep stale values, and their sums are never stored.
       const int blocks_a = ceil_div(clamp_to(gemm.launch.problem.m - tile.row, kTileM), 64);
 #pragma unroll 1
-      for (int stage = 0, k = tile.work.k; stage < tile.stages; ++stage, k += kStageDepth, ring.advance()) {
+      for (int stage = 0, turned = tile.work.tile_n * gemm.rotation % tile.stages; stage < tile.stages;
+           ++stage, turned = turned + 1 == tile.stages ? 0 : turned + 1, ring.advance()) {
+        const int k = tile.work.k + turned * kStageDepth;
         uint64_t* full = ring.acquire(sizeof(Slot::b) + blocks_a * gemm.box_rows_a * 128);
         Slot& slot = shared.slots[ring.slot()];
 #pragma unroll
@@ -82,6 +92,7 @@ struct HalfKernel {
   __device__ __forceinline__ void consume(Ring<kSlots> ring, int consumer) const {
     Turns turns(shared.barriers.turn, consumer);
     const int first_block = kTakesTurns ? 0 : consumer;
+    BoxStore<T> boxes(shared.of_warp[uniform_warp_index()].boxes);
     int count = 0;
     for_each_tile(gemm.launch, [&](const Tile& tile) {
       if (kTakesTurns) {
@@ -100,11 +111,14 @@ struct HalfKernel {
         gemm.k_major_b ? multiply<false, true>(sums, ring, tile.stages, first_block, issued_all)
                        : multiply<false, false>(sums, ring, tile.stages, first_block, issued_all);
       }
-      const int row = tile.row + 64 * first_block + warp_index() % 4 * 16;
+      const int row = tile.row + 64 * first_block + uniform_warp_index() % 4 * 16;
       if (!kGated && !gemm.writes_whole_vectors) return write_any(sums, tile, row);
       share_biases(biases, consumer);
-      write_vectors(sums, shared.biases[consumer], tile, row);
+      dispatch_activation<false>(gemm.launch.problem.epilogue.activation, [&](auto function) {
+        write_boxes(sums, function, shared.biases[consumer], tile, row, boxes);
+      });
     });
+    boxes.finish();
   }
 
   // One stage's products stay in flight while the next stage's are issued.
@@ -168,21 +182,17 @@ struct HalfKernel {
   static constexpr int kPieces = kOwnBlocks * kColumns / 64;
 
   // The usual case, in half the instructions of `write_any`: all arithmetic is done where the sums lie.
-  __device__ __forceinline__ void write_vectors(const Sums& sums, const float* biases, const Tile& tile,
-                                                int warp_row) const {
+  template <class Function>
+  __device__ __forceinline__ void write_boxes(const Sums& sums, Function function, const float* biases,
+                                              const Tile& tile, int warp_row, BoxStore<T>& boxes) const {
     const GemmProblem& problem = gemm.launch.problem;
     const Epilogue& epilogue = problem.epilogue;
+    const BatchCoordinates batch(problem.batch, tile.work.matrix, &BatchOffsets::output);
 #pragma unroll 1
     for (int piece = 0; piece < kPieces; ++piece) {
-      const int first_row = warp_row + piece % kOwnBlocks * 64, row = first_row + lane_index() / 8;
-      if (first_row >= problem.m) continue;
-      const int column = tile.work.tile_n * kColumns + piece / kOwnBlocks * 64 + lane_index() % 8 * 8;
-      const int count = column < problem.n ? static_cast<int>(problem.m - row + 3) >> 2 : 0;
-      const int64_t offset = tile.work.offsets.output + row * epilogue.row_stride + column;
-      const auto store = [&](void* matrix, const float (&results)[32]) {
-        shared.staging[warp_index()].store(results, static_cast<T*>(matrix) + offset, epilogue.row_stride,
-                                           count);
-      };
+      const int corner[4] = {static_cast<int>(tile.work.tile_n) * kColumns + piece / kOwnBlocks * 64,
+                             warp_row + piece % kOwnBlocks * 64, batch.of[0], batch.of[1]};
+      if (corner[0] >= static_cast<int>(problem.n) || corner[1] >= static_cast<int>(problem.m)) continue;
       // Calls `visit(i, sum + bias)` for this piece of the columns from `first_column` on.
       const auto with_biases = [&](int first_column, auto visit) {
         with_constant<kPieces>(piece, [&](int constant) {
@@ -201,24 +211,25 @@ struct HalfKernel {
       const auto keep = [&](int i, float value) { values[i] = value; };
       if (kGated && gemm.up.pre_activation) {
         with_biases(kTileN - kColumns, keep);
-        store(gemm.up.pre_activation, values);
+        boxes.store(values, gemm.map_up_pre_activation, corner);
       }
       with_biases(0, keep);
-      if (epilogue.pre_activation) store(epilogue.pre_activation, values);
-      apply_activation<false>(epilogue.activation, values);
+      if (epilogue.pre_activation) boxes.store(values, gemm.map_pre_activation, corner);
+#pragma unroll
+      for (float& value : values) value = function.value(value);
       if constexpr (kGated) {
         with_biases(kColumns, [&](int i, float up) { values[i] *= up; });
       } else if (epilogue.scale != 1.0f) {
 #pragma unroll
         for (float& value : values) value *= epilogue.scale;
       }
-      store(epilogue.output, values);
+      boxes.store(values, gemm.map_output, corner);
     }
   }
 
   __device__ __forceinline__ void write_any(const Sums& sums, const Tile& tile, int warp_row) const {
     const GemmProblem& problem = gemm.launch.problem;
-    Staging<T>& staging = shared.staging[warp_index()];
+    Staging<T>& staging = shared.of_warp[warp_index()].staging;
     const int own_row = lane_index() / 8, own_column = lane_index() % 8 * 8;
 #pragma unroll 1
     for (int piece = 0; piece < kPieces; ++piece) {
@@ -244,6 +255,7 @@ __global__ void __launch_bounds__(kThreads, 1) half_gemm_kernel(const __grid_con
   extern __shared__ __align__(1024) char memory[];
   const Kernel kernel{gemm, *reinterpret_cast<typename Kernel::Shared*>(memory)};
   if (threadIdx.x == kWarpSize) prefetch_map(gemm.map_a), prefetch_map(gemm.map_b);
+  if (threadIdx.x == 2 * kWarpSize && gemm.writes_whole_vectors) prefetch_map(gemm.map_output);
   run_roles(
       kernel.shared.barriers, Kernel::kTakesTurns ? kConsumerWarps / 2 : kConsumerWarps,
       [&](auto& ring) { kernel.produce(ring); },
@@ -257,15 +269,27 @@ void launch_half_gemm(const GemmLaunch& described, const Plan& plan, const UpPro
   const GemmProblem& problem = described.problem;
   const bool k_major_a = major_of(problem.a) == Major::kK;
   const int box_rows_a = k_major_a ? clamp_to(problem.m, 64) : 64;
-  HalfGemm gemm{.map_a = map_operand(problem, problem.a, problem.m, &BatchOffsets::a, box_rows_a),
-                .map_b = map_operand(problem, problem.b, problem.n, &BatchOffsets::b, 64),
+  HalfGemm gemm{.map_a = map_matrices(problem, problem.a, problem.m, problem.k, &BatchOffsets::a, box_rows_a),
+                .map_b = map_matrices(problem, problem.b, problem.n, problem.k, &BatchOffsets::b, 64),
                 .launch = described,
                 .up = up ? *up : UpProjection{},
                 .k_major_a = k_major_a,
                 .k_major_b = major_of(problem.b) == Major::kK,
                 .writes_whole_vectors = writes_whole_vectors(problem),
+                .rotation = getenv("FW_ROT") ? atoi(getenv("FW_ROT")) : 0,
                 .box_rows_a = box_rows_a};
-  if (up) gemm.map_up = map_operand(problem, up->b, problem.n, &BatchOffsets::b, 64);
+  if (up) gemm.map_up = map_matrices(problem, up->b, problem.n, problem.k, &BatchOffsets::b, 64);
+  if (gemm.writes_whole_vectors) {
+    const auto map_of = [&](const void* matrix) {
+      const Operand rows{matrix, problem.epilogue.row_stride, 1};
+      return matrix ? map_matrices(problem, rows, problem.m, problem.n, &BatchOffsets::output,
+                                   BoxStore<T>::kRows)
+                    : CUtensorMap{};
+    };
+    gemm.map_output = map_of(problem.epilogue.output);
+    gemm.map_pre_activation = map_of(problem.epilogue.pre_activation);
+    gemm.map_up_pre_activation = map_of(gemm.up.pre_activation);
+  }
   dispatch_bool(plan.tile_n == 256, [&]<bool kIsWide>() {
     dispatch_bool(up != nullptr, [&]<bool kGated>() {
       constexpr int kTileN = kIsWide ? 256 : 128;

@@ -113,8 +113,9 @@ bool writes_whole_vectors(const GemmProblem& problem) {
                                epilogue.column_stride == 1 && epilogue.row_stride % width == 0 &&
                                problem.n % width == 0;
   for (const BatchOffsets& strides : problem.batch.strides)
-    is_aligned_throughout &= strides.output % width == 0;
-  return is_aligned_throughout && epilogue.dtype == problem.dtype && !epilogue.addend && !epilogue.factors;
+    is_aligned_throughout &= strides.output % width == 0 && strides.output < kMaxStride;
+  return is_aligned_throughout && epilogue.row_stride < kMaxStride && epilogue.dtype == problem.dtype &&
+         !epilogue.addend && !epilogue.factors;
 }
 
 int64_t distinct_matrices(const Batch& batch, int64_t BatchOffsets::* side) {

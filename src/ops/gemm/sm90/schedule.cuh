@@ -51,11 +51,12 @@ __device__ __forceinline__ void copy_operand_box(void* target, const CUtensorMap
   copy_box(target, map, {k_major ? k : row, k_major ? row : k, batch.of[0], batch.of[1]}, full, to_pair);
 }
 
-inline CUtensorMap map_operand(const GemmProblem& problem, const Operand& operand, int64_t rows,
-                               int64_t BatchOffsets::* side, int box_lines) {
+// For a batch of matrices of `rows` by `length`.
+inline CUtensorMap map_matrices(const GemmProblem& problem, const Operand& operand, int64_t rows,
+                                int64_t length, int64_t BatchOffsets::* side, int box_lines) {
   TensorMapShape shape = major_of(operand) == Major::kK
-                             ? TensorMapShape{{problem.k, rows, 1, 1}, {1, operand.row_stride}}
-                             : TensorMapShape{{rows, problem.k, 1, 1}, {1, operand.k_stride}};
+                             ? TensorMapShape{{length, rows, 1, 1}, {1, operand.row_stride}}
+                             : TensorMapShape{{rows, length, 1, 1}, {1, operand.k_stride}};
   for (int axis = 0; axis < problem.batch.axes; ++axis) {
     shape.strides[2 + axis] = problem.batch.strides[axis].*side;
     shape.sizes[2 + axis] = shape.strides[2 + axis] ? problem.batch.sizes[axis] : 1;
