@@ -12,6 +12,8 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 
+from fusewright._native import extension
+
 KERNEL_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 REAL_TYPES = (Tensor, torch.nn.Parameter)
 PLAIN_TYPES = (*REAL_TYPES, FakeTensor, FunctionalTensor)
@@ -51,12 +53,14 @@ def record() -> Iterator[list[Call]]:
     """Yields a list that collects a `Call` for each operation that runs, in any thread, until the exit."""
     calls: list[Call] = []
     with watchers.lock:
+        extension.set_names_routes(True)
         watchers.recorders += (calls,)
     try:
         yield calls
     finally:
         with watchers.lock:
             watchers.recorders = tuple(other for other in watchers.recorders if other is not calls)
+            extension.set_names_routes(bool(watchers.recorders))
 
 
 @contextmanager
@@ -112,19 +116,18 @@ def inspect(tensors: Sequence[Tensor | None]) -> tuple[str | None, bool, bool]:
     return None, is_traced, requires_grad
 
 
-_capabilities: dict[int, tuple[int, int]] = {}
+class _Capabilities(dict[int, tuple[int, int]]):
+    def __missing__(self, index: int) -> tuple[int, int]:
+        return self.setdefault(index, torch.cuda.get_device_capability(index))
 
 
-def capability(tensor: Tensor) -> tuple[int, int]:
-    index = tensor.get_device()
-    if index not in _capabilities:
-        _capabilities[index] = torch.cuda.get_device_capability(index)
-    return _capabilities[index]
+capabilities = _Capabilities()
+"""By device index."""
 
 
 def runtime_obstacle(tensor: Tensor) -> str | None:
     """Why no kernel can run now on the device of `tensor`."""
-    if capability(tensor) < (8, 0):
+    if capabilities[tensor.get_device()] < (8, 0):
         return "the GPU is older than sm_80"
     if forward_ad._current_level >= 0:
         return "forward-mode autograd is active"

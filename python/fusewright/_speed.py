@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from fusewright._precision import matmul_allows_tf32
-from fusewright._routing import capability
+from fusewright._routing import capabilities
 
 _SMALL_WORK = 140_000_000
 """Below this many multiply-adds, latency decides, and one launch of ours wins."""
@@ -22,7 +22,7 @@ def product_advantage(rows: Tensor, columns: int, *, is_fused: bool) -> str | No
     if rows.numel() * columns < _SMALL_WORK:
         return None
 
-    card, depth = capability(rows), rows.shape[-1]
+    card, depth = capabilities[rows.get_device()], rows.shape[-1]
     count = rows.numel() // depth
     if is_half:
         if count > _FEW_ROWS and (card != _HOPPER or count * columns < 2_000_000):

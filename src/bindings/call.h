@@ -51,14 +51,16 @@ class Call {
     if (workspace) {
       context.workspace = workspace->mutable_data_ptr();
       context.workspace_bytes = workspace->numel();
-    } else {
-      Plan plan;
-      check(query(args, context, plan));
-      last_route = plan.route;
-      if (plan.workspace_bytes > 0) return static_cast<std::int64_t>(plan.workspace_bytes);
     }
-    check(operation(args, context));
-    return 0;
+    const Status status = operation(args, context);
+    const bool lacks_workspace = !workspace && status.code == StatusCode::kWorkspaceTooSmall;
+    if (!lacks_workspace) check(status);
+    if (!lacks_workspace && !names_routes) return 0;
+
+    Plan plan;
+    check(query(args, context, plan));
+    last_route = plan.route;
+    return lacks_workspace ? static_cast<std::int64_t>(plan.workspace_bytes) : 0;
   }
 
  private:

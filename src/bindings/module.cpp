@@ -11,6 +11,7 @@ PYBIND11_MODULE(_C, module) {
   module.def("cuda_version", cuda_version);
   module.def("architectures", architectures);
   module.def("device_problem", [] { return std::string(check_device().message); });
+  module.def("set_names_routes", [](bool names) { bindings::names_routes = names; });
   module.def("last_route", [] { return bindings::last_route; });
   module.def("set_redo_counters",
              [](std::uintptr_t address) { bindings::redo_counters = reinterpret_cast<void*>(address); });

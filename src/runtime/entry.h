@@ -57,14 +57,24 @@ struct Entry {
   }
 
   Status run(const Args& args, const Context& given_context) const noexcept {
-    return to_status(name, [&] {
+    std::size_t needed = 0, given = 0;
+    Status status = to_status(name, [&] {
       const Problem problem = describe(upgraded(args));
       const Context context = upgraded(given_context);
       const Execution rehearsal = rehearse(problem, context);
-      check_workspace(context, rehearsal.workspace_bytes());
+      needed = rehearsal.workspace_bytes(), given = context.workspace ? context.workspace_bytes : 0;
+      if (given < needed) return;
+      require(needed == 0 || is_aligned(context.workspace, kWorkspaceAlignment),
+              "the workspace must be aligned to ", kWorkspaceAlignment, " bytes");
       Execution execution = Execution::live(rehearsal.device(), context);
       enqueue(problem, execution);
     });
+    if (given < needed) {  // without an exception, so that a caller can afford to try with no workspace first
+      status.code = StatusCode::kWorkspaceTooSmall;
+      std::snprintf(status.message, sizeof(status.message),
+                    "%s: the workspace has %zu bytes, but %zu are needed", name, given, needed);
+    }
+    return status;
   }
 
  private:
@@ -72,17 +82,6 @@ struct Entry {
     Execution rehearsal = Execution::rehearsal(current_device(context.kernels));
     enqueue(problem, rehearsal);
     return rehearsal;
-  }
-
-  static void check_workspace(const Context& context, std::size_t needed) {
-    if (needed == 0) return;
-    const std::size_t given = context.workspace ? context.workspace_bytes : 0;
-    if (given < needed) {
-      fail(StatusCode::kWorkspaceTooSmall, "the workspace has ", given, " bytes, but ", needed,
-           " are needed");
-    }
-    require(is_aligned(context.workspace, kWorkspaceAlignment), "the workspace must be aligned to ",
-            kWorkspaceAlignment, " bytes");
   }
 };
 

@@ -6,7 +6,8 @@
 
 namespace fusewright {
 
-CUtensorMap make_tensor_map(const void* data, DType dtype, const TensorMapShape& shape, int box_lines) {
+CUtensorMap make_tensor_map(const void* data, DType dtype, const TensorMapShape& shape, int box_lines,
+                            bool fetches_ahead) {
   // Fetched through the runtime, so that loading the library needs no driver.
   static const auto encode = [] {
     void* function = nullptr;
@@ -32,8 +33,7 @@ CUtensorMap make_tensor_map(const void* data, DType dtype, const TensorMapShape&
     return encode(&map, bytes == 4 ? CU_TENSOR_MAP_DATA_TYPE_UINT32 : CU_TENSOR_MAP_DATA_TYPE_UINT16, kRank,
                   const_cast<void*>(data), sizes, strides + 1, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
                   CU_TENSOR_MAP_SWIZZLE_128B,
-                  getenv("FW_PROMO") ? decltype(CU_TENSOR_MAP_L2_PROMOTION_L2_256B)(atoi(getenv("FW_PROMO")))
-                                     : CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+                  fetches_ahead ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B : CU_TENSOR_MAP_L2_PROMOTION_NONE,
                   CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   };
   CUresult result = try_encode();

@@ -17,6 +17,8 @@ struct TensorMapShape {
 };
 
 // Copies boxes of 128 bytes by `box_lines`, which land in the 128-byte swizzle. Outside the matrix are zeros.
-CUtensorMap make_tensor_map(const void* data, DType dtype, const TensorMapShape& shape, int box_lines);
+// With `fetches_ahead`, L2 loads 256 bytes at a time.
+CUtensorMap make_tensor_map(const void* data, DType dtype, const TensorMapShape& shape, int box_lines,
+                            bool fetches_ahead);
 
 }  // namespace fusewright

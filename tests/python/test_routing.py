@@ -86,7 +86,7 @@ class TestOnTheGpu:
         torch.testing.assert_close(stock_reason(lambda: fw.linear(a, b, a))[1], a @ b.T + a)
 
     def test_old_cards(self, monkeypatch):
-        monkeypatch.setitem(_routing._capabilities, 0, (7, 5))
+        monkeypatch.setitem(_routing.capabilities, 0, (7, 5))
         assert "sm_80" in stock_reason(lambda: fw.silu(randn(4)))[0]
 
     def test_strict_overrides_a_speed_preference(self):

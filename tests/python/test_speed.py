@@ -29,6 +29,6 @@ HOPPER, AMPERE, GEFORCE = (9, 0), (8, 0), (8, 9)
 )
 def test_fused_products(card, kind, size, goes_to_stock, monkeypatch):
     rows = torch.empty(size[:2], dtype=getattr(torch, kind, torch.float32), device="meta")
-    monkeypatch.setitem(_routing._capabilities, rows.get_device(), card)
+    monkeypatch.setitem(_routing.capabilities, rows.get_device(), card)
     with tf32_flags(matmul=kind == "tf32", convolution=True):
         assert (product_advantage(rows, size[2], is_fused=True) is not None) == goes_to_stock

@@ -76,22 +76,18 @@ class _Linear(Operation):
     def allocate(self, x: Tensor, weight: Tensor, *rest: Any) -> Results:
         return (new_with_width(x, weight.shape[0]),)
 
-    def launch(self, output: Tensor, *args: Any) -> None:
-        self._launch(output, None, *args)
-
-    def _launch(
+    def launch(
         self,
         output: Tensor,
-        pre_activation: Tensor | None,
         x: Tensor,
         weight: Tensor,
         bias: Tensor | None,
         activation: str | None,
         scale: float,
+        kept: Tensor | None = None,
     ) -> None:
-        x = evenly_spaced(x)
         _launch_linear(
-            output, pre_activation, x, weight, bias, CODES[activation], scale, matmul_allows_tf32()
+            output, kept, evenly_spaced(x), weight, bias, CODES[activation], scale, matmul_allows_tf32()
         )
 
     def saved(self, args: Sequence[Any], results: Results) -> Sequence[Tensor | None]:
@@ -132,8 +128,9 @@ class _LinearTraining(_Linear):
         (output,) = super().allocate(x, weight)
         return output, torch.empty_like(output)
 
-    def launch(self, output: Tensor, *args: Any) -> None:
-        self._launch(output, *args)
+    def launch(self, *args: Any) -> None:
+        output, pre_activation, x, weight, bias, activation, scale = args
+        super().launch(output, x, weight, bias, activation, scale, pre_activation)
 
     def saved(self, args: Sequence[Any], results: Results) -> Sequence[Tensor | None]:
         return (*args[:3], results[1])

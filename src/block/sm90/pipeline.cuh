@@ -93,8 +93,8 @@ class Ring {
 // products. Consumer 0 has the first.
 class Turns {
  public:
-  __device__ __forceinline__ Turns(uint64_t (&barriers)[kConsumers], int consumer)
-      : barriers_(barriers), consumer_(consumer), parity_(consumer == 0) {}
+  __device__ __forceinline__ Turns(uint64_t (&barriers)[kConsumers], int consumer, int taken = 0)
+      : barriers_(barriers), consumer_(consumer), parity_((consumer == 0) ^ (taken & 1)) {}
 
   __device__ __forceinline__ void wait() {
     wait_for_phase(&barriers_[consumer_], parity_);

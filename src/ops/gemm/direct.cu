@@ -146,16 +146,9 @@ struct TileOperands {
   int columns;
   int depth;
 
-  int shares;  // TUNE
-  int start;
   static constexpr int kTurn = kDirectTurnBytes / sizeof(T);
-  __device__ __forceinline__ int share() const {
-    return (ceil_div(depth, kTurn) + blockDim.x / kWarpSize - 1 >> __ffs(blockDim.x / kWarpSize) - 1) * kTurn;
-  }
-  __device__ __forceinline__ int first_turn() const {
-    return uniform_warp_index() * (shares ? share() : kTurn);
-  }
-  __device__ __forceinline__ int round() const { return shares ? kTurn : blockDim.x / kWarpSize * kTurn; }
+  __device__ __forceinline__ int first_turn() const { return uniform_warp_index() * kTurn; }
+  __device__ __forceinline__ int round() const { return blockDim.x / kWarpSize * kTurn; }
 };
 
 // By plain FMAs: slow, and right for every input. Rows and columns past the edge repeat the last.
@@ -163,7 +156,7 @@ __device__ __forceinline__ LaneSums exact_sums(const TileOperands<float>& tile) 
   const Operand &of_a = tile.problem.a, &of_b = tile.problem.b;
   LaneSums sums;
 #pragma unroll 1
-  for (int turn = tile.start; turn < tile.depth; turn += tile.round()) {
+  for (int turn = tile.first_turn(); turn < tile.depth; turn += tile.round()) {
     LaneSums stage;
 #pragma unroll 1
     for (int k = turn; k < min(turn + tile.kTurn, tile.depth); ++k) {
@@ -194,12 +187,12 @@ __device__ __forceinline__ LaneSums warp_sums(const TileOperands<T>& tile) {
     a.load(of_a[patch], k, tile.depth);
   };
 #pragma unroll
-  for (int patch = 0; patch < kPatchesPerTurn; ++patch) load(patch, tile.start);
+  for (int patch = 0; patch < kPatchesPerTurn; ++patch) load(patch, tile.first_turn());
 
   LaneSums sums;
   sm80::RangeGuard guard;
 #pragma unroll 1
-  for (int turn = tile.start; turn < tile.depth; turn += tile.round()) {
+  for (int turn = tile.first_turn(); turn < tile.depth; turn += tile.round()) {
 #pragma unroll
     for (int patch = 0; patch < kPatchesPerTurn; ++patch) {
       // As a branch, this also keeps one patch's next loads ahead of the other's products.
@@ -231,7 +224,7 @@ __device__ __forceinline__ Quad sum_of(const Quad* first, int stride, int count)
 template <Arithmetic kArithmetic, bool kKMajorA, bool kKMajorB>
 __global__ void __launch_bounds__(kDirectMaxThreads,
                                   direct_warps_per_sm(kArithmetic) * kWarpSize / kDirectMaxThreads)
-    direct_gemm_kernel(const __grid_constant__ GemmLaunch launch, bool in_cluster, int ahead) {
+    direct_gemm_kernel(const __grid_constant__ GemmLaunch launch, bool in_cluster) {
   using T = ElementOf<kArithmetic>;
   extern __shared__ __align__(16) char memory[];
   __shared__ Mailbox mailbox;
@@ -243,18 +236,15 @@ __global__ void __launch_bounds__(kDirectMaxThreads,
   const GemmProblem& problem = launch.problem;
   const GemmWork work = work_of_unit(launch, blockIdx.x);
   const int64_t row = work.tile_m * kDirectTile, column = work.tile_n * kDirectTile;
-  TileOperands<T> tile{problem,
-                       corner_of<T>(problem.a, work.offsets.a, row, work.k),
-                       corner_of<T>(problem.b, work.offsets.b, column, work.k),
-                       clamp_to(problem.m - row, kDirectTile),
-                       clamp_to(problem.n - column, kDirectTile),
-                       static_cast<int>(work.depth),
-                       ahead};
+  const TileOperands<T> tile{problem,
+                             corner_of<T>(problem.a, work.offsets.a, row, work.k),
+                             corner_of<T>(problem.b, work.offsets.b, column, work.k),
+                             clamp_to(problem.m - row, kDirectTile),
+                             clamp_to(problem.n - column, kDirectTile),
+                             static_cast<int>(work.depth)};
   wait_for_previous_kernel();
 
   prefetch_bias<T>(problem.epilogue, column + lane_index(), problem.n);
-  tile.start = tile.first_turn();
-  if (ahead) tile.depth = min(tile.depth, tile.start + tile.share());
   LaneSums sums = warp_sums<kArithmetic, kKMajorA, kKMajorB>(tile);
   const ColumnWriter<T, 4> writer(problem.epilogue, column + threadIdx.x % 8 * 4, problem.n);
 
@@ -300,7 +290,7 @@ void launch_direct_gemm(const GemmLaunch& gemm, const GemmPlan& plan, const Exec
                         dispatch_bool(plan.a.major == Major::kK, [&]<bool kKMajorA>() {
                           dispatch_bool(plan.b.major == Major::kK, [&]<bool kKMajorB>() {
                             launch<direct_gemm_kernel<kArithmetic, kKMajorA, kKMajorB>>(
-                                execution, shape, gemm, plan.in_cluster, plan.ahead);
+                                execution, shape, gemm, plan.in_cluster);
                           });
                         });
                       });

@@ -20,7 +20,7 @@ void launch_portable(const GemmLaunch& launch, const GemmPlan& plan, const Execu
 bool try_hopper([[maybe_unused]] const GemmProblem& problem, [[maybe_unused]] const UpProjection* up,
                 [[maybe_unused]] double time_to_beat, [[maybe_unused]] Execution& execution) {
 #if FUSEWRIGHT_HOPPER
-  if (getenv("FW_HOPPER")) time_to_beat = atoi(getenv("FW_HOPPER")) * 1e30;  // TUNE
+
   if (time_to_beat < sm90::kStartupMicroseconds) return false;
   if (const auto plan = sm90::plan_gemm(problem, execution.device(), up);
       plan && plan->microseconds < time_to_beat) {

@@ -2,12 +2,12 @@
 
 #include <algorithm>
 #include <bit>
-#include <cstdlib>
 
 namespace fusewright {
 namespace {
 
 constexpr Cost kSkinnyCost{1.7, 30e3, 30};
+constexpr Cost kWideSkinnyHalfCost{2.5, 17e3, 30};  // converting 16-bit weights slows the wider tiles
 // These three are by Arithmetic.
 constexpr Cost kDirectCosts[] = {{1.0, 0.15e6, 230}, {1.9, 0.18e6, 60}, {2.3, 0.40e6, 90}, {2.3, 0.40e6, 90}};
 constexpr Cost kSmallTileCosts[] = {
@@ -18,11 +18,6 @@ constexpr Cost kLargeTileCosts[] = {
 constexpr int64_t kSkinnyMaxRows = 32;
 constexpr int kMinSplitStages = 2;     // a shorter piece of K costs more to add up than it saves
 constexpr int kMaxClusterStages = 32;  // with longer pieces, more blocks beat saving a launch
-
-int tune(const char* name, int fallback) {
-  const char* v = std::getenv(name);
-  return v ? std::atoi(v) : fallback;
-}  // TUNE
 
 GemmPlan with_layouts(const GemmProblem& problem) {
   return {.a = layout_of(problem, problem.a, problem.m, &BatchOffsets::a),
@@ -46,7 +41,9 @@ void estimate(GemmPlan& plan, const GemmProblem& problem, const Device& device) 
                    plan.grid.splits, device);
   };
   plan.microseconds =
-      plan.kernel == GemmKernel::kSkinny ? time(kSkinnyCost, kSkinnySums)
+      plan.kernel == GemmKernel::kSkinny
+          ? time(plan.skinny_rows < 8 && problem.dtype != DType::kFloat32 ? kWideSkinnyHalfCost : kSkinnyCost,
+                 kSkinnySums)
       : plan.kernel == GemmKernel::kDirect
           ? time(kDirectCosts[arithmetic], kDirectTile * kDirectTile)
           : time((plan.tile == sm80::kLargeTile ? kLargeTileCosts : kSmallTileCosts)[arithmetic],
@@ -92,7 +89,7 @@ bool suits_direct(const GemmProblem& problem, const GemmPlan& plan) {
 void plan_direct(GemmPlan& plan, const GemmProblem& problem, const Device& device) {
   constexpr int kMaxWarps = kDirectMaxThreads / 32;
   plan.kernel = GemmKernel::kDirect;
-  plan.ahead = tune("FW_AHEAD", 0);
+
   const int grain = kDirectTurnBytes / element_bytes(problem.dtype);
   const int64_t tiles = cover(plan, problem, kDirectTile, kDirectTile), turns = ceil_div(problem.k, grain);
 
@@ -101,10 +98,9 @@ void plan_direct(GemmPlan& plan, const GemmProblem& problem, const Device& devic
   const int64_t fitting =
       direct_warps_per_sm(arithmetic_for(problem.dtype, problem.precision)) * device.multiprocessors / tiles;
   const int64_t warps = std::max<int64_t>(fitting > 2 ? std::min(fitting, turns) : turns / 2, 1);
-  plan.threads =
-      32 * tune("FW_WARPS", static_cast<int>(std::bit_floor<uint64_t>(std::min<int64_t>(warps, kMaxWarps))));
+  plan.threads = 32 * static_cast<int>(std::bit_floor<uint64_t>(std::min<int64_t>(warps, kMaxWarps)));
 
-  const int64_t blocks = tune("FW_SPLITS", std::min(fitting, turns) / kMaxWarps);
+  const int64_t blocks = std::min(fitting, turns) / kMaxWarps;
   const int64_t cluster = std::bit_floor(static_cast<uint64_t>(std::clamp<int64_t>(blocks, 1, kMaxCluster)));
   plan.in_cluster =
       device.hopper && cluster > 1 && (blocks < 2 * kMaxCluster || turns <= cluster * kMaxWarps * 8);
@@ -203,9 +199,7 @@ GemmPlan plan_gemm(const GemmProblem& problem, const Device& device) {
   };
   GemmPlan best = planned_by(plan_tiled);
   const auto consider = [&](const GemmPlan& plan) {
-    if (tune(plan.kernel == GemmKernel::kSkinny ? "FW_SKINNY" : "FW_DIRECT",
-             plan.microseconds < best.microseconds))
-      best = plan;
+    if (plan.microseconds < best.microseconds) best = plan;
   };
   if (suits_direct(problem, start)) consider(planned_by(plan_direct));
   if (suits_skinny(problem, start))

@@ -79,7 +79,7 @@ struct GemmPlan {
   OperandLayout a;
   OperandLayout b;
   GemmGrid grid;
-  int ahead = 0;            // TUNE
+
   bool in_cluster = false;  // the pieces of K meet in a cluster's shared memory, not in the workspace
   double microseconds = 0;  // an estimate, by which plans are compared
 

@@ -26,7 +26,7 @@ __device__ __forceinline__ void load_rows(Vector<T, kWidth> (&vectors)[kRows], c
 }
 
 template <class T, int kWidth, int kRows>
-__global__ void __launch_bounds__(kSkinnyMaxThreads)
+__global__ void __launch_bounds__(kSkinnyMaxThreads, 1)
     skinny_gemm_kernel(const __grid_constant__ GemmLaunch launch, const __grid_constant__ ExtraTerm extra) {
   constexpr int kColumns = kSkinnySums / kRows;
   __shared__ float of_warp[kSkinnyMaxThreads / kWarpSize][kSkinnySums];

@@ -206,17 +206,19 @@ __global__ void __launch_bounds__(kNormMaxThreads, 2)
   __shared__ Moments of_group[kNormTileChannels];
   const GroupNormProblem& problem = launch.problem;
   const NormGrid& grid = launch.grid;
-  const Place<true> place(problem, grid, block_of(launch));
-  const TileGroups groups(launch, place);
-  const Team team = groups.team;
   const int slices = grid.slices.value(), group_width = launch.group_width.value();
-  if (launch.is_in_cluster()) mailbox.open(groups.count * slices * sizeof(Moments));
+  const Place<true> at_first(problem, grid, block_of(launch));
+  if (launch.is_in_cluster()) mailbox.open(TileGroups(launch, at_first).count * slices * sizeof(Moments));
   wait_for_previous_kernel();
 
-  Reader<T, kWidth> reader(launch, place.walk, memory);
+  Reader<T, kWidth> reader(launch, at_first.walk, memory);
+  Moments own[kWidth] = {};
+  if (launch.pass != NormPass::kNormalize) reader.gather(own);
+  const Place<true> place(problem, grid,
+                          fresh(block_of(launch)));  // gathering has no registers to keep it in
+  const TileGroups groups(launch, place);
+  const Team team = groups.team;
   if (launch.pass != NormPass::kNormalize) {
-    Moments own[kWidth];
-    reader.gather(own);
     // By channel and row, so a group's are neighbours. An empty one after each vector's avoids bank
     // conflicts.
     Moments* of_thread = reinterpret_cast<Moments*>(memory + Reader<T, kWidth>::Ring::bytes(launch.slots));

@@ -15,6 +15,7 @@ constexpr int kMaxSteps = 4096;  // of one thread, whose sums are sequential
 constexpr int64_t kGoodSliceBytes = 44 << 10;
 constexpr int64_t kOneWaveBytes = 160 << 10;
 constexpr int64_t kSmallestSliceBytes = 16 << 10;
+constexpr int64_t kFewPixels = 128;  // too few to fill a block with a narrow tile of channels
 constexpr int kStaticSharedBytes = 10 << 10;
 
 // The widest load that the layout and every pointer allow.
@@ -138,9 +139,14 @@ GroupNormPlan plan_group_norm(const GroupNormProblem& problem, const Device& dev
   }
 
   const int64_t widest = widest_tile(problem, width);
-  for (const int64_t tile : {widest, whole_groups(problem, width, 128), whole_groups(problem, width, 64)}) {
+  const int64_t first_choice = problem.pixels < kFewPixels ? widest : whole_groups(problem, width, 128);
+  for (const int64_t tile : {first_choice, whole_groups(problem, width, 64)}) {
     if (has_moments || tile % group_width != 0 || tile > kNormTileChannels) continue;
-    plan.grid = channels_last_grid(problem, width, tile, kNormMaxThreads);
+    // A block that has an SM to itself needs more threads.
+    const bool is_large =
+        tile * problem.pixels * element_bytes(problem.input_dtype) > 2 * kGoodSliceBytes &&
+        3 * problem.samples * ceil_div(problem.channels, tile) >= 2 * device.multiprocessors;
+    plan.grid = channels_last_grid(problem, width, tile, is_large ? kNormMaxThreads : kThreads);
     plan.groups_of_block = static_cast<int>(plan.grid.tile_channels() / group_width);
     if (plan_single(plan, problem, device)) return plan;
   }

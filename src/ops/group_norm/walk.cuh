@@ -44,7 +44,7 @@ struct Place {
     const int length = clamp_to(grid.length - start, grid.slice_length);
     if constexpr (kChannelsLast) {
       tile = peel(block, grid.tiles), run = block;
-      uint32_t row = threadIdx.x;
+      uint32_t row = fresh_thread_index();
       channel = tile * grid.tile_channels() + peel(row, grid.vectors_of_tile) * grid.width;
       const int rows = grid.rows.value();
       const bool exists = row < rows && channel < problem.channels;

@@ -86,7 +86,6 @@ struct ConvKernel {
   }
 
   __device__ __forceinline__ void consume(Ring<kSlots> ring, int consumer) const {
-    Turns turns(shared.barriers.turn, consumer);
     const OperandBase first_slot(shared.slots);
 
     const auto stages_of = [&](const ConvTile& tile) {
@@ -100,6 +99,7 @@ struct ConvKernel {
       const int stages = stages_of(tile);
       Writer(launch, index, shared.of_warp[warp_index()]).load_channels();
       Sums sums = {};
+      Turns turns(shared.barriers.turn, consumer, plan.blocks.quotient(index) / kConsumers);
       const auto multiply_by = [&]<int kChunks>() {
         if constexpr (kParts == 2)
           return multiply_parts<kChunks>(sums, tile, stages, first_slot, ring, turns);
@@ -107,7 +107,7 @@ struct ConvKernel {
       };
       plan.stage_chunks == 2   ? multiply_by.template operator()<2>()
       : plan.stage_chunks == 4 ? multiply_by.template operator()<4>()
-                               : multiply_by.template operator()<8>();
+                               : multiply_by.template operator()<8 / kParts>();
       Writer(launch, fresh(index), shared.of_warp[fresh_thread_index() / kWarpSize]).write(sums);
     }
   }
@@ -169,7 +169,7 @@ struct ConvKernel {
                                                  Turns& turns) const {
     turns.wait();
 #pragma unroll 1
-    for (int stage = 0; stage < stages; ++stage, ring.advance()) {
+    for (; stages > 0; --stages, ring.advance()) {
       ring.wait_until_full();
       const OperandBase slot = first_slot.plus(ring.slot() * kConvSlotBytes);
 #pragma unroll 1
@@ -213,7 +213,8 @@ void launch_conv(const ConvProblem& problem, const ConvPlan& plan, const PackedO
                  const ConvOutlet& outlet, const Execution& execution) {
   dispatch_arithmetic(arithmetic_for(problem.dtype, problem.precision), [&]<Arithmetic kArithmetic>() {
     dispatch_bool(plan.is_paired, [&]<bool kPaired>() {
-      launch<hopper_conv_kernel<kArithmetic, kPaired>>(execution, {plan.blocks, kThreads, sizeof(Shared)},
+      launch<hopper_conv_kernel<kArithmetic, kPaired>>(execution,
+                                                       {plan.blocks.value(), kThreads, sizeof(Shared)},
                                                        ConvLaunch{problem, plan, packed, outlet});
     });
   });

@@ -30,7 +30,7 @@ bool plan_stage(ConvPlan& plan) {
   }
   int64_t fitting = kConvSlotBytes / (plan.parts * (taps * kChunkOfWeights + plan.line_bytes()));
   if (plan.parts == 2) fitting = std::min(fitting, kMostTermsOfSplitSum / (4 * taps_of_phase));
-  for (plan.stage_chunks = 8; plan.stage_chunks >= 2; plan.stage_chunks /= 2) {
+  for (plan.stage_chunks = 8 / plan.parts; plan.stage_chunks >= 2; plan.stage_chunks /= 2) {
     plan.stage_weight_bytes = static_cast<int>(taps) * plan.stage_chunks * plan.parts * kChunkOfWeights;
     plan.stages_of_tap = plan.chunks / plan.stage_chunks;
     if (plan.stage_chunks <= fitting && plan.chunks % plan.stage_chunks == 0) return true;
@@ -64,10 +64,11 @@ std::optional<ConvPlan> plan_conv(const ConvProblem& problem, const Device& devi
   plan.tiles = channel_tiles * tiles_of_channels;
 
   // Phases differ in their taps, so every block should get its share of each.
-  plan.blocks = static_cast<int>(std::min<int64_t>(plan.tiles, device.multiprocessors));
+  int64_t blocks = std::min<int64_t>(plan.tiles, device.multiprocessors);
   const bool is_uneven = y.kernel % y.stride != 0 || (x.stride > 2 && x.kernel % x.stride != 0);
   const int64_t period = int64_t{plan.channel_tiles.value()} * plan.bundles.value() * y.stride;
-  while (is_uneven && plan.tiles > plan.blocks && std::gcd(plan.blocks, period) > 1) --plan.blocks;
+  while (is_uneven && plan.tiles > blocks && std::gcd(blocks, period) > 1) --blocks;
+  plan.blocks = blocks;
 
   plan.input_bytes = int64_t{problem.groups} * plan.chunks * plan.parts * plan.plane * 16;
   plan.weight_bytes = channel_tiles * y.kernel * x.kernel * plan.chunks * plan.parts * kChunkOfWeights;

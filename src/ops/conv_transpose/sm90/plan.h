@@ -32,7 +32,7 @@ struct ConvPlan {
   int64_t plane;     // its length in pixels
   int parts;         // 2 if float32 is split into a high and a low plane
   int chunks;        // planes of one group and part; even
-  int stage_chunks;  // 2, 4 or 8
+  int stage_chunks;  // 2, 4 or, with one part, 8
   int stages_of_tap;
   int stage_weight_bytes;
 
@@ -46,7 +46,7 @@ struct ConvPlan {
   Divisor groups;
   Divisor tiles_of_span;
   int64_t tiles;
-  int blocks;
+  Divisor blocks;
 
   int64_t input_bytes;
   int64_t weight_bytes;

@@ -27,7 +27,7 @@ struct HalfGemm {
   bool k_major_a;
   bool k_major_b;
   bool writes_whole_vectors;
-  int rotation;    // TUNE
+  bool streams_b;  // there is one row of tiles, so each reads its own B, once
   int box_rows_a;  // fewer than 64 if A has no more, since TMA is slow to make up zeros
 };
 
@@ -67,10 +67,12 @@ struct HalfKernel {
       const int column = tile.work.tile_n * kColumns;
       // Rows past the edge keep stale values, and their sums are never stored.
       const int blocks_a = ceil_div(clamp_to(gemm.launch.problem.m - tile.row, kTileM), 64);
+      // Tiles that share no weights start at different places along K, which spreads them over device memory.
+      int turned = gemm.streams_b ? 2 * static_cast<int>(tile.work.tile_n) % tile.stages : 0;
 #pragma unroll 1
-      for (int stage = 0, turned = tile.work.tile_n * gemm.rotation % tile.stages; stage < tile.stages;
-           ++stage, turned = turned + 1 == tile.stages ? 0 : turned + 1, ring.advance()) {
+      for (int stage = 0; stage < tile.stages; ++stage, ring.advance()) {
         const int k = tile.work.k + turned * kStageDepth;
+        if (++turned == tile.stages) turned = 0;
         uint64_t* full = ring.acquire(sizeof(Slot::b) + blocks_a * gemm.box_rows_a * 128);
         Slot& slot = shared.slots[ring.slot()];
 #pragma unroll
@@ -267,18 +269,19 @@ void launch_half_gemm(const GemmLaunch& described, const Plan& plan, const UpPro
                       const Execution& execution) {
   if (!execution.is_live()) return;  // a rehearsal has no addresses to put into tensor maps
   const GemmProblem& problem = described.problem;
-  const bool k_major_a = major_of(problem.a) == Major::kK;
+  const bool k_major_a = major_of(problem.a) == Major::kK, streams_b = problem.m <= kTileM;
   const int box_rows_a = k_major_a ? clamp_to(problem.m, 64) : 64;
-  HalfGemm gemm{.map_a = map_matrices(problem, problem.a, problem.m, problem.k, &BatchOffsets::a, box_rows_a),
-                .map_b = map_matrices(problem, problem.b, problem.n, problem.k, &BatchOffsets::b, 64),
-                .launch = described,
-                .up = up ? *up : UpProjection{},
-                .k_major_a = k_major_a,
-                .k_major_b = major_of(problem.b) == Major::kK,
-                .writes_whole_vectors = writes_whole_vectors(problem),
-                .rotation = getenv("FW_ROT") ? atoi(getenv("FW_ROT")) : 0,
-                .box_rows_a = box_rows_a};
-  if (up) gemm.map_up = map_matrices(problem, up->b, problem.n, problem.k, &BatchOffsets::b, 64);
+  HalfGemm gemm{
+      .map_a = map_matrices(problem, problem.a, problem.m, problem.k, &BatchOffsets::a, box_rows_a),
+      .map_b = map_matrices(problem, problem.b, problem.n, problem.k, &BatchOffsets::b, 64, !streams_b),
+      .launch = described,
+      .up = up ? *up : UpProjection{},
+      .k_major_a = k_major_a,
+      .k_major_b = major_of(problem.b) == Major::kK,
+      .writes_whole_vectors = writes_whole_vectors(problem),
+      .streams_b = streams_b,
+      .box_rows_a = box_rows_a};
+  if (up) gemm.map_up = map_matrices(problem, up->b, problem.n, problem.k, &BatchOffsets::b, 64, !streams_b);
   if (gemm.writes_whole_vectors) {
     const auto map_of = [&](const void* matrix) {
       const Operand rows{matrix, problem.epilogue.row_stride, 1};

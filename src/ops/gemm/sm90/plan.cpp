@@ -1,7 +1,6 @@
 #include "ops/gemm/sm90/plan.h"
 
 #include <algorithm>
-#include <cstdlib>
 
 namespace fusewright::sm90 {
 namespace {
@@ -11,11 +10,6 @@ constexpr int64_t kMaxStride = int64_t{1} << 37;
 
 // Below this K, plain float32 makes so few roundings that truncation over a whole stage can double its error.
 constexpr int kShortK = 256;
-
-int tune(const char* name, int fallback) {
-  const char* v = std::getenv(name);
-  return v ? std::atoi(v) : fallback;
-}  // TUNE
 
 constexpr Cost kStreamingCost{kStartupMicroseconds, 0.63e6, 150},
     kRecordsCost{kStartupMicroseconds, 0.82e6, 170}, kHalfRecordsCost{kStartupMicroseconds, 0.56e6, 170};
@@ -148,19 +142,16 @@ std::optional<Plan> plan_gemm(const GemmProblem& problem, const Device& device, 
   constexpr Precision kExact = Precision::kFloat32;
   if (problem.dtype != DType::kFloat32) {
     // The wide tile moves less data for its work, but its epilogue is not hidden.
-    const int wide = tune("FW_WIDE", -1);
-    if (wide != 1) consider(kExact, false, 128, kNarrowCost);
-    if (wide != 0)
-      consider(
-          kExact, false, 256,
-          {kStartupMicroseconds, 3.0e6, problem.epilogue.activation == Activation::kNone ? 75.0 : 220.0});
+    consider(kExact, false, 128, kNarrowCost);
+
+    consider(kExact, false, 256,
+             {kStartupMicroseconds, 3.0e6, problem.epilogue.activation == Activation::kNone ? 75.0 : 220.0});
   } else if (problem.precision == kExact && problem.k < kShortK) {
     consider(kExact, true, 128, kHalfRecordsCost);
   } else {
-    const int both = tune("FW_BOTH", -1);
-    if (both != 1) consider(kExact, false, 128, kStreamingCost);
-    if (both != 0)
-      consider(problem.precision, true, 128, problem.precision == kExact ? kRecordsCost : kTf32Cost);
+    consider(kExact, false, 128, kStreamingCost);
+
+    consider(problem.precision, true, 128, problem.precision == kExact ? kRecordsCost : kTf32Cost);
   }
   return best;
 }
