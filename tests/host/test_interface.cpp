@@ -57,6 +57,44 @@ TEST(malformed_tensors_are_refused) {
       .after([](auto& a) { a.struct_size += 8; }, "newer than the library");
 }
 
+TEST(mismatched_gradients_are_refused) {
+  const Tensor x = fake_tensor({2, 6, 5, 5});
+  Refusals(activate_backward, {.grad_output = x, .input = x, .grad_input = x})
+      .after([&](auto& a) { a.up = x; }, "grad_up is missing")
+      .after([](auto& a) { a.grad_output.sizes[0] = 1; }, "grad_output must have shape");
+  Refusals(group_norm_backward, {.num_groups = 3,
+                                 .input = x,
+                                 .saved = fake_tensor({2, 3, kGroupNormSavedValues}),
+                                 .grad_output = x,
+                                 .grad_input = x})
+      .after([](auto& a) { a.saved = {}; }, "saved is missing")
+      .after([](auto& a) { a.num_groups = 2; }, "saved must have shape")
+      .after([](auto& a) { a.saved.dtype = DType::kFloat16; }, "saved must be float32")
+      .after([](auto& a) { a.grad_input.strides[0] *= 2; }, "laid out as input")
+      .after([](auto& a) { a.grad_weight = fake_tensor({5}); }, "grad_weight must have shape");
+  Refusals(conv_transpose2d_backward,
+           {.input = x, .weight = fake_tensor({6, 4, 2, 2}), .grad_output = fake_tensor({2, 4, 6, 6})})
+      .after([](auto& a) { a.stride[0] = 2; }, "grad_output must have shape")
+      .after([](auto& a) { a.grad_bias = fake_tensor({6}); }, "grad_bias must have shape");
+}
+
+TEST(a_fused_block_needs_little_memory_beside_its_output) {
+  for (int trial = 0; trial < 20'000; ++trial) {
+    const int64_t samples = 1 + random_size(200), channels = random_size(200), outputs = 4 * random_size(40),
+                  size = random_size(300);
+    const int64_t stride = random_size(4), kernel = random_size(6), extent = (size - 1) * stride + kernel;
+    const ConvTranspose2dGroupNormArgs args{.precision = Precision{trial % 2},
+                                            .stride = {stride, stride},
+                                            .num_groups = 4,
+                                            .input = fake_tensor({samples, channels, size, size}),
+                                            .weight = fake_tensor({channels, outputs, kernel, kernel}),
+                                            .output = fake_tensor({samples, outputs, extent, extent})};
+    Plan plan;
+    CHECK(query(args, Context{}, plan).ok());
+    CHECK(static_cast<int64_t>(plan.workspace_bytes) <= samples * channels * size * size * 5 + 32'000'000);
+  }
+}
+
 TEST(mismatched_products_are_refused) {
   Refusals(matmul, {.a = fake_tensor({2, 3, 4}), .b = fake_tensor({4, 5}), .output = fake_tensor({2, 3, 5})})
       .after([](auto& a) { a.b = fake_tensor({3, 5}); }, "(2, 3, 4) and b of shape (3, 5)")

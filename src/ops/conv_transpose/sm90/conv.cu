@@ -108,7 +108,8 @@ struct ConvKernel {
       plan.stage_chunks == 2   ? multiply_by.template operator()<2>()
       : plan.stage_chunks == 4 ? multiply_by.template operator()<4>()
                                : multiply_by.template operator()<8 / kParts>();
-      Writer(launch, fresh(index), shared.of_warp[fresh_thread_index() / kWarpSize]).write(sums);
+      index = fresh(index);
+      Writer(launch, index, shared.of_warp[fresh_thread_index() / kWarpSize]).write(sums);
     }
   }
 
@@ -171,9 +172,9 @@ struct ConvKernel {
 #pragma unroll 1
     for (; stages > 0; --stages, ring.advance()) {
       ring.wait_until_full();
-      const OperandBase slot = first_slot.plus(ring.slot() * kConvSlotBytes);
 #pragma unroll 1
       for (int half = 0; half < 2; ++half) {
+        const OperandBase slot = first_slot.plus(fresh(ring.slot()) * kConvSlotBytes);
         if (taps_x(tile, half).count == 0) continue;
         const int shift = kPaired ? 0 : half * kConvTileOutputs / 2 * 16;
         HalfOfSums part = {};

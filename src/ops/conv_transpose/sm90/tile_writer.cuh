@@ -63,7 +63,7 @@ class TileWriter {
 
  public:
   __device__ __forceinline__ TileWriter(const ConvLaunch& launch, uint32_t tile, WriterMemory& memory)
-      : launch_(launch), tile_(launch.plan, tile), memory_(memory) {}
+      : launch_(launch), index_(tile), tile_(launch.plan, tile), memory_(memory) {}
 
   // Before the products, while the other consumer has its turn.
   __device__ __forceinline__ void load_channels() const {
@@ -114,7 +114,8 @@ class TileWriter {
       const int64_t channel = int64_t{tile_.span} * launch_.problem.groups * launch_.problem.out_channels +
                               in_tensor(own_channel(row));
       if (lane() % 4 == 0 && own_channel(row) < launch_.problem.out_channels)
-        outlet.pieces[channel * launch_.plan.pieces_of_channel() + tile_.piece] = moments;
+        outlet.pieces[channel * launch_.plan.pieces_of_channel() +
+                      ConvTile(launch_.plan, fresh(index_)).piece] = moments;
     }
   }
 
@@ -244,6 +245,7 @@ class TileWriter {
   }
 
   const ConvLaunch& launch_;
+  uint32_t index_;
   const ConvTile tile_;
   WriterMemory& memory_;
   unsigned thread_ = fresh_thread_index() & (kWarpgroupSize - 1);
