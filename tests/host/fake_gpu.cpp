@@ -24,8 +24,10 @@ void launch_epilogue_backward(const EpilogueBackwardProblem&, const EpilogueBack
                               const Execution& e) {
   count(e);
 }
-void launch_group_norm(const GroupNormProblem&, const GroupNormPlan&, NormPass, GroupPieces,
-                       const Execution& e) {
+void launch_group_norm(const GroupNormProblem&, const GroupNormPlan&, GroupPieces, const Execution& e) {
+  count(e);
+}
+void launch_normalize(const GroupNormProblem&, const NormGrid&, const Moments*, const Execution& e) {
   count(e);
 }
 void launch_merge_pieces(GroupPieces, int64_t, Moments*, const Execution& e) { count(e); }

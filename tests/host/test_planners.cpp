@@ -132,8 +132,11 @@ TEST(group_norm_slices_cover_their_groups) {
                                      .groups = groups,
                                      .channels_last = trial % 2 == 0,
                                      .input_dtype = random_dtype()};
-      const GroupNormPlan plan = plan_group_norm(problem, device, trial % 5 == 0);
-      for (const NormGrid& grid : {plan.grid, plan_group_norm_backward({problem}, device)}) {
+      const GroupNormPlan plan = plan_group_norm(problem, device);
+      const NormGrid last = plan_normalize(problem);
+      CHECK(last.slice_length <=
+            normalize_steps(last.width) * (problem.channels_last ? int64_t{last.rows.value()} : last.team));
+      for (const NormGrid& grid : {plan.grid, last, plan_group_norm_backward({problem}, device)}) {
         CHECK(grid.slices.value() * grid.slice_length >= grid.length && grid.slice_length < 1 << 30);
         CHECK(grid.threads % 32 == 0 && grid.threads <= kNormMaxThreads);
         if (problem.channels_last) {

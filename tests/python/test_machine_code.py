@@ -70,6 +70,7 @@ def test_every_kernel_waits_for_the_one_before(kernels):
         ("activation_kernel.*Li[48]E.*Formula", ["LDG.E.128", "STG.E.128"]),
         ("skinny_gemm_kernel.*Li[48]E", ["LDG.E.128"]),
         ("_norm_kernel.*(Li8E|fLi4E)", ["LDGSTS.E.BYPASS.128", "STG.E.128"]),
+        ("normalize_kernel.*(Li8E|fLi4E)", ["LDG.E.128", "STG.E.128"]),
         ("hopper_conv_kernel", ["HGMMA", "UBLKCP", "USETMAXREG"]),
         ("[0-9]weight_gradient_kernel", ["HMMA", "LDGSTS.E.BYPASS.128"]),
     ],

@@ -52,11 +52,11 @@ GroupNormProblem describe_group_norm(const GroupNormArgs& args, const char* weig
           .saved = is_present(args.saved) ? static_cast<Moments*>(args.saved.data) : nullptr};
 }
 
-GroupPieces enqueue_merge(const GroupNormProblem& problem, GroupPieces pieces, Execution::Scratch& scratch,
-                          Execution& execution) {
-  Moments* merged = scratch.take<Moments>(problem.samples * problem.groups);
+const Moments* enqueue_merge(const GroupNormProblem& problem, GroupPieces pieces, Execution::Scratch& scratch,
+                             Execution& execution) {
+  Moments* merged = problem.saved ? problem.saved : scratch.take<Moments>(problem.samples * problem.groups);
   launch_merge_pieces(pieces, problem.samples * problem.groups, merged, execution);
-  return {merged, 1};
+  return merged;
 }
 
 static bool is_empty(const GroupNormProblem& problem) {
@@ -65,20 +65,18 @@ static bool is_empty(const GroupNormProblem& problem) {
 
 void enqueue(const GroupNormProblem& problem, Execution& execution, GroupPieces pieces) {
   if (is_empty(problem)) return;
-  const GroupNormPlan plan = plan_group_norm(problem, execution.device(), pieces.count > 0);
-  if (plan.is_single) {
-    execution.name_route(plan.grid.slices.value() > 1 ? "group_norm_cluster" : "group_norm_block");
-    return launch_group_norm(problem, plan, NormPass::kBoth, {}, execution);
-  }
-  execution.name_route("group_norm_streaming");
   Execution::Scratch scratch(execution);
   if (pieces.count == 0) {
+    const GroupNormPlan plan = plan_group_norm(problem, execution.device());
+    execution.name_route(!plan.is_single                ? "group_norm_streaming"
+                         : plan.grid.slices.value() > 1 ? "group_norm_cluster"
+                                                        : "group_norm_block");
+    if (plan.is_single) return launch_group_norm(problem, plan, {}, execution);
     pieces = {scratch.take<Moments>(problem.samples * problem.groups * plan.pieces), plan.pieces};
-    launch_group_norm(problem, plan, NormPass::kStatistics, pieces, execution);
+    launch_group_norm(problem, plan, pieces, execution);
   }
-  if (int64_t{pieces.count} * plan.groups_of_block > kMostPiecesOfBlock)
-    pieces = enqueue_merge(problem, pieces, scratch, execution);
-  launch_group_norm(problem, plan, NormPass::kNormalize, pieces, execution);
+  launch_normalize(problem, plan_normalize(problem), enqueue_merge(problem, pieces, scratch, execution),
+                   execution);
 }
 
 static void enqueue(const GroupNormBackwardProblem& given, Execution& execution) {

@@ -124,7 +124,7 @@ int team_for(int64_t count, int threads) {
   return static_cast<int>(std::bit_ceil(static_cast<uint64_t>(std::clamp<int64_t>(count, 1, threads))));
 }
 
-GroupNormPlan plan_group_norm(const GroupNormProblem& problem, const Device& device, bool has_moments) {
+GroupNormPlan plan_group_norm(const GroupNormProblem& problem, const Device& device) {
   const int width = load_width(problem, vector_width(problem.input_dtype), {problem.input, problem.output});
   const int64_t group_width = problem.group_width();
 
@@ -132,7 +132,7 @@ GroupNormPlan plan_group_norm(const GroupNormProblem& problem, const Device& dev
   if (!problem.channels_last) {
     plan.grid = contiguous_grid(problem, width, problem.samples * problem.groups,
                                 group_width * problem.pixels, kThreads);
-    if (!has_moments && plan_single(plan, problem, device)) return plan;
+    if (plan_single(plan, problem, device)) return plan;
     cut_for_streaming(plan.grid, problem, device);
     plan.pieces = plan.grid.slices.value();
     return plan;
@@ -141,7 +141,7 @@ GroupNormPlan plan_group_norm(const GroupNormProblem& problem, const Device& dev
   const int64_t widest = widest_tile(problem, width);
   const int64_t first_choice = problem.pixels < kFewPixels ? widest : whole_groups(problem, width, 128);
   for (const int64_t tile : {first_choice, whole_groups(problem, width, 64)}) {
-    if (has_moments || tile % group_width != 0 || tile > kNormTileChannels) continue;
+    if (tile % group_width != 0 || tile > kNormTileChannels) continue;
     // A block that has an SM to itself needs more threads.
     const bool is_large =
         tile * problem.pixels * element_bytes(problem.input_dtype) > 2 * kGoodSliceBytes &&
@@ -158,6 +158,20 @@ GroupNormPlan plan_group_norm(const GroupNormProblem& problem, const Device& dev
   plan.pieces =
       static_cast<int>(plan.grid.slices.value() * (straddles ? ceil_div(group_width - 1, tile) + 1 : 1));
   return plan;
+}
+
+NormGrid plan_normalize(const GroupNormProblem& problem) {
+  const int width = load_width(problem, vector_width(problem.input_dtype), {problem.input, problem.output});
+  NormGrid grid = problem.channels_last
+                      ? channels_last_grid(problem, width, widest_tile(problem, width), kNormalizeThreads)
+                      : contiguous_grid(problem, width, problem.samples * problem.channels, problem.pixels,
+                                        kNormalizeThreads);
+  const int64_t most =
+      int64_t{normalize_steps(width)} * (problem.channels_last ? grid.rows.value() : grid.team);
+  const int64_t slices = ceil_div(grid.length, most);
+  cut(grid, problem, slices);
+  grid.slice_length = std::min(grid.slice_length, most);
+  return grid;
 }
 
 NormGrid plan_group_norm_backward(const GroupNormBackwardProblem& backward, const Device& device) {

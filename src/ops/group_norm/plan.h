@@ -13,7 +13,7 @@ inline constexpr int kNormBatchesAhead = 4;
 constexpr int norm_batch_rows(int width) { return width == 1 ? 8 : 2; }
 
 // How blocks cover the tensor. Block i takes slice i % slices of something.
-//   Contiguous:    of `threads / team` runs of memory. A run is a group in forward and a channel in backward.
+//   Contiguous:    of `threads / team` runs of memory. A run is a group, or else one channel.
 //   Channels-last: of one sample's pixels, for one tile of its channels. Threads form `rows` rows of `team`.
 struct NormGrid {
   int width;  // elements a load
@@ -34,8 +34,7 @@ struct NormGrid {
 struct GroupNormPlan {
   NormGrid grid;
   // Whether one kernel does it all, with the slices as a cluster that holds them in shared memory. Otherwise
-  // a first kernel writes `pieces` moments for each group, and the blocks of a second merge those that they
-  // need.
+  // a first kernel writes `pieces` moments for each group, a second merges them and a third normalises.
   bool is_single = false;
   int slots = kNormBatchesAhead;  // batches that a thread holds
   int pieces = 1;
@@ -50,19 +49,23 @@ struct GroupNormPlan {
   }
 };
 
-GroupNormPlan plan_group_norm(const GroupNormProblem& problem, const Device& device, bool has_moments);
-NormGrid plan_group_norm_backward(const GroupNormBackwardProblem& problem, const Device& device);
+// A thread of the kernel that only normalises takes this many vectors.
+inline constexpr int kNormalizeThreads = 256;
+constexpr int normalize_steps(int width) { return width == 1 ? 8 : 4; }
 
-// With more moments than this for each block to merge, a kernel of its own merges them first.
-inline constexpr int kMostPiecesOfBlock = 1024;
+GroupNormPlan plan_group_norm(const GroupNormProblem& problem, const Device& device);
+NormGrid plan_normalize(const GroupNormProblem& problem);
+NormGrid plan_group_norm_backward(const GroupNormBackwardProblem& problem, const Device& device);
 
 // A team for adding up `count` values, in a block of up to `threads`.
 int team_for(int64_t count, int threads);
 
-enum class NormPass { kStatistics, kNormalize, kBoth };
+// Unless the plan is single, this only writes `pieces`.
+void launch_group_norm(const GroupNormProblem& problem, const GroupNormPlan& plan, GroupPieces pieces,
+                       const Execution& execution);
 
-void launch_group_norm(const GroupNormProblem& problem, const GroupNormPlan& plan, NormPass pass,
-                       GroupPieces pieces, const Execution& execution);
+void launch_normalize(const GroupNormProblem& problem, const NormGrid& grid, const Moments* of_group,
+                      const Execution& execution);
 
 void launch_merge_pieces(GroupPieces pieces, int64_t groups, Moments* merged, const Execution& execution);
 

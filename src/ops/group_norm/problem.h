@@ -48,8 +48,8 @@ GroupNormProblem describe_group_norm(const GroupNormArgs& args, const char* weig
 // `pieces` may be given by the kernel that made the input, which saves a pass over it.
 void enqueue(const GroupNormProblem& problem, Execution& execution, GroupPieces pieces = {});
 
-// The moments of whole groups, in memory from `scratch`.
-GroupPieces enqueue_merge(const GroupNormProblem& problem, GroupPieces pieces, Execution::Scratch& scratch,
-                          Execution& execution);
+// The moments of whole groups, where the problem saves them or else in memory from `scratch`.
+const Moments* enqueue_merge(const GroupNormProblem& problem, GroupPieces pieces, Execution::Scratch& scratch,
+                             Execution& execution);
 
 }  // namespace fusewright

@@ -6,6 +6,7 @@
 #include "block/vector.cuh"
 #include "math/activation.h"
 #include "ops/group_norm/plan.h"
+#include "runtime/launch.cuh"
 
 namespace fusewright {
 
@@ -110,6 +111,18 @@ __device__ __forceinline__ void store_batch(void* tensor, const Walk& walk, int 
   }
 }
 
+// Applies the activation to normalised values, and stores them.
+template <class T, int kWidth, int kValues>
+__device__ __forceinline__ void finish_batch(const GroupNormProblem& problem, const Walk& walk, int step,
+                                             float (&values)[kValues]) {
+  apply_activation<kIsFloat<T>>(problem.activation, values);
+  if (kIsFloat<T> || problem.output_dtype == DType::kFloat32) {
+    store_batch<float, kWidth>(problem.output, walk, step, values);
+  } else {
+    store_batch<T, kWidth>(problem.output, walk, step, values);
+  }
+}
+
 // Starts the copies of a walk's first batches by `fetch(slot, step)`.
 template <int kRows, class Fetch>
 __device__ __forceinline__ void start_walk(Fetch fetch) {
@@ -126,9 +139,19 @@ __device__ __forceinline__ void for_each_batch(const Walk& walk, int slots, Fetc
        step += kRows, slot = next(slot), ahead = next(ahead)) {
     sm80::wait_for_copies<kNormBatchesAhead - 1>();
     visit(slot, step);
-    fetch(ahead, step + kNormBatchesAhead * kRows);
+    if (step + kNormBatchesAhead * kRows < walk.steps) fetch(ahead, step + kNormBatchesAhead * kRows);
     sm80::commit_copies();
   }
+}
+
+// Calls `body.template operator()<T, kWidth>()`.
+template <class Body>
+void dispatch_loads(const GroupNormProblem& problem, const NormGrid& grid, Body body) {
+  dispatch_type(problem.input_dtype, [&]<class T>() {
+    if (grid.width == 1) return body.template operator()<T, 1>();
+    if (grid.width == 4) return body.template operator()<T, 4>();
+    body.template operator()<T, kVectorWidth<T>>();
+  });
 }
 
 }  // namespace fusewright

@@ -38,7 +38,7 @@ bool try_enqueue(const ConvProblem& problem, const GroupNormProblem* norm, Execu
   launch_conv(problem, *plan, packed, {.stores = fusion != NormFusion::kTwice, .pieces = pieces.data},
               execution);
   if (fusion == NormFusion::kTwice) {
-    const ConvOutlet outlet{.of_group = enqueue_merge(*norm, pieces, scratch, execution).data,
+    const ConvOutlet outlet{.of_group = enqueue_merge(*norm, pieces, scratch, execution),
                             .norm = *norm,
                             .group_width = norm->group_width()};
     launch_conv(problem, *plan, packed, outlet, execution);
