@@ -221,13 +221,20 @@ __device__ __forceinline__ Quad sum_of(const Quad* first, int stride, int count)
   return total;
 }
 
+constexpr int blocks_per_sm(Arithmetic arithmetic, [[maybe_unused]] bool turns_both_operands) {
+#if __CUDA_ARCH__ != 900
+  if (turns_both_operands) return 1;  // with two, it spills
+#endif
+  return direct_warps_per_sm(arithmetic) * kWarpSize / kDirectMaxThreads;
+}
+
 template <Arithmetic kArithmetic, bool kKMajorA, bool kKMajorB>
-__global__ void __launch_bounds__(kDirectMaxThreads,
-                                  direct_warps_per_sm(kArithmetic) * kWarpSize / kDirectMaxThreads)
+__global__ void __launch_bounds__(kDirectMaxThreads, blocks_per_sm(kArithmetic, !kKMajorA && !kKMajorB))
     direct_gemm_kernel(const __grid_constant__ GemmLaunch launch, bool in_cluster) {
   using T = ElementOf<kArithmetic>;
   extern __shared__ __align__(16) char memory[];
   __shared__ Mailbox mailbox;
+  __shared__ TilePlace shared_place;
   Quad* of_warps = reinterpret_cast<Quad*>(memory);
   const int warps = blockDim.x / kWarpSize;
   Quad* of_blocks = of_warps + warps * kTileVectors;
@@ -242,11 +249,11 @@ __global__ void __launch_bounds__(kDirectMaxThreads,
                              clamp_to(problem.m - row, kDirectTile),
                              clamp_to(problem.n - column, kDirectTile),
                              static_cast<int>(work.depth)};
+  if (threadIdx.x == 0) shared_place = {work.offsets.output, row, column, work.split};
   wait_for_previous_kernel();
 
   prefetch_bias<T>(problem.epilogue, column + lane_index(), problem.n);
   LaneSums sums = warp_sums<kArithmetic, kKMajorA, kKMajorB>(tile);
-  const ColumnWriter<T, 4> writer(problem.epilogue, column + threadIdx.x % 8 * 4, problem.n);
 
   const auto swizzled = [](int vector) { return vector ^ (vector / 32 % 2); };  // against bank conflicts
 #pragma unroll
@@ -259,22 +266,24 @@ __global__ void __launch_bounds__(kDirectMaxThreads,
   }
   __syncthreads();
 
+  const TilePlace place = shared_place;
+  const ColumnWriter<T, 4> writer(problem.epilogue, place.column + threadIdx.x % 8 * 4, problem.n);
   const int share = in_cluster ? kTileVectors / launch.grid.splits : kTileVectors;
   if (in_cluster) {
     mailbox.wait_until_all_are_open();
     for (int vector = threadIdx.x; vector < kTileVectors; vector += blockDim.x) {
-      mailbox.send(of_blocks + work.split * share + vector % share, vector / share,
+      mailbox.send(of_blocks + place.split * share + vector % share, vector / share,
                    sum_of(of_warps + swizzled(vector), kTileVectors, warps));
     }
     mailbox.wait_for_delivery();
   }
 #pragma unroll 1
   for (int vector = threadIdx.x; vector < share; vector += blockDim.x) {
-    const int own_row = (in_cluster ? work.split * share + vector : vector) / 8;
-    if (own_row >= tile.rows) break;
+    const int own_row = (in_cluster ? place.split * share + vector : vector) / 8;
+    if (place.row + own_row >= problem.m) break;
     Quad total = in_cluster ? sum_of(of_blocks + vector, share, launch.grid.splits)
                             : sum_of(of_warps + swizzled(vector), kTileVectors, warps);
-    writer.write_row(work.offsets.output, row + own_row, total.elements);
+    writer.write_row(place.matrix_offset, place.row + own_row, total.elements);
   }
 }
 

@@ -62,6 +62,14 @@ FUSEWRIGHT_HOST_DEVICE inline GemmWork work_of_unit(const GemmLaunch& launch, ui
           offsets};
 }
 
+// Where a block's tile goes. Kernels keep this in shared memory, to spare their main loop's registers.
+struct TilePlace {
+  int64_t matrix_offset;
+  int64_t row;
+  int64_t column;
+  int split;
+};
+
 void launch_skinny_gemm(const GemmLaunch& launch, const GemmPlan& plan, const ExtraTerm& extra,
                         const Execution& execution);
 

@@ -24,14 +24,6 @@ __device__ __forceinline__ auto loader_for(const Operand& operand, const Operand
                                         operand.k_stride, rows - row, work.depth, layout.in_chunks);
 }
 
-// Where a block's tile goes.
-struct TilePlace {
-  int64_t matrix_offset;
-  int64_t row;
-  int64_t column;
-  int split;
-};
-
 template <class T, TileShape kShape>
 __device__ __forceinline__ void write_tile(const GemmLaunch& launch, bool in_cluster, const TilePlace& place,
                                            SumTile<kShape> sums) {
