@@ -106,7 +106,9 @@ struct HalfKernel {
       const auto issued_all = [&] {
         if (kTakesTurns) turns.pass();
       };
-      if (gemm.k_major_a) {
+      if (kTakesTurns && gemm.box_rows_a < 64 && gemm.k_major_b) {  // the second block of rows is empty
+        multiply<true, true, 1>(sums, ring, tile.stages, first_block, issued_all);
+      } else if (gemm.k_major_a) {
         gemm.k_major_b ? multiply<true, true>(sums, ring, tile.stages, first_block, issued_all)
                        : multiply<true, false>(sums, ring, tile.stages, first_block, issued_all);
       } else {
@@ -124,7 +126,7 @@ struct HalfKernel {
   }
 
   // One stage's products stay in flight while the next stage's are issued.
-  template <bool kKMajorA, bool kKMajorB, class Callback>
+  template <bool kKMajorA, bool kKMajorB, int kBlocks = kOwnBlocks, class Callback>
   __device__ __forceinline__ void multiply(Sums& sums, Ring<kSlots>& ring, int stages, int first_block,
                                            Callback issued_all) const {
     int previous = 0;
@@ -137,7 +139,7 @@ struct HalfKernel {
 #pragma unroll
       for (int step = 0; step < kStageDepth / 16; ++step) {
 #pragma unroll
-        for (int block = 0; block < kOwnBlocks; ++block) {
+        for (int block = 0; block < kBlocks; ++block) {
           wgmma<T, kKMajorA, kKMajorB>(sums[block], a.descriptor<kKMajorA>(block * kBlockBytes, step),
                                        b.descriptor<kKMajorB>(0, step), stage > 0 || step > 0);
         }
