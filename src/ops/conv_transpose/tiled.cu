@@ -166,7 +166,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm<kSize, kArithmetic>)
 
   const PixelLoader<T, kShape.m> a{problem, input, product, pixels, plan.padded_in_channels};
   const int stages = ceil_div(product.depth, kStageDepthBytes / sizeof(T));
-  write_tile<T>(problem, plan, product, pixels, multiply<kShape, kArithmetic>(ring, a, b, stages));
+  write_tile<T, kShape>(problem, plan, product, pixels, multiply<kShape, kArithmetic>(ring, a, b, stages));
 }
 
 }  // namespace

@@ -90,7 +90,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm<kSize, kArithmetic>)
   wait_for_previous_kernel();
 
   prefetch_bias<T>(problem.epilogue, column + threadIdx.x, min(problem.n, column + kShape.n));
-  write_tile<T>(launch, plan.in_cluster, place, multiply<kShape, kArithmetic>(ring, a, b, stages));
+  write_tile<T, kShape>(launch, plan.in_cluster, place, multiply<kShape, kArithmetic>(ring, a, b, stages));
 }
 
 }  // namespace sm80
