@@ -44,10 +44,11 @@ clean:
 
 $(VENV)/.tools:
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet '$(TORCH)' $(TOOLKIT) 'scikit-build-core>=0.11' 'pybind11>=3' 'cmake>=3.26' ninja
+	$(BIN)/pip install --quiet '$(TORCH)' $(TOOLKIT) 'scikit-build-core>=0.11' 'pybind11>=3' 'apache-tvm-ffi>=0.1.6' \
+	  'cmake>=3.26' ninja
 	touch $@
 
-# Without isolation, so that torch is fetched once and the build folder is kept.
+# Without isolation, so that the build folder is kept.
 $(VENV)/.installed: $(VENV)/.tools $(PACKAGE_FILES)
 	@echo 'Building fusewright: a few minutes the first time.'
 	$(BIN)/pip install --quiet --no-build-isolation --config-settings 'build-dir=build/{wheel_tag}' '.[test]'

@@ -1,8 +1,7 @@
 """The compiled extension, and how its operators are called."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,23 +20,7 @@ except ImportError as error:
         "or run `pip install .` in the source tree; the sources alone cannot be imported."
     ) from error
 
-__all__ = ["extension", "launcher", "portable_kernels", "redo_counters"]
-
-_library = torch.library.Library("_fusewright", "IMPL")
-
-
-def launcher(name: str) -> Callable[..., None]:
-    """A function that launches operator `name`, with a workspace on the device of its first tensor."""
-    # Operations do their own autograd, so torch's fallback for it would only cost time.
-    _library.impl(name, torch.library.fallthrough_kernel, "Autograd")
-    operator = getattr(torch.ops._fusewright, name).default._op
-
-    def launch(first: Tensor, *args: Any) -> None:
-        workspace_bytes = operator(None, first, *args)
-        if workspace_bytes:
-            operator(first.new_empty(workspace_bytes, dtype=torch.uint8), first, *args)
-
-    return launch
+__all__ = ["extension", "portable_kernels", "redo_counters"]
 
 
 @contextmanager

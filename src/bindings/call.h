@@ -1,69 +1,148 @@
-// Runs a library call on torch's tensors, device and stream, through torch's stable ABI.
+// Runs a library call on torch's tensors, device and stream.
+//
+// Tensors are read through DLPack's C exchange table, which torch publishes from 2.10. So this module links
+// no part of torch, and a call skips the dispatcher, which takes as long as a launch.
 #pragma once
 
-#include <dlfcn.h>
-#include <torch/csrc/stable/accelerator.h>
-#include <torch/csrc/stable/tensor.h>
+#include <dlpack/dlpack.h>
+#include <pybind11/pybind11.h>
 
 #include <algorithm>
-#include <optional>
 #include <stdexcept>
 #include <string>
+#include <vector>
 
 #include "fusewright/fusewright.h"
 #include "state.h"
 
 namespace fusewright::bindings {
 
-using TorchTensor = torch::stable::Tensor;
-using OptionalTensor = std::optional<TorchTensor>;
+namespace py = pybind11;
+
+using TorchTensor = py::handle;  // or None
+
+// What is needed of torch. It is looked up when this module is imported, and never released.
+struct Torch {
+  const DLPackExchangeAPI* exchange;
+  py::handle is_neg;
+  py::handle uint8;
+  py::handle exchange_device;  // these two are None in a build without CUDA
+  py::handle restore_device;
+
+  static const Torch& get() {
+    static const Torch torch = [] {
+      const py::module_ module = py::module_::import("torch");
+      const py::object tensor = module.attr("Tensor"), internals = module.attr("_C");
+      const auto* header =
+          py::capsule(tensor.attr("__dlpack_c_exchange_api__")).get_pointer<DLPackExchangeAPIHeader>();
+      while (header && header->version.major != DLPACK_MAJOR_VERSION) header = header->prev_api;
+      const auto* exchange = reinterpret_cast<const DLPackExchangeAPI*>(header);
+      if (!exchange || !exchange->dltensor_from_py_object_no_sync)
+        throw py::import_error("this torch has no DLPack 1 exchange table: upgrade fusewright");
+      const auto keep = [](const py::object& owner, const char* name) {
+        return py::getattr(owner, name, py::none()).release();
+      };
+      return Torch{exchange, keep(tensor, "is_neg"), keep(module, "uint8"),
+                   keep(internals, "_cuda_exchangeDevice"), keep(internals, "_cuda_maybeExchangeDevice")};
+    }();
+    return torch;
+  }
+};
 
 class Call {
  public:
   // The call runs on the device of `anchor`.
-  Call(const char* operation, const TorchTensor& anchor)
-      : operation_(operation), device_(anchor.get_device_index()) {}
+  Call(const char* operation, TorchTensor anchor)
+      : operation_(operation), anchor_(anchor), device_(read(anchor).device.device_id) {}
 
-  Tensor view(const char* name, const TorchTensor& tensor) const {
-    if (!tensor.is_cuda() || tensor.get_device_index() != device_) {
+  Tensor view(const char* name, TorchTensor tensor) {
+    if (tensor.is_none()) return {};
+    const DLTensor given = read(tensor);
+    if (given.device.device_type != kDLCUDA || given.device.device_id != device_)
       refuse(name, "is not on cuda:" + std::to_string(device_) + "; all tensors must be on the same device");
-    }
-    Tensor view{.data = const_cast<void*>(tensor.const_data_ptr()), .dtype = dtype_of(name, tensor)};
-    const auto sizes = tensor.sizes(), strides = tensor.strides();
-    if (sizes.size() > kMaxRank) refuse(name, "has more than " + std::to_string(kMaxRank) + " dimensions");
-    view.rank = static_cast<std::int32_t>(sizes.size());
-    std::ranges::copy(sizes, view.sizes);
-    std::ranges::copy(strides, view.strides);
-    return view;
+    if (given.ndim > kMaxRank) refuse(name, "has more than " + std::to_string(kMaxRank) + " dimensions");
+
+    // torch negates some tensors lazily, and keeps no memory for some zeros.
+    const bool has_elements = std::count(given.shape, given.shape + given.ndim, 0) == 0;
+    if ((has_elements && !given.data) || call(torch_.is_neg, tensor).is(py::handle(Py_True)))
+      return view_of(name, read(copies_.emplace_back(tensor.attr("clone")())));
+    return view_of(name, given);
   }
 
-  Tensor view(const char* name, const OptionalTensor& tensor) const {
-    return tensor ? view(name, *tensor) : Tensor{};
-  }
-
-  // Launches and returns 0, or, if there is no workspace and one is needed, returns its size. Python then
-  // allocates it, because before torch 2.13 an out-of-memory error raised in here would lose its type.
   template <class Args>
-  std::int64_t run(Status (*operation)(const Args&, const Context&), const Args& args,
-                   const OptionalTensor& workspace) const {
-    const torch::stable::accelerator::DeviceGuard guard(device_);
+  void run(Status (*operation)(const Args&, const Context&), const Args& args) const {
+    const OnDevice on_device(device_);
     Context context{.stream = current_stream(), .kernels = kernel_set, .reserved = redo_counters};
-    if (workspace) {
-      context.workspace = workspace->mutable_data_ptr();
-      context.workspace_bytes = workspace->numel();
-    }
-    const Status status = operation(args, context);
-    const bool lacks_workspace = !workspace && status.code == StatusCode::kWorkspaceTooSmall;
+    const auto attempt = [&] {
+      const py::gil_scoped_release released;  // a launch blocks while the GPU's queue is full
+      return operation(args, context);
+    };
+    const Status status = attempt();
+    const bool lacks_workspace = status.code == StatusCode::kWorkspaceTooSmall;
     if (!lacks_workspace) check(status);
-    if (!lacks_workspace && !names_routes) return 0;
+    if (!lacks_workspace && !names_routes) return;
 
     Plan plan;
     check(query(args, context, plan));
     last_route = plan.route;
-    return lacks_workspace ? static_cast<std::int64_t>(plan.workspace_bytes) : 0;
+    if (!lacks_workspace) return;
+    const py::object workspace =
+        anchor_.attr("new_empty")(plan.workspace_bytes, py::arg("dtype") = torch_.uint8);
+    context.workspace = read(workspace).data, context.workspace_bytes = plan.workspace_bytes;
+    check(attempt());
   }
 
  private:
+  class OnDevice {
+   public:
+    explicit OnDevice(int device)
+        : device_(device), previous_(call(Torch::get().exchange_device, py::int_(device)).cast<int>()) {}
+    OnDevice(const OnDevice&) = delete;
+    ~OnDevice() {
+      if (previous_ == device_) return;
+      const py::int_ previous(previous_);
+      Py_XDECREF(PyObject_CallOneArg(Torch::get().restore_device.ptr(), previous.ptr()));
+    }
+
+   private:
+    int device_;
+    int previous_;
+  };
+
+  // Without the tuple that pybind11 builds for a call.
+  static py::object call(py::handle function, py::handle argument) {
+    PyObject* result = PyObject_CallOneArg(function.ptr(), argument.ptr());
+    if (!result) throw py::error_already_set();
+    return py::reinterpret_steal<py::object>(result);
+  }
+
+  DLTensor read(TorchTensor tensor) const {
+    DLTensor result;
+    if (torch_.exchange->dltensor_from_py_object_no_sync(tensor.ptr(), &result) != 0)
+      throw py::error_already_set();
+    return result;
+  }
+
+  Tensor view_of(const char* name, const DLTensor& given) const {
+    Tensor view{static_cast<char*>(given.data) + given.byte_offset, dtype_of(name, given.dtype), given.ndim};
+    std::copy_n(given.shape, given.ndim, view.sizes);
+    std::copy_n(given.strides, given.ndim, view.strides);
+    return view;
+  }
+
+  DType dtype_of(const char* name, DLDataType type) const {
+    if (type.code == kDLFloat && type.bits == 32) return DType::kFloat32;
+    if (type.code == kDLFloat && type.bits == 16) return DType::kFloat16;
+    if (type.code == kDLBfloat && type.bits == 16) return DType::kBFloat16;
+    refuse(name, "must be float32, float16 or bfloat16");
+  }
+
+  CUstream_st* current_stream() const {
+    void* stream = nullptr;
+    if (torch_.exchange->current_work_stream(kDLCUDA, device_, &stream) != 0) throw py::error_already_set();
+    return static_cast<CUstream_st*>(stream);
+  }
+
   [[noreturn]] void refuse(const char* name, const std::string& reason) const {
     throw std::runtime_error(std::string(operation_) + ": " + name + " " + reason);
   }
@@ -72,31 +151,13 @@ class Call {
     if (!status.ok()) throw std::runtime_error(status.message);
   }
 
-  DType dtype_of(const char* name, const TorchTensor& tensor) const {
-    using torch::headeronly::ScalarType;
-    switch (tensor.scalar_type()) {
-      case ScalarType::Float: return DType::kFloat32;
-      case ScalarType::Half: return DType::kFloat16;
-      case ScalarType::BFloat16: return DType::kBFloat16;
-      default: refuse(name, "must be float32, float16 or bfloat16");
-    }
-  }
-
-  // The getter lives in libtorch_cuda, which a CPU build of torch lacks, so it cannot be linked.
-  CUstream_st* current_stream() const {
-    static const auto getter = [] {
-      void* library = dlopen("libtorch_cuda.so", RTLD_LAZY | RTLD_NOLOAD);
-      void* symbol = library ? dlsym(library, "aoti_torch_get_current_cuda_stream") : nullptr;
-      return reinterpret_cast<AOTITorchError (*)(std::int32_t, void**)>(symbol);
-    }();
-    void* stream = nullptr;
-    if (!getter || getter(device_, &stream) != AOTI_TORCH_SUCCESS)
-      refuse("torch", "did not give its CUDA stream");
-    return static_cast<CUstream_st*>(stream);
-  }
-
+  const Torch& torch_ = Torch::get();
   const char* operation_;
-  std::int32_t device_;
+  TorchTensor anchor_;
+  int device_;
+  std::vector<py::object> copies_;
 };
+
+void define_operators(py::module_& module);
 
 }  // namespace fusewright::bindings

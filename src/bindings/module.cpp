@@ -1,12 +1,10 @@
-// The extension module: build facts and test switches. Importing it also registers operators.cpp with torch.
-#include <pybind11/pybind11.h>
-
-#include <string>
-
-#include "state.h"
+// The extension module: the operators, build facts and test switches.
+#include "call.h"
 
 PYBIND11_MODULE(_C, module) {
   using namespace fusewright;
+  bindings::Torch::get();
+  bindings::define_operators(module);
   module.def("version", version);
   module.def("cuda_version", cuda_version);
   module.def("architectures", architectures);

@@ -1,8 +1,7 @@
-// The private torch operators `_fusewright::*`, one per library call. Each takes its workspace and its
-// results as arguments, allocated in Python, and returns what Call::run returns.
-#include <torch/csrc/stable/library.h>
+// One function for each library call. Each takes its results first, allocated in Python.
+#include <pybind11/stl.h>
 
-#include <vector>
+#include <array>
 
 #include "call.h"
 
@@ -13,40 +12,39 @@ using std::int64_t;
 
 Precision precision_of(bool tf32) { return tf32 ? Precision::kTf32 : Precision::kFloat32; }
 
-int64_t activate_op(OptionalTensor workspace, TorchTensor output, TorchTensor x, OptionalTensor up,
-                    int64_t activation) {
-  const Call call("activate", output);
+void activate_op(TorchTensor output, TorchTensor x, TorchTensor up, int64_t activation) {
+  Call call("activate", output);
   const ActivationArgs args{.activation = Activation(activation),
                             .input = call.view("x", x),
                             .output = call.view("output", output),
                             .up = call.view("up", up)};
-  return call.run(activate, args, workspace);
+  call.run(activate, args);
 }
 
-int64_t activate_backward_op(OptionalTensor workspace, TorchTensor grad_input, OptionalTensor grad_up,
-                             TorchTensor grad, TorchTensor x, OptionalTensor up, int64_t activation) {
-  const Call call("activate_backward", grad_input);
+void activate_backward_op(TorchTensor grad_input, TorchTensor grad_up, TorchTensor grad, TorchTensor x,
+                          TorchTensor up, int64_t activation) {
+  Call call("activate_backward", grad_input);
   const ActivationBackwardArgs args{.activation = Activation(activation),
                                     .grad_output = call.view("grad", grad),
                                     .input = call.view("x", x),
                                     .grad_input = call.view("grad_input", grad_input),
                                     .up = call.view("up", up),
                                     .grad_up = call.view("grad_up", grad_up)};
-  return call.run(activate_backward, args, workspace);
+  call.run(activate_backward, args);
 }
 
-int64_t matmul_op(OptionalTensor workspace, TorchTensor output, TorchTensor a, TorchTensor b, bool tf32) {
-  const Call call("matmul", output);
+void matmul_op(TorchTensor output, TorchTensor a, TorchTensor b, bool tf32) {
+  Call call("matmul", output);
   const MatmulArgs args{.precision = precision_of(tf32),
                         .a = call.view("a", a),
                         .b = call.view("b", b),
                         .output = call.view("output", output)};
-  return call.run(matmul, args, workspace);
+  call.run(matmul, args);
 }
 
-int64_t linear_op(OptionalTensor workspace, TorchTensor output, OptionalTensor pre_activation, TorchTensor x,
-                  TorchTensor weight, OptionalTensor bias, int64_t activation, double scale, bool tf32) {
-  const Call call("linear", output);
+void linear_op(TorchTensor output, TorchTensor pre_activation, TorchTensor x, TorchTensor weight,
+               TorchTensor bias, int64_t activation, double scale, bool tf32) {
+  Call call("linear", output);
   const LinearArgs args{.precision = precision_of(tf32),
                         .activation = Activation(activation),
                         .scale = static_cast<float>(scale),
@@ -55,26 +53,25 @@ int64_t linear_op(OptionalTensor workspace, TorchTensor output, OptionalTensor p
                         .bias = call.view("bias", bias),
                         .output = call.view("output", output),
                         .pre_activation = call.view("pre_activation", pre_activation)};
-  return call.run(linear, args, workspace);
+  call.run(linear, args);
 }
 
-int64_t epilogue_backward_op(OptionalTensor workspace, TorchTensor grad, OptionalTensor grad_pre_activation,
-                             OptionalTensor grad_bias, OptionalTensor kept, int64_t activation, double scale,
-                             bool is_output) {
-  const Call call("epilogue_backward", grad);
+void epilogue_backward_op(TorchTensor grad, TorchTensor grad_pre_activation, TorchTensor grad_bias,
+                          TorchTensor kept, int64_t activation, double scale, bool is_output) {
+  Call call("epilogue_backward", grad);
   EpilogueBackwardArgs args{.activation = Activation(activation),
                             .scale = static_cast<float>(scale),
                             .grad_output = call.view("grad", grad),
                             .grad_pre_activation = call.view("grad_pre_activation", grad_pre_activation),
                             .grad_bias = call.view("grad_bias", grad_bias)};
   (is_output ? args.activated : args.pre_activation) = call.view("kept", kept);
-  return call.run(epilogue_backward, args, workspace);
+  call.run(epilogue_backward, args);
 }
 
-int64_t gated_linear_op(OptionalTensor workspace, TorchTensor output, OptionalTensor gate, OptionalTensor up,
-                        TorchTensor x, TorchTensor gate_weight, TorchTensor up_weight,
-                        OptionalTensor gate_bias, OptionalTensor up_bias, int64_t activation, bool tf32) {
-  const Call call("gated_linear", output);
+void gated_linear_op(TorchTensor output, TorchTensor gate, TorchTensor up, TorchTensor x,
+                     TorchTensor gate_weight, TorchTensor up_weight, TorchTensor gate_bias,
+                     TorchTensor up_bias, int64_t activation, bool tf32) {
+  Call call("gated_linear", output);
   const GatedLinearArgs args{.precision = precision_of(tf32),
                              .activation = Activation(activation),
                              .input = call.view("x", x),
@@ -85,13 +82,13 @@ int64_t gated_linear_op(OptionalTensor workspace, TorchTensor output, OptionalTe
                              .output = call.view("output", output),
                              .gate = call.view("gate", gate),
                              .up = call.view("up", up)};
-  return call.run(gated_linear, args, workspace);
+  call.run(gated_linear, args);
 }
 
-int64_t gating_backward_op(OptionalTensor workspace, TorchTensor grad_gate, TorchTensor grad_up,
-                           OptionalTensor grad_gate_bias, OptionalTensor grad_up_bias, TorchTensor grad,
-                           TorchTensor gate, TorchTensor up, int64_t activation) {
-  const Call call("gating_backward", grad_gate);
+void gating_backward_op(TorchTensor grad_gate, TorchTensor grad_up, TorchTensor grad_gate_bias,
+                        TorchTensor grad_up_bias, TorchTensor grad, TorchTensor gate, TorchTensor up,
+                        int64_t activation) {
+  Call call("gating_backward", grad_gate);
   const EpilogueBackwardArgs args{.activation = Activation(activation),
                                   .grad_output = call.view("grad", grad),
                                   .pre_activation = call.view("gate", gate),
@@ -100,13 +97,12 @@ int64_t gating_backward_op(OptionalTensor workspace, TorchTensor grad_gate, Torc
                                   .up = call.view("up", up),
                                   .grad_up = call.view("grad_up", grad_up),
                                   .grad_up_bias = call.view("grad_up_bias", grad_up_bias)};
-  return call.run(epilogue_backward, args, workspace);
+  call.run(epilogue_backward, args);
 }
 
-int64_t group_norm_op(OptionalTensor workspace, TorchTensor output, OptionalTensor saved, TorchTensor x,
-                      OptionalTensor weight, OptionalTensor bias, int64_t num_groups, double eps,
-                      int64_t pre_activation, int64_t activation) {
-  const Call call("group_norm", output);
+void group_norm_op(TorchTensor output, TorchTensor saved, TorchTensor x, TorchTensor weight, TorchTensor bias,
+                   int64_t num_groups, double eps, int64_t pre_activation, int64_t activation) {
+  Call call("group_norm", output);
   const GroupNormArgs args{.num_groups = num_groups,
                            .eps = static_cast<float>(eps),
                            .pre_activation = Activation(pre_activation),
@@ -116,14 +112,14 @@ int64_t group_norm_op(OptionalTensor workspace, TorchTensor output, OptionalTens
                            .bias = call.view("bias", bias),
                            .output = call.view("output", output),
                            .saved = call.view("saved", saved)};
-  return call.run(group_norm, args, workspace);
+  call.run(group_norm, args);
 }
 
-int64_t group_norm_backward_op(OptionalTensor workspace, TorchTensor grad, OptionalTensor grad_input,
-                               OptionalTensor grad_weight, OptionalTensor grad_bias, TorchTensor x,
-                               OptionalTensor weight, OptionalTensor bias, TorchTensor saved,
-                               int64_t num_groups, double eps, int64_t pre_activation, int64_t activation) {
-  const Call call("group_norm_backward", grad);
+void group_norm_backward_op(TorchTensor grad, TorchTensor grad_input, TorchTensor grad_weight,
+                            TorchTensor grad_bias, TorchTensor x, TorchTensor weight, TorchTensor bias,
+                            TorchTensor saved, int64_t num_groups, double eps, int64_t pre_activation,
+                            int64_t activation) {
+  Call call("group_norm_backward", grad);
   const GroupNormBackwardArgs args{.num_groups = num_groups,
                                    .eps = static_cast<float>(eps),
                                    .pre_activation = Activation(pre_activation),
@@ -136,55 +132,54 @@ int64_t group_norm_backward_op(OptionalTensor workspace, TorchTensor grad, Optio
                                    .grad_input = call.view("grad_input", grad_input),
                                    .grad_weight = call.view("grad_weight", grad_weight),
                                    .grad_bias = call.view("grad_bias", grad_bias)};
-  return call.run(group_norm_backward, args, workspace);
+  call.run(group_norm_backward, args);
 }
 
-// `geometry` holds the pairs stride, padding, output_padding and dilation, then groups.
+using Geometry =
+    std::array<int64_t, 9>;  // the pairs stride, padding, output_padding and dilation, then groups
+
 template <class Args>
-void set_convolution(Args& args, const Call& call, const TorchTensor& x, const TorchTensor& weight,
-                     const std::vector<int64_t>& geometry) {
+void set_convolution(Args& args, Call& call, TorchTensor x, TorchTensor weight, const Geometry& geometry) {
   for (int axis = 0; axis < 2; ++axis) {
-    args.stride[axis] = geometry.at(axis);
-    args.padding[axis] = geometry.at(2 + axis);
-    args.output_padding[axis] = geometry.at(4 + axis);
-    args.dilation[axis] = geometry.at(6 + axis);
+    args.stride[axis] = geometry[axis];
+    args.padding[axis] = geometry[2 + axis];
+    args.output_padding[axis] = geometry[4 + axis];
+    args.dilation[axis] = geometry[6 + axis];
   }
-  args.groups = geometry.at(8);
+  args.groups = geometry[8];
   args.input = call.view("x", x);
   args.weight = call.view("weight", weight);
 }
 
-int64_t conv_transpose2d_op(OptionalTensor workspace, TorchTensor output, TorchTensor x, TorchTensor weight,
-                            OptionalTensor bias, std::vector<int64_t> geometry, int64_t activation,
-                            bool tf32) {
-  const Call call("conv_transpose2d", output);
+void conv_transpose2d_op(TorchTensor output, TorchTensor x, TorchTensor weight, TorchTensor bias,
+                         const Geometry& geometry, int64_t activation, bool tf32) {
+  Call call("conv_transpose2d", output);
   ConvTranspose2dArgs args{.precision = precision_of(tf32),
                            .activation = Activation(activation),
                            .bias = call.view("bias", bias),
                            .output = call.view("output", output)};
   set_convolution(args, call, x, weight, geometry);
-  return call.run(conv_transpose2d, args, workspace);
+  call.run(conv_transpose2d, args);
 }
 
-int64_t conv_transpose2d_backward_op(OptionalTensor workspace, TorchTensor grad, OptionalTensor grad_input,
-                                     OptionalTensor grad_weight, OptionalTensor grad_bias, TorchTensor x,
-                                     TorchTensor weight, std::vector<int64_t> geometry, bool tf32) {
-  const Call call("conv_transpose2d_backward", grad);
+void conv_transpose2d_backward_op(TorchTensor grad, TorchTensor grad_input, TorchTensor grad_weight,
+                                  TorchTensor grad_bias, TorchTensor x, TorchTensor weight,
+                                  const Geometry& geometry, bool tf32) {
+  Call call("conv_transpose2d_backward", grad);
   ConvTranspose2dBackwardArgs args{.precision = precision_of(tf32),
                                    .grad_output = call.view("grad", grad),
                                    .grad_input = call.view("grad_input", grad_input),
                                    .grad_weight = call.view("grad_weight", grad_weight),
                                    .grad_bias = call.view("grad_bias", grad_bias)};
   set_convolution(args, call, x, weight, geometry);
-  return call.run(conv_transpose2d_backward, args, workspace);
+  call.run(conv_transpose2d_backward, args);
 }
 
-int64_t conv_transpose2d_group_norm_op(OptionalTensor workspace, TorchTensor output, TorchTensor x,
-                                       TorchTensor weight, OptionalTensor bias, OptionalTensor norm_weight,
-                                       OptionalTensor norm_bias, std::vector<int64_t> geometry,
-                                       int64_t num_groups, double eps, int64_t pre_activation,
-                                       int64_t activation, bool tf32) {
-  const Call call("conv_transpose2d_group_norm", output);
+void conv_transpose2d_group_norm_op(TorchTensor output, TorchTensor x, TorchTensor weight, TorchTensor bias,
+                                    TorchTensor norm_weight, TorchTensor norm_bias, const Geometry& geometry,
+                                    int64_t num_groups, double eps, int64_t pre_activation,
+                                    int64_t activation, bool tf32) {
+  Call call("conv_transpose2d_group_norm", output);
   ConvTranspose2dGroupNormArgs args{.precision = precision_of(tf32),
                                     .pre_activation = Activation(pre_activation),
                                     .activation = Activation(activation),
@@ -195,13 +190,13 @@ int64_t conv_transpose2d_group_norm_op(OptionalTensor workspace, TorchTensor out
                                     .norm_bias = call.view("norm_bias", norm_bias),
                                     .output = call.view("output", output)};
   set_convolution(args, call, x, weight, geometry);
-  return call.run(conv_transpose2d_group_norm, args, workspace);
+  call.run(conv_transpose2d_group_norm, args);
 }
 
-int64_t rnn_cell_op(OptionalTensor workspace, TorchTensor new_hidden, TorchTensor x, TorchTensor hidden,
-                    TorchTensor weight_ih, TorchTensor weight_hh, OptionalTensor bias_ih,
-                    OptionalTensor bias_hh, int64_t nonlinearity, bool tf32) {
-  const Call call("rnn_cell", new_hidden);
+void rnn_cell_op(TorchTensor new_hidden, TorchTensor x, TorchTensor hidden, TorchTensor weight_ih,
+                 TorchTensor weight_hh, TorchTensor bias_ih, TorchTensor bias_hh, int64_t nonlinearity,
+                 bool tf32) {
+  Call call("rnn_cell", new_hidden);
   const RnnCellArgs args{.precision = precision_of(tf32),
                          .nonlinearity = Activation(nonlinearity),
                          .input = call.view("x", x),
@@ -211,13 +206,13 @@ int64_t rnn_cell_op(OptionalTensor workspace, TorchTensor new_hidden, TorchTenso
                          .bias_ih = call.view("bias_ih", bias_ih),
                          .bias_hh = call.view("bias_hh", bias_hh),
                          .new_hidden = call.view("new_hidden", new_hidden)};
-  return call.run(rnn_cell, args, workspace);
+  call.run(rnn_cell, args);
 }
 
-int64_t vanilla_rnn_op(OptionalTensor workspace, TorchTensor output, TorchTensor new_hidden, TorchTensor x,
-                       TorchTensor hidden, TorchTensor i2h_weight, OptionalTensor i2h_bias,
-                       TorchTensor h2o_weight, OptionalTensor h2o_bias, bool tf32) {
-  const Call call("vanilla_rnn", output);
+void vanilla_rnn_op(TorchTensor output, TorchTensor new_hidden, TorchTensor x, TorchTensor hidden,
+                    TorchTensor i2h_weight, TorchTensor i2h_bias, TorchTensor h2o_weight,
+                    TorchTensor h2o_bias, bool tf32) {
+  Call call("vanilla_rnn", output);
   const VanillaRnnArgs args{.precision = precision_of(tf32),
                             .input = call.view("x", x),
                             .hidden = call.view("hidden", hidden),
@@ -227,57 +222,26 @@ int64_t vanilla_rnn_op(OptionalTensor workspace, TorchTensor output, TorchTensor
                             .h2o_bias = call.view("h2o_bias", h2o_bias),
                             .output = call.view("output", output),
                             .new_hidden = call.view("new_hidden", new_hidden)};
-  return call.run(vanilla_rnn, args, workspace);
+  call.run(vanilla_rnn, args);
 }
 
 }  // namespace
 
-#define FUSEWRIGHT_OPERATOR(name, arguments)                            \
-  STABLE_TORCH_LIBRARY_FRAGMENT(_fusewright, library) {                 \
-    library.def(#name "(Tensor(w!)? workspace, " arguments ") -> int"); \
-  }                                                                     \
-  STABLE_TORCH_LIBRARY_IMPL(_fusewright, CUDA, library) { library.impl(#name, TORCH_BOX(&name##_op)); }
-
-FUSEWRIGHT_OPERATOR(activate, "Tensor(a!) output, Tensor x, Tensor? up, int activation")
-FUSEWRIGHT_OPERATOR(
-    activate_backward,
-    "Tensor(a!) grad_input, Tensor(b!)? grad_up, Tensor grad, Tensor x, Tensor? up, int activation")
-FUSEWRIGHT_OPERATOR(matmul, "Tensor(a!) output, Tensor a, Tensor b, bool tf32")
-FUSEWRIGHT_OPERATOR(linear,
-                    "Tensor(a!) output, Tensor(b!)? pre_activation, Tensor x, Tensor weight, Tensor? bias, "
-                    "int activation, float scale, bool tf32")
-FUSEWRIGHT_OPERATOR(epilogue_backward,
-                    "Tensor grad, Tensor(a!)? grad_pre_activation, Tensor(b!)? grad_bias, Tensor? kept, "
-                    "int activation, float scale, bool is_output")
-FUSEWRIGHT_OPERATOR(gated_linear,
-                    "Tensor(a!) output, Tensor(b!)? gate, Tensor(c!)? up, Tensor x, Tensor gate_weight, "
-                    "Tensor up_weight, Tensor? gate_bias, Tensor? up_bias, int activation, bool tf32")
-FUSEWRIGHT_OPERATOR(gating_backward,
-                    "Tensor(a!) grad_gate, Tensor(b!) grad_up, Tensor(c!)? grad_gate_bias, "
-                    "Tensor(d!)? grad_up_bias, Tensor grad, Tensor gate, Tensor up, int activation")
-FUSEWRIGHT_OPERATOR(group_norm,
-                    "Tensor(a!) output, Tensor(b!)? saved, Tensor x, Tensor? weight, Tensor? bias, "
-                    "int num_groups, float eps, int pre_activation, int activation")
-FUSEWRIGHT_OPERATOR(group_norm_backward,
-                    "Tensor grad, Tensor(a!)? grad_input, Tensor(b!)? grad_weight, Tensor(c!)? grad_bias, "
-                    "Tensor x, Tensor? weight, Tensor? bias, Tensor saved, int num_groups, float eps, "
-                    "int pre_activation, int activation")
-FUSEWRIGHT_OPERATOR(conv_transpose2d_backward,
-                    "Tensor grad, Tensor(a!)? grad_input, Tensor(b!)? grad_weight, Tensor(c!)? grad_bias, "
-                    "Tensor x, Tensor weight, int[] geometry, bool tf32")
-FUSEWRIGHT_OPERATOR(
-    conv_transpose2d,
-    "Tensor(a!) output, Tensor x, Tensor weight, Tensor? bias, int[] geometry, int activation, "
-    "bool tf32")
-FUSEWRIGHT_OPERATOR(conv_transpose2d_group_norm,
-                    "Tensor(a!) output, Tensor x, Tensor weight, Tensor? bias, Tensor? norm_weight, "
-                    "Tensor? norm_bias, int[] geometry, int num_groups, float eps, int pre_activation, "
-                    "int activation, bool tf32")
-FUSEWRIGHT_OPERATOR(rnn_cell,
-                    "Tensor(a!) new_hidden, Tensor x, Tensor hidden, Tensor weight_ih, Tensor weight_hh, "
-                    "Tensor? bias_ih, Tensor? bias_hh, int nonlinearity, bool tf32")
-FUSEWRIGHT_OPERATOR(vanilla_rnn,
-                    "Tensor(a!) output, Tensor(b!) new_hidden, Tensor x, Tensor hidden, Tensor i2h_weight, "
-                    "Tensor? i2h_bias, Tensor h2o_weight, Tensor? h2o_bias, bool tf32")
+void define_operators(py::module_& module) {
+  module.def("activate", activate_op);
+  module.def("activate_backward", activate_backward_op);
+  module.def("matmul", matmul_op);
+  module.def("linear", linear_op);
+  module.def("epilogue_backward", epilogue_backward_op);
+  module.def("gated_linear", gated_linear_op);
+  module.def("gating_backward", gating_backward_op);
+  module.def("group_norm", group_norm_op);
+  module.def("group_norm_backward", group_norm_backward_op);
+  module.def("conv_transpose2d_backward", conv_transpose2d_backward_op);
+  module.def("conv_transpose2d", conv_transpose2d_op);
+  module.def("conv_transpose2d_group_norm", conv_transpose2d_group_norm_op);
+  module.def("rnn_cell", rnn_cell_op);
+  module.def("vanilla_rnn", vanilla_rnn_op);
+}
 
 }  // namespace fusewright::bindings

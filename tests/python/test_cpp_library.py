@@ -27,10 +27,10 @@ def test_needs_neither_torch_nor_a_cuda_library():
     assert not [name for name in needed if re.search("torch|c10|cuda|python", name)]
 
 
-def test_the_extension_uses_only_torchs_stable_abi():
+def test_the_extension_links_no_part_of_torch():
     undefined = output_of("nm", "--dynamic", "--undefined-only", "--demangle", extension.__file__)
-    assert "aoti_torch_" in undefined
-    assert not re.search(r"\b(at|c10|torch)::", undefined)
+    assert "fusewright::linear" in undefined
+    assert not re.search(r"\b(at|c10|torch)::|torch_", undefined)
 
 
 @pytest.fixture(scope="module")

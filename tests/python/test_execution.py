@@ -71,7 +71,7 @@ def test_sees_a_weight_that_the_kernel_before_wrote(op):
     args, kwargs = sample_call(op, batch=8)
     weight = tensors_in(args)[2 if "rnn" in op else 1]
     sources = [torch.randn_like(weight) * 0.1 for _ in range(2)]
-    write = fw.ops._activation._activate  # our own kernels are the ones that let a successor start early
+    write = fw._native.extension.activate  # our own kernels are the ones that let a successor start early
 
     def step(i):
         write(weight, sources[i % 2], None, 0)

@@ -99,3 +99,7 @@ class TestOnTheGpu:
     def test_a_lazily_negated_view(self):
         x = randn(400)
         assert torch.equal(fw.silu(x._neg_view()), fw.silu(-x))
+
+    def test_a_gradient_of_zeros_that_has_no_memory(self):
+        x = randn(400).requires_grad_()
+        assert not torch.autograd.grad(fw.silu(x), x, torch._efficientzerotensor(400, device="cuda"))[0].any()

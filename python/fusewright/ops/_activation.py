@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fusewright._native import launcher
+from fusewright._native import extension
 from fusewright.ops._operation import Gradients, Operation, Results
 
 ActivationName = Literal["gelu", "gelu_tanh", "silu", "relu", "tanh", "sigmoid"]
@@ -22,9 +22,6 @@ CODES: dict[str | None, int] = {
     "tanh": 5,
     "sigmoid": 6,
 }
-
-_activate = launcher("activate")
-_activate_backward = launcher("activate_backward")
 
 
 def check_activation(name: str | None, argument: str = "activation") -> None:
@@ -76,7 +73,7 @@ class _Elementwise(Operation):
         return (torch.empty_like(x),)
 
     def launch(self, output: Tensor, x: Tensor, up: Tensor | None, activation: str | None) -> None:
-        _activate(output, x, up, CODES[activation])
+        extension.activate(output, x, up, CODES[activation])
 
     def backward(
         self, saved: Sequence[Any], options: Sequence[Any], needs: Sequence[bool], grads: Gradients
@@ -117,7 +114,9 @@ class _Backward(Operation):
 
     def launch(self, *args: Any) -> None:
         *results, grad, x, up, activation = args
-        _activate_backward(results[0], None if up is None else results[1], grad, x, up, CODES[activation])
+        extension.activate_backward(
+            results[0], None if up is None else results[1], grad, x, up, CODES[activation]
+        )
 
 
 _gelu, _silu, _gated, _named, _backward = _Gelu(), _Silu(), _Gated(), _Named(), _Backward()

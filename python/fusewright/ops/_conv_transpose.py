@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fusewright._native import launcher
+from fusewright._native import extension
 from fusewright._precision import convolution_allows_tf32, lowered
 from fusewright.ops._activation import (
     CODES,
@@ -30,9 +30,6 @@ from fusewright.ops._operation import Gradients, Operation, Results, differentia
 
 Pair = int | Sequence[int]
 
-_launch_conv = launcher("conv_transpose2d")
-_launch_backward = launcher("conv_transpose2d_backward")
-_launch_conv_norm = launcher("conv_transpose2d_group_norm")
 
 _GEOMETRY = "SymInt[] stride, SymInt[] padding, SymInt[] output_padding, SymInt groups, SymInt[] dilation"
 _GEOMETRY_COUNT = 5
@@ -101,7 +98,9 @@ class _Conv(Operation):
 
     def launch(self, output: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> None:
         *geometry, activation = options
-        _launch_conv(output, x, weight, bias, _flat(geometry), CODES[activation], convolution_allows_tf32())
+        extension.conv_transpose2d(
+            output, x, weight, bias, _flat(geometry), CODES[activation], convolution_allows_tf32()
+        )
 
     def backward(
         self, saved: Sequence[Any], options: Sequence[Any], needs: Sequence[bool], grads: Gradients
@@ -136,7 +135,9 @@ class _Backward(Operation):
 
     def launch(self, *args: Any) -> None:
         results, (grad, x, weight, *geometry, needs) = args[:3], args[3:]
-        _launch_backward(grad, *wanted(results, needs), x, weight, _flat(geometry), convolution_allows_tf32())
+        extension.conv_transpose2d_backward(
+            grad, *wanted(results, needs), x, weight, _flat(geometry), convolution_allows_tf32()
+        )
 
 
 def _convolve_then_normalize(x: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> Results:
@@ -171,7 +172,7 @@ class _ConvGroupNorm(Operation):
     def launch(self, output: Tensor, *args: Any) -> None:
         tensors, geometry, options = args[:5], args[5 : 5 + _GEOMETRY_COUNT], args[5 + _GEOMETRY_COUNT :]
         check_enough_values(output, options[0])
-        _launch_conv_norm(
+        extension.conv_transpose2d_group_norm(
             output, *tensors, _flat(geometry), *native_options(options), convolution_allows_tf32()
         )
 

@@ -4,15 +4,12 @@ from typing import Any
 
 from torch import Tensor
 
-from fusewright._native import launcher
+from fusewright._native import extension
 from fusewright.ops._activation import CODES, stock_activation, stock_times_slope
 from fusewright.ops._operation import Operation, Results
 
 SLOPE_FROM_OUTPUT = ("relu", "tanh", "sigmoid")
 """Their derivative follows from their result, so nothing more need be saved."""
-
-_launch = launcher("epilogue_backward")
-_launch_gating = launcher("gating_backward")
 
 
 class _EpilogueBackward(Operation):
@@ -50,7 +47,7 @@ class _EpilogueBackward(Operation):
         is_output: bool,
         sums_columns: bool,
     ) -> None:
-        _launch(
+        extension.epilogue_backward(
             grad, grad_input, grad_bias if sums_columns else None, kept, CODES[activation], scale, is_output
         )
 
@@ -66,7 +63,7 @@ class _BiasBackward(Operation):
         return (grad.new_empty(grad.shape[1]),)
 
     def launch(self, grad_bias: Tensor, grad: Tensor) -> None:
-        _launch(grad, None, grad_bias, None, CODES[None], 1.0, False)
+        extension.epilogue_backward(grad, None, grad_bias, None, CODES[None], 1.0, False)
 
 
 class _GatingBackward(Operation):
@@ -94,7 +91,7 @@ class _GatingBackward(Operation):
     ) -> None:
         *tensors, activation, sums_columns = args
         sums = (gate_sums, up_sums) if sums_columns else (None, None)
-        _launch_gating(grad_gate, grad_up, *sums, *tensors, CODES[activation])
+        extension.gating_backward(grad_gate, grad_up, *sums, *tensors, CODES[activation])
 
 
 _epilogue_backward, _bias_backward = _EpilogueBackward(), _BiasBackward()

@@ -7,15 +7,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fusewright._native import launcher
+from fusewright._native import extension
 from fusewright._precision import lowered, matmul_allows_tf32
 from fusewright._speed import product_advantage
 from fusewright.ops._activation import CODES, ActivationName, check_activation, stock_activation
 from fusewright.ops._epilogue_backward import gating_backward
 from fusewright.ops._linear import as_rows, evenly_spaced, projection_obstacle, weight_gradients
 from fusewright.ops._operation import Gradients, Operation, Results, needs_gradient, new_with_width
-
-_launch = launcher("gated_linear")
 
 _ARGUMENTS = (
     "(Tensor x, Tensor gate_weight, Tensor up_weight, Tensor? gate_bias, Tensor? up_bias, str? activation)"
@@ -55,7 +53,9 @@ class _GatedTraining(Operation):
 
     def launch(self, output: Tensor, *args: Any) -> None:
         gate, up, x, *parameters, activation = args
-        _launch(output, gate, up, evenly_spaced(x), *parameters, CODES[activation], matmul_allows_tf32())
+        extension.gated_linear(
+            output, gate, up, evenly_spaced(x), *parameters, CODES[activation], matmul_allows_tf32()
+        )
 
     def saved(self, args: Sequence[Any], results: Results) -> Sequence[Tensor | None]:
         return (*args[:5], *results[1:])

@@ -8,13 +8,10 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch._prims_common import suggest_memory_format
 
-from fusewright._native import launcher
+from fusewright._native import extension
 from fusewright._precision import is_autocast
 from fusewright.ops._activation import CODES, ActivationName, check_activation, stock_activation
 from fusewright.ops._operation import Gradients, Operation, Results, stock_gradients, trains_on_gpu, wanted
-
-_launch_group_norm = launcher("group_norm")
-_launch_backward = launcher("group_norm_backward")
 
 _SAVED_VALUES = 4  # kGroupNormSavedValues
 
@@ -116,7 +113,7 @@ class _GroupNorm(Operation):
     ) -> None:
         check_enough_values(output, options[0])
         x = x.contiguous(memory_format=memory_format_of(x))
-        _launch_group_norm(output, statistics, x, weight, bias, *native_options(options))
+        extension.group_norm(output, statistics, x, weight, bias, *native_options(options))
 
     def backward(
         self, saved: Sequence[Any], options: Sequence[Any], needs: Sequence[bool], grads: Gradients
@@ -174,7 +171,9 @@ class _Backward(Operation):
     def launch(self, *args: Any) -> None:
         results, (grad, x, weight, bias, statistics, *options, needs) = args[:3], args[3:]
         grad, x = (tensor.contiguous(memory_format=memory_format_of(x)) for tensor in (grad, x))
-        _launch_backward(grad, *wanted(results, needs), x, weight, bias, statistics, *native_options(options))
+        extension.group_norm_backward(
+            grad, *wanted(results, needs), x, weight, bias, statistics, *native_options(options)
+        )
 
 
 _group_norm, _training, _backward = _GroupNorm(), _Training(), _Backward()

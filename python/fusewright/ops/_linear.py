@@ -7,15 +7,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fusewright._native import launcher
+from fusewright._native import extension
 from fusewright._precision import lowered, matmul_allows_tf32
 from fusewright._speed import product_advantage
 from fusewright.ops._activation import CODES, ActivationName, check_activation, stock_activation
 from fusewright.ops._epilogue_backward import SLOPE_FROM_OUTPUT, epilogue_gradients
 from fusewright.ops._matmul import product, right_gradient
 from fusewright.ops._operation import Gradients, Operation, Results, needs_gradient, new_with_width
-
-_launch_linear = launcher("linear")
 
 _ARGUMENTS = "(Tensor x, Tensor weight, Tensor? bias, str? activation, float scale)"
 
@@ -86,7 +84,7 @@ class _Linear(Operation):
         scale: float,
         kept: Tensor | None = None,
     ) -> None:
-        _launch_linear(
+        extension.linear(
             output, kept, evenly_spaced(x), weight, bias, CODES[activation], scale, matmul_allows_tf32()
         )
 

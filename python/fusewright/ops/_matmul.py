@@ -6,12 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusewright._native import launcher
+from fusewright._native import extension
 from fusewright._precision import lowered, matmul_allows_tf32
 from fusewright._speed import product_advantage
 from fusewright.ops._operation import Gradients, Operation, Results
-
-_launch_matmul = launcher("matmul")
 
 
 class _Matmul(Operation):
@@ -38,7 +36,7 @@ class _Matmul(Operation):
         return (a.new_empty(*batch, a.shape[-2], b.shape[-1]),)
 
     def launch(self, output: Tensor, a: Tensor, b: Tensor) -> None:
-        _launch_matmul(output, a, b, matmul_allows_tf32())
+        extension.matmul(output, a, b, matmul_allows_tf32())
 
     def backward(
         self, saved: Sequence[Any], options: Sequence[Any], needs: Sequence[bool], grads: Gradients

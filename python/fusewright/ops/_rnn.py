@@ -6,13 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fusewright._native import launcher
+from fusewright._native import extension
 from fusewright._precision import lowered, matmul_allows_tf32
 from fusewright.ops._activation import CODES
 from fusewright.ops._operation import Operation, Results, new_with_width
-
-_launch_cell = launcher("rnn_cell")
-_launch_vanilla = launcher("vanilla_rnn")
 
 
 def _new_state(x: Tensor, hidden: Tensor) -> Tensor:
@@ -34,7 +31,7 @@ class _Cell(Operation):
         return (_new_state(x, hidden),)
 
     def launch(self, *args: Any) -> None:
-        _launch_cell(*args[:-1], CODES[args[-1]], matmul_allows_tf32())
+        extension.rnn_cell(*args[:-1], CODES[args[-1]], matmul_allows_tf32())
 
 
 class _Vanilla(Operation):
@@ -65,7 +62,7 @@ class _Vanilla(Operation):
         return new_with_width(x, h2o_weight.shape[0]), _new_state(x, hidden)
 
     def launch(self, *args: Any) -> None:
-        _launch_vanilla(*args, matmul_allows_tf32())
+        extension.vanilla_rnn(*args, matmul_allows_tf32())
 
 
 _cell, _vanilla = _Cell(), _Vanilla()
