@@ -3,7 +3,7 @@ add_library(fusewright SHARED
   ops/conv_transpose/tiled.cu
   ops/group_norm/forward.cu
   ops/group_norm/backward.cu
-  ops/group_norm/normalize.cu
+  ops/rnn/persistent.cu
   ops/gemm/tiled_float32.cu
   ops/gemm/tiled_tf32.cu
   ops/gemm/tiled_float16.cu
@@ -29,6 +29,10 @@ add_library(fusewright SHARED
   ops/group_norm/api.cpp
   ops/group_norm/plan.cpp
   ops/rnn/api.cpp
+  ops/rnn/layer.cpp
+  ops/rnn/layer_api.cpp
+  ops/rnn/recurrence.cpp
+  ops/rnn/stepwise.cu
   runtime/core.cpp
   runtime/device.cu
   runtime/tensor.cpp)
@@ -56,6 +60,8 @@ if(sm_90a IN_LIST built_for)
     ops/conv_transpose/sm90/enqueue.cpp
     ops/conv_transpose/sm90/packing.cu
     ops/conv_transpose/sm90/plan.cpp
+    ops/conv_transpose/sm90/resident.cu
+    ops/conv_transpose/sm90/resident_plan.cpp
     ops/gemm/sm90/enqueue.cpp
     ops/gemm/sm90/float.cu
     ops/gemm/sm90/half_bfloat16.cu

@@ -40,4 +40,58 @@ struct VanillaRnnArgs {
 FUSEWRIGHT_API Status query(const VanillaRnnArgs& args, const Context& context, Plan& plan);
 FUSEWRIGHT_API Status vanilla_rnn(const VanillaRnnArgs& args, const Context& context);
 
+// One direction's parameters of a layer, or their gradients. Like Tensor, this never grows.
+struct RnnWeights {
+  Tensor weight_ih;  // (H, I)
+  Tensor weight_hh;  // (H, H)
+  Tensor bias_ih;    // (H), optional
+  Tensor bias_hh;    // (H), optional
+};
+
+// One layer of torch.nn.RNN: `rnn_cell` over a whole sequence. With `reverse` there are D = 2 directions, and
+// the second runs from the last step to the first.
+//
+// In a packed sequence the samples are sorted by falling length, and step t has the first `batch_sizes[t]` of
+// them. Its tensors have one axis of rows, step after step, in place of (T, B).
+struct RnnArgs {
+  std::size_t struct_size = sizeof(RnnArgs);
+  Precision precision = Precision::kFloat32;
+  Activation nonlinearity = Activation::kTanh;  // or kRelu
+  const std::int64_t* batch_sizes = nullptr;    // if packed; in host memory, and read during the call
+  std::int64_t packed_steps = 0;                // the length of `batch_sizes`
+  Tensor input;                                 // (T, B, I) with T > 0
+  Tensor hidden;                                // (D, B, H), optional: zeros
+  RnnWeights forward;
+  RnnWeights reverse;  // optional
+  Tensor output;       // (T, B, D H)
+  Tensor last_hidden;  // (D, B, H), optional
+};
+
+FUSEWRIGHT_API Status query(const RnnArgs& args, const Context& context, Plan& plan);
+FUSEWRIGHT_API Status rnn(const RnnArgs& args, const Context& context);
+
+// The gradients of `rnn`, and with T = 1 of `rnn_cell`. The fields up to `output` are those of the forward
+// call. Every later one is optional, and has the shape of what it is the gradient of.
+struct RnnBackwardArgs {
+  std::size_t struct_size = sizeof(RnnBackwardArgs);
+  Precision precision = Precision::kFloat32;
+  Activation nonlinearity = Activation::kTanh;
+  const std::int64_t* batch_sizes = nullptr;
+  std::int64_t packed_steps = 0;
+  Tensor input;
+  Tensor hidden;
+  RnnWeights forward;
+  RnnWeights reverse;
+  Tensor output;
+  Tensor grad_output;  // these two are given, and stand for zeros if left out
+  Tensor grad_last_hidden;
+  Tensor grad_input;  // contiguous
+  Tensor grad_hidden;
+  RnnWeights grad_forward;
+  RnnWeights grad_reverse;
+};
+
+FUSEWRIGHT_API Status query(const RnnBackwardArgs& args, const Context& context, Plan& plan);
+FUSEWRIGHT_API Status rnn_backward(const RnnBackwardArgs& args, const Context& context);
+
 }  // namespace fusewright

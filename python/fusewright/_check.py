@@ -87,6 +87,9 @@ def cases(dtype: torch.dtype) -> Iterator[Case]:
     yield from _product_cases(draw)
     yield from _gated_cases(draw)
     yield from _norm_and_convolution_cases(draw)
+    for width in (96, 400, 900):
+        weights = draw(width, 32 + width) * width**-0.5, None, draw(64, width) / 16, None
+        yield Case("vanilla_rnn", (draw(9, 12, 32), draw(12, width), *weights), has_backward=True)
     for batch in (8, 200):
         hidden = draw(batch, 256)
         yield Case(
@@ -104,7 +107,7 @@ def _results(function: Callable[..., Any], case: Case, args: tuple[Any, ...]) ->
         return _accuracy.as_tuple(function(*args, **case.kwargs))
     args = _accuracy.map_tensors(lambda t: t.detach().requires_grad_(), args)
     leaves = [arg for arg in args if isinstance(arg, Tensor)]
-    output = function(*args, **case.kwargs)
+    output = _accuracy.as_tuple(function(*args, **case.kwargs))[0]
     grad = torch.randn(
         output.shape, device=output.device, generator=torch.Generator(output.device).manual_seed(0)
     )

@@ -18,6 +18,11 @@ def convolution_allows_tf32() -> bool:
     return _fp32_precision("cuda", "conv") == "tf32"
 
 
+def recurrence_allows_tf32() -> bool:
+    """For `nn.RNN`, which without cuDNN is a series of products."""
+    return _fp32_precision("cuda", "rnn") == "tf32" if torch._C._get_cudnn_enabled() else matmul_allows_tf32()
+
+
 def is_autocast(tensor: Tensor) -> bool:
     return torch.is_autocast_enabled("cuda") and tensor.is_cuda
 

@@ -225,6 +225,57 @@ void vanilla_rnn_op(TorchTensor output, TorchTensor new_hidden, TorchTensor x, T
   call.run(vanilla_rnn, args);
 }
 
+using LayerWeights = std::array<TorchTensor, 8>;  // or their gradients; those of the reverse direction last
+
+RnnWeights view_weights(Call& call, const LayerWeights& weights, int direction) {
+  const TorchTensor* own = weights.data() + 4 * direction;
+  return {call.view("weight_ih", own[0]), call.view("weight_hh", own[1]), call.view("bias_ih", own[2]),
+          call.view("bias_hh", own[3])};
+}
+
+struct Layer {
+  TorchTensor x;
+  TorchTensor hidden;
+  LayerWeights weights;
+  int64_t nonlinearity;
+  std::vector<int64_t> batch_sizes;  // empty unless packed
+  bool tf32;
+
+  template <class Args>
+  Args as(Call& call, TorchTensor output) const {
+    return {.precision = precision_of(tf32),
+            .nonlinearity = Activation(nonlinearity),
+            .batch_sizes = batch_sizes.empty() ? nullptr : batch_sizes.data(),
+            .packed_steps = std::ssize(batch_sizes),
+            .input = call.view("x", x),
+            .hidden = call.view("hidden", hidden),
+            .forward = view_weights(call, weights, 0),
+            .reverse = view_weights(call, weights, 1),
+            .output = call.view("output", output)};
+  }
+};
+
+void rnn_op(TorchTensor output, TorchTensor last_hidden, const Layer& layer) {
+  Call call("rnn", output);
+  auto args = layer.as<RnnArgs>(call, output);
+  args.last_hidden = call.view("last_hidden", last_hidden);
+  call.run(rnn, args);
+}
+
+void rnn_backward_op(TorchTensor grad_input, TorchTensor grad_hidden, const LayerWeights& grad_weights,
+                     TorchTensor output, TorchTensor grad_output, TorchTensor grad_last_hidden,
+                     const Layer& layer) {
+  Call call("rnn_backward", output);
+  auto args = layer.as<RnnBackwardArgs>(call, output);
+  args.grad_output = call.view("grad_output", grad_output),
+  args.grad_last_hidden = call.view("grad_last_hidden", grad_last_hidden);
+  args.grad_input = call.view("grad_input", grad_input),
+  args.grad_hidden = call.view("grad_hidden", grad_hidden);
+  args.grad_forward = view_weights(call, grad_weights, 0),
+  args.grad_reverse = view_weights(call, grad_weights, 1);
+  call.run(rnn_backward, args);
+}
+
 }  // namespace
 
 void define_operators(py::module_& module) {
@@ -242,6 +293,10 @@ void define_operators(py::module_& module) {
   module.def("conv_transpose2d_group_norm", conv_transpose2d_group_norm_op);
   module.def("rnn_cell", rnn_cell_op);
   module.def("vanilla_rnn", vanilla_rnn_op);
+  module.def("rnn", rnn_op);
+  module.def("rnn_backward", rnn_backward_op);
+  py::class_<Layer>(module, "Layer")
+      .def(py::init<TorchTensor, TorchTensor, LayerWeights, int64_t, std::vector<int64_t>, bool>());
 }
 
 }  // namespace fusewright::bindings

@@ -15,7 +15,8 @@ namespace fusewright {
 class Mailbox {
  public:
   // All threads of the cluster, as early as they can. This block will receive `bytes` in each of `count`
-  // neighbouring mailboxes.
+  // neighbouring mailboxes. With kAfterWrites, mail lands after what the block has written so far.
+  template <bool kAfterWrites = false>
   __device__ __forceinline__ void open(uint32_t bytes, int count = 1) {
 #if __CUDA_ARCH__ >= 900
     for (int i = 0; i < count && threadIdx.x == 0; ++i) {
@@ -25,7 +26,11 @@ class Mailbox {
       this[i].expect(bytes);
     }
     __syncwarp();
-    asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
+    if constexpr (kAfterWrites) {
+      asm volatile("barrier.cluster.arrive.release;" ::: "memory");
+    } else {
+      asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
+    }
 #endif
   }
 
@@ -39,7 +44,8 @@ class Mailbox {
   // One thread, after a delivery, for the next.
   __device__ __forceinline__ void expect(uint32_t bytes) {
 #if __CUDA_ARCH__ >= 900
-    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes)
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)),
+                 "r"(bytes)
                  : "memory");
 #endif
   }
@@ -49,12 +55,13 @@ class Mailbox {
   __device__ __forceinline__ void send(Value* place, uint32_t rank, const Value& value) const {
     static_assert(alignof(Value) == sizeof(Value));
 #if __CUDA_ARCH__ >= 900
-#define FUSEWRIGHT_SEND(vector, list, ...)                                                                   \
-  asm volatile(                                                                                              \
-      "{ .reg .b32 place, barrier; mapa.shared::cluster.u32 place, %0, %2; "                                 \
-      "mapa.shared::cluster.u32 barrier, %1, %2; "                                                           \
-      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes." vector ".b32 [place], " list             \
-      ", [barrier]; }" ::"r"(shared_address(place)), "r"(shared_address(this)), "r"(rank), __VA_ARGS__       \
+#define FUSEWRIGHT_SEND(vector, list, ...)                                                       \
+  asm volatile(                                                                                  \
+      "{ .reg .b32 place, barrier; mapa.shared::cluster.u32 place, %0, %2; "                     \
+      "mapa.shared::cluster.u32 barrier, %1, %2; "                                               \
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes." vector ".b32 [place], " list \
+      ", [barrier]; }" ::"r"(shared_address(place)),                                             \
+      "r"(shared_address(this)), "r"(rank), __VA_ARGS__                                          \
       : "memory")
     const auto* words = reinterpret_cast<const uint32_t*>(&value);
     if constexpr (sizeof(Value) == 8) {
@@ -70,8 +77,10 @@ class Mailbox {
   __device__ __forceinline__ void wait_for_delivery(uint32_t delivery = 0) const {
 #if __CUDA_ARCH__ >= 900
     asm volatile(
-        "{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra again; "
-        "}" ::"r"(shared_address(this)), "r"(delivery & 1)
+        "{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra "
+        "again; "
+        "}" ::"r"(shared_address(this)),
+        "r"(delivery & 1)
         : "memory");
 #endif
   }

@@ -11,8 +11,10 @@ inline constexpr unsigned kAllLanes = 0xffffffffu;
 __device__ __forceinline__ int lane_index() { return threadIdx.x % kWarpSize; }
 __device__ __forceinline__ int warp_index() { return threadIdx.x / kWarpSize; }
 
-// The shuffle shows the compiler that all lanes agree, so what follows from it can live in uniform registers.
-__device__ __forceinline__ int uniform_warp_index() { return __shfl_sync(kAllLanes, warp_index(), 0); }
+// The shuffle shows the compiler that all lanes agree, so what follows from the value can live in uniform
+// registers. It also makes it keep the value, where it would load an argument again.
+__device__ __forceinline__ int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
+__device__ __forceinline__ int uniform_warp_index() { return uniform(warp_index()); }
 
 // threadIdx.x, read here and now. What is computed from it cannot be hoisted into a main loop's registers.
 __device__ __forceinline__ int fresh_thread_index() {
@@ -26,6 +28,19 @@ __device__ __forceinline__ int fresh(int value) {
   asm volatile("" : "+r"(value));
   return value;
 }
+
+// Barrier `kName` of the block, for `threads` of which some only arrive and the others wait.
+template <int kName>
+struct NamedBarrier {
+  int threads;
+
+  __device__ __forceinline__ void arrive() const {
+    asm volatile("bar.arrive %0, %1;" ::"n"(kName), "r"(threads) : "memory");
+  }
+  __device__ __forceinline__ void wait() const {
+    asm volatile("bar.sync %0, %1;" ::"n"(kName), "r"(threads) : "memory");
+  }
+};
 
 // Every lane gets the sum.
 __device__ __forceinline__ float warp_sum(float value) {
@@ -59,7 +74,7 @@ __device__ __forceinline__ float warp_sum_each(const float (&values)[kCount]) {
 }
 
 // `size` neighbouring threads that add up pairs of values: a power of two within a warp, or else the whole
-// block of up to 256. Every thread of the block takes part in every sum, and gets its team's totals.
+// block of up to 512. Every thread of the block takes part in every sum, and gets its team's totals.
 struct Team {
   int size;
 
@@ -77,7 +92,7 @@ struct Team {
   }
 
   __device__ __forceinline__ void sum(float& a, float& b) const {
-    constexpr int kMostWarps = 8;
+    constexpr int kMostWarps = 16;
     __shared__ __align__(16) float2 of_warp[kMostWarps];
     sum_in_warp(a, b);
     if (size <= kWarpSize) return;

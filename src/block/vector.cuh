@@ -83,6 +83,23 @@ struct alignas(sizeof(T) * kCount < 16 ? sizeof(T) * kCount : 16) Vector {
   }
 };
 
+using Chunk = Vector<uint32_t, 4>;  // 16 bytes of any type
+
+template <class T>
+using BitsOf = std::conditional_t<sizeof(T) == 4, uint32_t, uint16_t>;
+
+// The first `count` elements, `stride` apart, and zeros.
+template <class Bits>
+__device__ __forceinline__ Chunk gather(const Bits* source, int64_t stride, int count) {
+  constexpr int kPerWord = 4 / sizeof(Bits);
+  Chunk chunk{};
+#pragma unroll
+  for (int i = 0; i < 4 * kPerWord; ++i, source += stride) {
+    chunk.elements[i / kPerWord] |= uint32_t{i < count ? *source : Bits{0}} << (i % kPerWord * 16);
+  }
+  return chunk;
+}
+
 // Has L2 fetch the whole 256 bytes around `source`, which device memory delivers faster than a part.
 __device__ __forceinline__ void load_with_neighbours(uint32_t (&words)[4], const void* source) {
   asm volatile("ld.global.L2::256B.v4.b32 {%0, %1, %2, %3}, [%4];"
@@ -92,6 +109,20 @@ __device__ __forceinline__ void load_with_neighbours(uint32_t (&words)[4], const
 
 __device__ __forceinline__ void load_with_neighbours(uint32_t (&words)[2], const void* source) {
   asm volatile("ld.global.L2::256B.v2.b32 {%0, %1}, [%2];" : "=r"(words[0]), "=r"(words[1]) : "l"(source));
+}
+
+// To device memory. Left to itself, the compiler branches around each such store.
+template <class T>
+__device__ __forceinline__ void store_if(uint32_t condition, T* target, T value) {
+#define FUSEWRIGHT_STORE_IF(type, operand)                                                                 \
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global." type " [%1], %2; }" ::"r"(condition), \
+               "l"(target), operand)
+  if constexpr (kIsFloat<T>) {
+    FUSEWRIGHT_STORE_IF("f32", "f"(value));
+  } else {
+    FUSEWRIGHT_STORE_IF("b16", "h"(reinterpret_cast<const uint16_t&>(value)));
+  }
+#undef FUSEWRIGHT_STORE_IF
 }
 
 // For parameters whose type is either T or float32.

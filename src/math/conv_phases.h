@@ -57,6 +57,17 @@ FUSEWRIGHT_HOST_DEVICE inline PhaseTaps taps_of_phase(const ConvAxis& axis, int 
   return {0, 0, kernel_step, 0, input_step};
 }
 
+// The tap of `phase` that looks `shift` inputs back, or -1.
+FUSEWRIGHT_HOST_DEVICE inline int tap_at_shift(const ConvAxis& axis, int phase, int shift) {
+  const int distance = phase + shift * axis.stride, tap = distance / axis.dilation;
+  return tap * axis.dilation == distance && tap < axis.kernel ? tap : -1;
+}
+
+// The furthest that any tap looks back.
+FUSEWRIGHT_HOST_DEVICE inline int reach_of(const ConvAxis& axis) {
+  return (axis.kernel - 1) * axis.dilation / axis.stride;
+}
+
 struct StepRange {
   int first;
   int count;

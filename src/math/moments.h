@@ -16,7 +16,7 @@ struct alignas(16) Moments {
 };
 
 // Sums over values that arrive one by one. The caller counts them, since many such sums share a count.
-// The pivot should be one of the values or their mean so far, and be moved whenever the count has doubled.
+// The closer the pivot is to their mean, the less is lost.
 struct RunningMoments {
   float pivot = 0.0f;
   float sum = 0.0f;
@@ -26,12 +26,6 @@ struct RunningMoments {
     const float deviation = value - pivot;
     sum += deviation;
     squares = fmaf(deviation, deviation, squares);
-  }
-
-  FUSEWRIGHT_HOST_DEVICE void move_pivot_to_mean(float count) {
-    const float moved = fmaf(sum, fast_reciprocal(count), pivot), step = moved - pivot;
-    const float rest = fmaf(-count, step, sum);
-    *this = {moved, rest, fmaf(-step, sum + rest, squares)};
   }
 
   FUSEWRIGHT_HOST_DEVICE Moments finish(float count) const {

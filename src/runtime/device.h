@@ -15,6 +15,13 @@ struct Device {
   bool hopper = false;            // the sm_90a kernels can run
 };
 
+// How many clusters run together if each block needs an SM. A cluster stays within one group of about 16
+// SMs, so the large ones leave some over.
+constexpr int clusters_at_once(const Device& device, int size) {
+  return (size > 2 ? device.multiprocessors * 11 / 12 : device.multiprocessors) / size +
+         (device.multiprocessors < 2 * size);
+}
+
 // Describes the current device, or fails with kUnsupportedDevice.
 Device current_device(KernelSet kernels);
 

@@ -44,6 +44,9 @@ class Execution {
     if (!route_) route_ = route;
   }
 
+  // For a main kernel that comes after others.
+  void rename_route(const char* route) { route_ = route; }
+
   // Workspace that is given back when the Scratch goes out of scope. Later kernels of the call may then
   // reuse it, because each waits for the one before.
   class Scratch {

@@ -2,11 +2,12 @@
 
 #include "ops/activation/plan.h"
 #include "ops/conv_transpose/backward.h"
-#include "ops/conv_transpose/sm90/plan.h"
+#include "ops/conv_transpose/sm90/resident.h"
 #include "ops/gemm/epilogue_backward.h"
 #include "ops/gemm/kernels.h"
 #include "ops/gemm/sm90/plan.h"
 #include "ops/group_norm/plan.h"
+#include "ops/rnn/recurrence.h"
 
 namespace fusewright {
 
@@ -24,10 +25,8 @@ void launch_epilogue_backward(const EpilogueBackwardProblem&, const EpilogueBack
                               const Execution& e) {
   count(e);
 }
-void launch_group_norm(const GroupNormProblem&, const GroupNormPlan&, GroupPieces, const Execution& e) {
-  count(e);
-}
-void launch_normalize(const GroupNormProblem&, const NormGrid&, const Moments*, const Execution& e) {
+void launch_group_norm(const GroupNormProblem&, const GroupNormPlan&, GroupPieces, const Moments*,
+                       const Execution& e) {
   count(e);
 }
 void launch_merge_pieces(GroupPieces, int64_t, Moments*, const Execution& e) { count(e); }
@@ -35,11 +34,15 @@ void launch_group_norm_backward(const GroupNormBackwardProblem&, const NormGrid&
                                 GradientSums*, const Execution& e) {
   count(e);
 }
-void launch_tiled_weight_gradient(const WeightGradient&, const PackedInput&, const PackedInput&,
+void launch_tiled_weight_gradient(const WeightGradient&, const PackedGradient&, const PackedInput&,
                                   const Execution& e) {
   count(e);
 }
 void launch_direct_weight_gradient(const WeightGradient&, const Execution& e) { count(e); }
+void launch_bias_gradient(const WeightGradient&, bool, const Execution& e) { count(e); }
+void launch_persistent(const Recurrence&, const PersistentPlan&, const Execution& e) { count(e); }
+void launch_turn(const Recurrence&, int, const TurnBuffers&, const Execution& e) { count(e); }
+void launch_first_rows(std::span<const int64_t>, int64_t*, const Execution& e) { count(e); }
 void launch_direct_conv(const ConvProblem&, const Execution& e) { count(e); }
 void launch_conv_packing(const ConvProblem&, const ConvPlan&, void*, void*, const Execution& e) { count(e); }
 void launch_tiled_conv(const ConvProblem&, const ConvPlan&, const void*, const PackedInput&,
@@ -61,6 +64,10 @@ void launch_plane_packing(const ConvProblem&, const ConvPlan&, const PackedOpera
 }
 void launch_conv(const ConvProblem&, const ConvPlan&, const PackedOperands&, const ConvOutlet&,
                  const Execution& e) {
+  count(e);
+}
+void launch_resident_conv(const ConvProblem&, const GroupNormProblem*, const ResidentPlan&, char*,
+                          const Execution& e) {
   count(e);
 }
 }  // namespace sm90

@@ -68,7 +68,6 @@ TEST(moments_do_not_cancel) {
       sum += value - 100.0, squares += (value - 100.0) * (value - 100.0);
       if (count == 1) running.pivot = value;
       running.add(value);
-      if (count == 4 || count == 8) running.move_pivot_to_mean(count);
     }
     parts.push_back(running.finish(kBatch));
   }

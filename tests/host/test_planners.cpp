@@ -6,9 +6,11 @@
 #include "harness.h"
 #include "ops/activation/plan.h"
 #include "ops/conv_transpose/plan.h"
+#include "ops/conv_transpose/sm90/resident.h"
 #include "ops/gemm/kernels.h"
 #include "ops/gemm/sm90/plan.h"
 #include "ops/group_norm/plan.h"
+#include "ops/rnn/recurrence.h"
 
 using namespace fusewright;
 
@@ -132,11 +134,10 @@ TEST(group_norm_slices_cover_their_groups) {
                                      .groups = groups,
                                      .channels_last = trial % 2 == 0,
                                      .input_dtype = random_dtype()};
-      const GroupNormPlan plan = plan_group_norm(problem, device);
-      const NormGrid last = plan_normalize(problem);
-      CHECK(last.slice_length <=
-            normalize_steps(last.width) * (problem.channels_last ? int64_t{last.rows.value()} : last.team));
-      for (const NormGrid& grid : {plan.grid, last, plan_group_norm_backward({problem}, device)}) {
+      const GroupNormPlan plan = plan_group_norm(problem, device, trial % 5 == 0);
+      CHECK(plan.shared_bytes + 1024 <= device.shared_bytes_per_block && !(plan.is_single && trial % 5 == 0));
+      CHECK(!problem.channels_last || plan.grid.threads >= plan.grid.tile_channels());
+      for (const NormGrid& grid : {plan.grid, plan_group_norm_backward({problem}, device)}) {
         CHECK(grid.slices.value() * grid.slice_length >= grid.length && grid.slice_length < 1 << 30);
         CHECK(grid.threads % 32 == 0 && grid.threads <= kNormMaxThreads);
         if (problem.channels_last) {
@@ -148,7 +149,7 @@ TEST(group_norm_slices_cover_their_groups) {
         }
       }
       const int slices = plan.grid.slices.value();
-      CHECK(plan.groups_of_block * (plan.is_single ? slices : 1) <= kNormTileChannels);
+
       CHECK(!plan.is_single || slices <= (device.hopper ? kMaxCluster : 1));
       CHECK(!plan.is_single || !problem.channels_last || plan.grid.tile_channels() % width == 0);
     }
@@ -181,4 +182,58 @@ TEST(bundled_phases_share_their_inputs) {
     bundled += plan.bundle > 1;
   }
   CHECK(bundled > 0);
+}
+
+TEST(resident_convolutions_fit_a_block_and_cover_their_output) {
+  int planned = 0;
+  for (int trial = 0; trial < 20'000; ++trial) {
+    const auto random_axis = [] {
+      const auto draw = [](int limit) { return static_cast<int>(random_size(limit)); };
+      ConvAxis axis{draw(100), 0, draw(5), draw(3), 0, 1};
+      axis.output = (axis.input - 1) * axis.stride + axis.kernel;
+      return axis;
+    };
+    const GroupNormProblem norm{.channels = 8 * random_size(32), .groups = 8};
+    ConvProblem problem{.dtype = random_dtype(),
+                        .samples = random_size(500),
+                        .groups = 1,
+                        .in_channels = static_cast<int>(random_size(200)),
+                        .out_channels = static_cast<int>(norm.channels),
+                        .y = random_axis(),
+                        .x = random_axis(),
+                        .scratch_allowed = 28'000'000};
+    problem.output_strides = {0, problem.y.output * problem.x.output, problem.x.output, 1};
+    const auto plan = sm90::plan_resident(problem, trial % 2 ? &norm : nullptr, kH100);
+    CHECK(!sm90::plan_resident(problem, nullptr, kRtx5090));
+    if (!plan) continue;
+    ++planned;
+    CHECK(plan->shared_bytes() < kH100.shared_bytes_per_block && plan->units <= sm90::kResidentUnits);
+    CHECK(plan->rounds * plan->round_channels == problem.out_channels);
+    CHECK(plan->rounds_of_block * int64_t{plan->round_ranges.value()} >= plan->rounds);
+    CHECK(int64_t{plan->cluster.value()} * plan->units * sm90::kUnitPixels * sm90::kUnitColumns >=
+          int64_t{plan->round_channels} * problem.y.output * problem.x.output);
+  }
+  CHECK(planned > 2000);
+}
+
+TEST(persistent_recurrences_hold_their_weights) {
+  for (const Device& device : kDevices) {
+    for (int trial = 0; trial < 20'000; ++trial) {
+      const Recurrence recurrence{.dtype = random_dtype(),
+                                  .precision = static_cast<Precision>(trial % 2),
+                                  .batch = static_cast<int>(random_size(5000)),
+                                  .width = static_cast<int>(random_size(1500)),
+                                  .direction_count = 1 + trial / 2 % 2};
+      const auto plan = plan_persistent(recurrence, device);
+      CHECK(plan || recurrence.width > (device.hopper ? 512 : 128));
+      if (!plan) continue;
+      const int cluster = plan->cluster.value();
+      CHECK(cluster <= (device.hopper ? kMaxCluster : 1) && cluster <= ceil_div(recurrence.width, kTileRows));
+      CHECK(cluster * plan->rows() >= recurrence.width && plan->cells() <= kMostCells);
+      CHECK(plan->pieces * plan->spans * kSpanBytes >= recurrence.width * element_bytes(recurrence.dtype));
+      CHECK(plan->shared_bytes() <= device.shared_bytes_per_block);
+      CHECK(!plan->uses_tensor_cores ||
+            arithmetic_for(recurrence.dtype, recurrence.precision) != Arithmetic::kSplitFloat32);
+    }
+  }
 }

@@ -2,7 +2,6 @@
 
 import subprocess
 import sys
-from contextlib import nullcontext
 
 import fusewright as fw
 import pytest
@@ -17,7 +16,7 @@ from support import OPERATIONS, gradients, randn, sample_call, tensors_in, unit_
 class TestEveryOperation:
     def test_gradients(self, op, dtype):
         args, kwargs = sample_call(op, dtype)
-        with nullcontext() if "rnn" in op else fw.strict():
+        with fw.strict():
             verify_gradients(op, *args, **kwargs)
 
     def test_gradient_of_a_sum(self, op):

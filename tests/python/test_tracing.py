@@ -50,11 +50,8 @@ def test_compiles_whole_with_dynamic_shapes(op, device):
         with fw.record() as calls:
             verify_gradients(op, *args, **kwargs, function=compiled)
         if device == "cuda" and op in CUSTOM_OPERATIONS:
-            assert [
-                call
-                for call in calls
-                if op.startswith(call.op.removesuffix("_training")) and call.route != "stock"
-            ]
+            assert calls
+            assert all(call.route != "stock" for call in calls)
 
 
 @pytest.mark.gpu
@@ -149,6 +146,19 @@ def custom_op_samples(device):
             *norm,
         ),
         "rnn_cell": (draw(3, 4), draw(3, 5), draw(5, 4), draw(5, 5), draw(5), None, "tanh"),
+        "rnn": (
+            draw(2, 3, 4),
+            draw(2, 3, 5),
+            *(draw(5, 4), draw(5, 5), draw(5), draw(5)),
+            draw(5, 4),
+            draw(5, 5),
+            None,
+            None,
+            "tanh",
+            True,
+            None,
+            3,
+        ),
         "vanilla_rnn": (draw(2, 3, 4), draw(3, 5), draw(5, 9), draw(5), draw(2, 5), draw(2)),
     }
 

@@ -90,7 +90,8 @@ class _Measurement:
         with self.on_kernels(), fw.record() as calls, _accuracy.poisoned_memory():
             ours = _accuracy.as_tuple(self.ours(*inputs))
         self.row.routes = list(dict.fromkeys(call.route for call in calls))
-        is_tf32 = workload.convolution_tf32 if "conv" in calls[0].op else workload.matmul_tf32
+        follows_cudnn = "conv" in calls[0].op or calls[0].op == "rnn"
+        is_tf32 = workload.convolution_tf32 if follows_cudnn else workload.matmul_tf32
         unit = _accuracy.TF32_UNIT if is_tf32 and workload.dtype == torch.float32 else None
         stock, reference = (
             _accuracy.as_tuple(self.stock(*args)) for args in (inputs, _accuracy.in_float64(inputs))

@@ -1,8 +1,9 @@
 """The rows of the benchmark."""
 
+import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cache, partial
 from types import ModuleType
 from typing import Any
 
@@ -44,6 +45,27 @@ def _rnn_cell(batch: int, features: int, hidden: int, outputs: int) -> Workload:
 
     description = f"vanilla_rnn, one step: B {batch}, I {features}, H {hidden}, O {outputs}"
     return Workload("rnn_cell", description, inputs, lambda ops, *args: ops.vanilla_rnn(*args))
+
+
+def _rnn(name: str, steps: int, batch: int, features: int, hidden: int, **options: Any) -> Workload:
+    @cache
+    def module_of(ops: ModuleType) -> Any:
+        return getattr(ops, "nn", torch.nn).RNN(features, hidden, device="meta")
+
+    def inputs(draw: Draw) -> tuple[Tensor, ...]:
+        x = draw(steps, batch, features)
+        layer = torch.nn.RNN(features, hidden, device=x.device, dtype=x.dtype)  # in cuDNN's own layout
+        return x, *(weight.detach() for weight in layer.parameters())
+
+    def run(ops: ModuleType, x: Tensor, *weights: Tensor) -> Any:
+        # Set as attributes, the weights would be copied into a new buffer for cuDNN on every call.
+        module = module_of(ops)
+        module._parameters.update(zip(module._flat_weights_names, weights, strict=True))
+        module._flat_weights, module._flat_weight_refs = list(weights), list(map(weakref.ref, weights))
+        module.__dict__["training"] = x.requires_grad
+        return module(x)[0]
+
+    return Workload(name, f"nn.RNN: T {steps}, B {batch}, I {features}, H {hidden}", inputs, run, **options)
 
 
 def _linear(
@@ -201,4 +223,14 @@ NORMS_AND_CONVOLUTIONS = (
     replace(_block, name="train_convt_gelu_gn", trains=True),
 )
 
-ALL = (*HEADLINE, *PRODUCTS, *NORMS_AND_CONVOLUTIONS)
+RECURRENCES = (
+    replace(_step, name="rnn_cell_bf16", dtype=torch.bfloat16),
+    replace(_rnn_cell(256, 16384, 16384, 8192), name="rnn_cell_large"),
+    _rnn("rnn_seq_fp32", 256, 8, 1024, 256),
+    _rnn("rnn_seq_fp16", 256, 8, 1024, 256, dtype=torch.float16),
+    _rnn("rnn_wide_fp32", 1024, 64, 256, 512),
+    _rnn("rnn_wide_fp16", 1024, 64, 256, 512, dtype=torch.float16),
+    _rnn("train_rnn_seq", 256, 8, 1024, 256, trains=True),
+)
+
+ALL = (*HEADLINE, *PRODUCTS, *NORMS_AND_CONVOLUTIONS, *RECURRENCES)

@@ -2,9 +2,11 @@
 
 from fusewright.nn._drop_in import GELU, ConvTranspose2d, GroupNorm, Linear, RNNCell, SiLU
 from fusewright.nn._fused import ConvTranspose2dGroupNorm, GroupNormActivation, LinearActivation, VanillaRNN
+from fusewright.nn._rnn import RNN
 
 __all__ = [
     "GELU",
+    "RNN",
     "ConvTranspose2d",
     "ConvTranspose2dGroupNorm",
     "GroupNorm",

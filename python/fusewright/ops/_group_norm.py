@@ -158,7 +158,7 @@ class _Backward(Operation):
 
     def stock(self, grad: Tensor, *rest: Any) -> Results:
         tensors, (*options, needs) = rest[:3], rest[4:]
-        return stock_gradients(_group_norm.stock, grad, tensors, options, needs)
+        return stock_gradients(_group_norm.stock, (grad,), tensors, options, needs)
 
     def allocate(self, grad: Tensor, x: Tensor, weight: Any, bias: Any, *rest: Any) -> Results:
         needs = rest[-1]

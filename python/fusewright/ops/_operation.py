@@ -30,7 +30,8 @@ class Operation:
 
     def __init__(self) -> None:
         parsed = torch._C.parse_schema(self.name + self.schema)
-        self._tensor_count = sum("Tensor" in str(argument.type) for argument in parsed.arguments)
+        kinds = ["Tensor" in str(argument.type) for argument in parsed.arguments]
+        self._tensor_count = [*kinds, False].index(False)
         self._result_count = len(parsed.returns)
         if not self.decomposes:
             self._custom_op = self._register()
@@ -168,21 +169,22 @@ def differentiate(
 
 def stock_gradients(
     function: Callable[..., Results],
-    grad: Tensor,
+    grads: Gradients,
     tensors: Sequence[Any],
     options: Sequence[Any],
     needs: Sequence[bool],
 ) -> Results:
     """The `stock` of a backward operation, from that of its forward one. It can be differentiated in turn."""
 
-    def of_leaves(*leaves: Tensor) -> Tensor:
+    def of_leaves(*leaves: Tensor) -> list[Tensor]:
         remaining = iter(leaves)
         arguments = (next(remaining) if need else tensor for tensor, need in zip(tensors, needs, strict=True))
-        return function(*arguments, *options)[0]
+        results = function(*arguments, *options)
+        return [result for result, grad in zip(results, grads, strict=True) if grad is not None]
 
     # Unlike autograd, `vjp` also works inside a custom op.
     leaves = [tensor for tensor, need in zip(tensors, needs, strict=True) if need]
-    found = iter(torch.func.vjp(of_leaves, *leaves)[1](grad))
+    found = iter(torch.func.vjp(of_leaves, *leaves)[1]([grad for grad in grads if grad is not None]))
     return tuple(next(found) if need else tensors[0].new_empty(0) for need in needs)
 
 

@@ -1,5 +1,6 @@
-"""Elman recurrences."""
+"""Single Elman steps, and `vanilla_rnn`."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,7 +10,17 @@ from torch import Tensor
 from fusewright._native import extension
 from fusewright._precision import lowered, matmul_allows_tf32
 from fusewright.ops._activation import CODES
-from fusewright.ops._operation import Operation, Results, new_with_width
+from fusewright.ops._epilogue_backward import epilogue_gradients
+from fusewright.ops._linear import linear, weight_gradients
+from fusewright.ops._operation import (
+    Gradients,
+    Operation,
+    Results,
+    differentiate,
+    new_with_width,
+    trains_on_gpu,
+)
+from fusewright.ops._rnn_layer import rnn_layer
 
 
 def _new_state(x: Tensor, hidden: Tensor) -> Tensor:
@@ -32,6 +43,33 @@ class _Cell(Operation):
 
     def launch(self, *args: Any) -> None:
         extension.rnn_cell(*args[:-1], CODES[args[-1]], matmul_allows_tf32())
+
+    def saved(self, args: Sequence[Any], results: Results) -> Sequence[Tensor | None]:
+        return *args[:4], results[0]
+
+    def backward(
+        self, saved: Sequence[Any], options: Sequence[Any], needs: Sequence[bool], grads: Gradients
+    ) -> Gradients:
+        (x, hidden, weight_ih, weight_hh, state), (grad,) = saved, grads
+        assert grad is not None
+        grad, grad_bias = epilogue_gradients(grad, state, options[0], 1.0, True, needs[4] or needs[5])
+        grad_x, grad_ih = weight_gradients(x, weight_ih, grad, needs[0:3:2])
+        grad_hidden, grad_hh = weight_gradients(hidden, weight_hh, grad, needs[1:4:2])
+        return grad_x, grad_hidden, grad_ih, grad_hh, *(grad_bias if need else None for need in needs[4:])
+
+
+def _recur_then_read_out(
+    x: Tensor, hidden: Tensor, i2h_weight: Tensor, i2h_bias: Tensor | None, *h2o: Any
+) -> Results:
+    """The training form of `vanilla_rnn`, which keeps the states."""
+    weights = i2h_weight.split((x.shape[-1], hidden.shape[1]), 1)
+    if x.ndim == 2:
+        states = last = _cell(x, hidden, *weights, i2h_bias, None, "tanh")[0]
+    else:
+        options = "tanh", False, None, x.shape[1]
+        states, last = rnn_layer(x, hidden.unsqueeze(0), *weights, i2h_bias, *(None,) * 5, *options)
+        last = last.squeeze(0)
+    return linear(states, *h2o), last
 
 
 class _Vanilla(Operation):
@@ -63,6 +101,12 @@ class _Vanilla(Operation):
 
     def launch(self, *args: Any) -> None:
         extension.vanilla_rnn(*args, matmul_allows_tf32())
+
+    def backward(
+        self, saved: Sequence[Any], options: Sequence[Any], needs: Sequence[bool], grads: Gradients
+    ) -> Gradients:
+        """Only a program that was exported for inference comes this way."""
+        return differentiate(_recur_then_read_out, saved, options, needs, grads)
 
 
 _cell, _vanilla = _Cell(), _Vanilla()
@@ -109,5 +153,12 @@ def vanilla_rnn(
             "vanilla_rnn: x must be (B, I) or (T, B, I) with T > 0, and h2o_weight a matrix, "
             f"but their shapes are {tuple(x.shape)} and {tuple(h2o_weight.shape)}"
         )
-    output, hidden = _vanilla(*lowered(x, hidden, i2h_weight, i2h_bias, h2o_weight, h2o_bias))
+    tensors: Any = lowered(x, hidden, i2h_weight, i2h_bias, h2o_weight, h2o_bias)
+    # Shapes that do not fit are left for the library to name.
+    trains = (
+        trains_on_gpu(*tensors)
+        and hidden.ndim == 2
+        and i2h_weight.shape[1:] == (x.shape[-1] + hidden.shape[1],)
+    )
+    output, hidden = (_recur_then_read_out if trains else _vanilla)(*tensors)
     return output, hidden

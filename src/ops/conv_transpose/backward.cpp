@@ -1,6 +1,7 @@
 // The input's gradient is the adjoint convolution, which the forward kernels run. The weight's is a long sum.
 #include "ops/conv_transpose/backward.h"
 
+#include "ops/conv_transpose/sm90/plan.h"
 #include "ops/gemm/epilogue_backward.h"
 #include "ops/gemm/kernels.h"
 
@@ -50,11 +51,6 @@ void enqueue_sum(WeightGradient gradient, const Tensor& result, Execution& execu
   launch_split_reduction(sums, gradient.partials, gradient.pieces, execution);
 }
 
-void enqueue_direct_sum(const ConvProblem& adjoint, const Tensor& result, Execution& execution) {
-  enqueue_sum(plan_weight_gradient(adjoint, execution.device(), true), result, execution,
-              [&](const WeightGradient& gradient) { launch_direct_weight_gradient(gradient, execution); });
-}
-
 void enqueue_bias_gradient(ConvProblem adjoint, const Tensor& grad_bias, Execution& execution) {
   const int channels = adjoint.groups * adjoint.in_channels;
   if (adjoint.input_strides.channel == 1 && has_evenly_spaced_pixels(adjoint)) {
@@ -67,13 +63,44 @@ void enqueue_bias_gradient(ConvProblem adjoint, const Tensor& grad_bias, Executi
         .output = grad_bias.data, .column_stride = grad_bias.strides[0], .dtype = grad_bias.dtype};
     return enqueue(sums, execution);
   }
-  // As the gradient of a 1 x 1 weight that meets only ones.
+  // Sums as the gradient of a 1 x 1 weight would. A dense image is one row of vectors.
+  ImageStrides& strides = adjoint.input_strides;
+  const int area = adjoint.y.input * adjoint.x.input;
+  const bool in_vectors = strides.x == 1 && strides.y == adjoint.x.input && is_aligned(adjoint.input, 16) &&
+                          (area | strides.channel | strides.outer) % 4 == 0;
+  if (in_vectors) adjoint.y.input = 1, adjoint.x.input = area / 4, strides.x = 4;
   for (ConvAxis* axis : {&adjoint.y, &adjoint.x}) *axis = {axis->input, axis->input, 1, 1, 0, 1, true};
-  adjoint.groups = adjoint.out_channels = 1, adjoint.in_channels = channels,
-  adjoint.epilogue.output = nullptr;
-  enqueue_direct_sum(adjoint,
-                     {.data = grad_bias.data, .dtype = grad_bias.dtype, .strides = {0, grad_bias.strides[0]}},
-                     execution);
+  adjoint.groups = adjoint.out_channels = 1, adjoint.in_channels = channels;
+  enqueue_sum(plan_weight_gradient(adjoint, execution.device(), true),
+              {.data = grad_bias.data, .dtype = grad_bias.dtype, .strides = {0, grad_bias.strides[0]}},
+              execution,
+              [&](const WeightGradient& gradient) { launch_bias_gradient(gradient, in_vectors, execution); });
+}
+
+// Packs the output's gradient into memory from `scratch`, and computes the input's from it if that is wanted.
+PackedGradient enqueue_input_gradient(const ConvProblem& to_input, const ConvPlan& plan, bool is_wanted,
+                                      Execution::Scratch& scratch, Execution& execution) {
+#if FUSEWRIGHT_HOPPER
+  const auto planes = is_wanted ? sm90::plan_conv(to_input, execution.device(), false) : std::nullopt;
+  if (planes && planes->parts == 1 &&
+      planes->input_bytes <=
+          2 * plan.packed_input_elements(to_input) * element_bytes(to_input.dtype) + (16 << 20)) {
+    execution.name_route("conv_transpose_backward_sm90");
+    const sm90::PackedOperands packed{scratch.take<char>(planes->weight_bytes),
+                                      scratch.take<char>(planes->input_bytes)};
+    sm90::launch_plane_packing(to_input, *planes, packed, execution);
+    sm90::launch_conv(to_input, *planes, packed, {}, execution);
+    const int64_t chunk = vector_width(to_input.dtype), row = planes->x.pitch.value() * chunk,
+                  plane = planes->plane * chunk;
+    return {{packed.input + planes->margin * 16,
+             {row * planes->y.pitch.value(), planes->chunks * plane, row, chunk}},
+            plane};
+  }
+#endif
+  execution.name_route("conv_transpose_backward_sm80");
+  const auto [weight, grad] = enqueue_packing(to_input, plan, is_wanted, scratch, execution);
+  if (is_wanted) launch_tiled_conv(to_input, plan, weight, grad, execution);
+  return {grad};
 }
 
 }  // namespace
@@ -111,29 +138,28 @@ WeightGradient plan_weight_gradient(const ConvProblem& adjoint, const Device& de
   return gradient;
 }
 
-void enqueue(const ConvBackwardProblem& problem, Execution& execution) {
-  const ConvProblem &forward = problem.forward, adjoint = adjoint_of(forward);
-  const ConvPlan plan = plan_conv(adjoint);
-  const bool is_direct = plan.is_direct || forward.samples == 0;
-  execution.name_route(is_direct ? "conv_transpose_backward_direct" : "conv_transpose_backward_sm80");
-  if (is_present(problem.grad_bias)) enqueue_bias_gradient(adjoint, problem.grad_bias, execution);
-
+static void enqueue_input_and_weight(const ConvBackwardProblem& problem, const ConvProblem& adjoint,
+                                     Execution& execution) {
+  const ConvProblem& forward = problem.forward;
   const bool wants_input = is_present(problem.grad_input) && forward.samples > 0,
              wants_weight = is_present(problem.grad_weight);
+  if (!wants_input && !wants_weight) return;
+  const ConvPlan plan = plan_conv(adjoint);
   ConvProblem to_input = adjoint;
   to_input.output_strides = strides_of(problem.grad_input);
-  to_input.epilogue.output = problem.grad_input.data,
+  to_input.epilogue.output = problem.grad_input.data;
   to_input.epilogue.column_stride = to_input.output_strides.channel;
-  if (is_direct) {
+  if (plan.is_direct || forward.samples == 0) {
+    execution.name_route("conv_transpose_backward_direct");
     if (wants_input) launch_direct_conv(to_input, execution);
-    if (wants_weight) enqueue_direct_sum(adjoint, problem.grad_weight, execution);
-    return;
+    if (!wants_weight) return;
+    return enqueue_sum(
+        plan_weight_gradient(adjoint, execution.device(), true), problem.grad_weight, execution,
+        [&](const WeightGradient& gradient) { launch_direct_weight_gradient(gradient, execution); });
   }
-  if (!wants_input && !wants_weight) return;
 
   Execution::Scratch scratch(execution);
-  const auto [weight, grad] = enqueue_packing(adjoint, plan, wants_input, scratch, execution);
-  if (wants_input) launch_tiled_conv(to_input, plan, weight, grad, execution);
+  const PackedGradient grad = enqueue_input_gradient(to_input, plan, wants_input, scratch, execution);
   if (!wants_weight) return;
   const ConvPlan of_input{.packs_input = !has_chunked_channels(forward) ||
                                          !has_evenly_spaced_pixels(forward) ||
@@ -141,9 +167,16 @@ void enqueue(const ConvBackwardProblem& problem, Execution& execution) {
                           .padded_in_channels = round_up(forward.in_channels, vector_width(forward.dtype))};
   const PackedInput input = enqueue_packing(forward, of_input, false, scratch, execution).input;
   enqueue_sum(plan_weight_gradient(adjoint, execution.device(), false), problem.grad_weight, execution,
-              [&, grad = grad](const WeightGradient& gradient) {
+              [&](const WeightGradient& gradient) {
                 launch_tiled_weight_gradient(gradient, grad, input, execution);
               });
+}
+
+void enqueue(const ConvBackwardProblem& problem, Execution& execution) {
+  const ConvProblem adjoint = adjoint_of(problem.forward);
+  enqueue_input_and_weight(problem, adjoint, execution);
+  execution.name_route("conv_transpose_backward_bias");
+  if (is_present(problem.grad_bias)) enqueue_bias_gradient(adjoint, problem.grad_bias, execution);
 }
 
 }  // namespace fusewright

@@ -34,9 +34,17 @@ struct WeightGradient {
 
 WeightGradient plan_weight_gradient(const ConvProblem& adjoint, const Device& device, bool is_direct);
 
+// The output's gradient: channels-last or, with a `plane` stride, in the planes of sm90/plan.h.
+struct PackedGradient : PackedInput {
+  int64_t plane = 0;
+};
+
 // The pixels of `input` are evenly spaced.
-void launch_tiled_weight_gradient(const WeightGradient& gradient, const PackedInput& grad,
+void launch_tiled_weight_gradient(const WeightGradient& gradient, const PackedGradient& grad,
                                   const PackedInput& input, const Execution& execution);
 void launch_direct_weight_gradient(const WeightGradient& gradient, const Execution& execution);
+
+// Sums the output's gradient alone. With `in_vectors`, each of its pixels stands for four neighbours.
+void launch_bias_gradient(const WeightGradient& gradient, bool in_vectors, const Execution& execution);
 
 }  // namespace fusewright

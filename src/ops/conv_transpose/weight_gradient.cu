@@ -2,7 +2,7 @@
 //
 // Both kernels take the convolution's adjoint, whose input is dY and whose output is x. A block sums one
 // piece of the pixels, and a split reduction adds the pieces in order. The tiled kernel is a product on the
-// portable main loop: its rows are (tap, o), gathered from channels-last dY, and its columns are i. The
+// portable main loop: its rows are (tap, o), gathered from the packed dY, and its columns are i. The
 // direct kernel gives a block one element, and sums in plain float32.
 #include "block/sm80/mainloop.cuh"
 #include "block/sm80/matrix_loader.cuh"
@@ -66,10 +66,44 @@ struct TapLoader {
   using Tile = SharedTile<T, kRows, Major::kRow>;
 
   const WeightGradient& gradient;
-  const PackedInput& grad;
+  const PackedGradient& grad;
   const BlockPlace& place;
+  const int64_t* in_planes;  // of each chunk of rows
 
   __device__ __forceinline__ void load(Tile tile, int stage) const {
+    grad.plane ? load_from_planes(tile, stage) : load_channels_last(tile, stage);
+  }
+
+  // Rows past the last repeat it.
+  __device__ __forceinline__ static int64_t place_in_planes(const WeightGradient& gradient,
+                                                            const PackedGradient& grad,
+                                                            const BlockPlace& place, int chunk) {
+    const ConvAxis &y = gradient.adjoint.y, &x = gradient.adjoint.x;
+    uint32_t tap_y = place.row + chunk * Tile::kChunk;
+    const int channel = peel(tap_y, gradient.padded_channels), tap_x = peel(tap_y, gradient.kernel_width);
+    uint32_t shift_y = min(static_cast<int>(tap_y), y.kernel - 1) * y.dilation, shift_x = tap_x * x.dilation;
+    const int phase_y = peel(shift_y, y.stride), phase_x = peel(shift_x, x.stride);
+    return place.group * grad.strides.channel +
+           ((channel / Tile::kChunk * y.stride + phase_y) * x.stride + phase_x) * grad.plane +
+           shift_y * grad.strides.y + shift_x * grad.strides.x;
+  }
+
+  __device__ __forceinline__ void load_from_planes(Tile tile, int stage) const {
+    constexpr int kChunksPerPass = kThreads / Tile::kLines;
+    const unsigned thread = fresh_thread_index();
+    const int line = thread / 2 % Tile::kLines, pixel = stage * Tile::kDepth + line;
+    const Meeting meeting(gradient, place.range, pixel, 0, 0);
+    const T* source = static_cast<const T*>(grad.data) + meeting.sample * grad.strides.outer +
+                      meeting.y * grad.strides.y + meeting.x * Tile::kChunk;
+#pragma unroll
+    for (int pass = 0; pass < kRows / Tile::kChunk / kChunksPerPass; ++pass) {
+      const int chunk = thread / 2 / Tile::kLines * 2 + thread % 2 + pass * kChunksPerPass;
+      copy_async_16(tile.at(line, chunk * Tile::kChunk), source + in_planes[chunk],
+                    pixel < place.range.count ? 16 : 0);
+    }
+  }
+
+  __device__ __forceinline__ void load_channels_last(Tile tile, int stage) const {
     constexpr int kChunksPerLine = kRows / Tile::kChunk, kLinesPerPass = kThreads / kChunksPerLine;
     const unsigned thread = fresh_thread_index();
     const int position = thread % kChunksPerLine * Tile::kChunk;
@@ -89,12 +123,13 @@ struct TapLoader {
 template <TileSize kSize, Arithmetic kArithmetic>
 __global__ void __launch_bounds__(kThreads, kBlocksPerSm<kSize, kArithmetic>)
     weight_gradient_kernel(const __grid_constant__ WeightGradient gradient,
-                           const __grid_constant__ PackedInput grad,
+                           const __grid_constant__ PackedGradient grad,
                            const __grid_constant__ PackedInput input) {
   using T = ElementOf<kArithmetic>;
   constexpr TileShape kShape = kTileShape<kSize>;
   extern __shared__ __align__(128) char ring[];
   __shared__ BlockPlace place;
+  __shared__ int64_t in_planes[kShape.m / kVectorWidth<T>];
   __shared__ MatrixLoader<T, kShape.n, Major::kRow> b;
   const ConvProblem& problem = gradient.adjoint;
   if (threadIdx.x == 0) {
@@ -108,11 +143,14 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm<kSize, kArithmetic>)
     b = {corner, 1, input.strides.x, problem.out_channels - column, place.range.count, true};
   }
   __syncthreads();
+  using Loader = TapLoader<T, kShape.m>;
+  if (threadIdx.x < kShape.m / kVectorWidth<T>)
+    in_planes[threadIdx.x] = Loader::place_in_planes(gradient, grad, place, threadIdx.x);
+  __syncthreads();
   wait_for_previous_kernel();
 
   const int stages = ceil_div(place.range.count, kStageDepthBytes / sizeof(T));
-  const auto sums =
-      multiply<kShape, kArithmetic>(ring, TapLoader<T, kShape.m>{gradient, grad, place}, b, stages);
+  const auto sums = multiply<kShape, kArithmetic>(ring, Loader{gradient, grad, place, in_planes}, b, stages);
   const int column = threadIdx.x % kShape.n;
   if (place.column + column >= problem.out_channels) return;
   for (int row = threadIdx.x / kShape.n; row < kShape.m; row += kThreads / kShape.n) {
@@ -124,7 +162,6 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm<kSize, kArithmetic>)
   }
 }
 
-// Without x, this sums dY alone.
 template <class T>
 __global__ void __launch_bounds__(kThreads)
     direct_weight_gradient_kernel(const __grid_constant__ WeightGradient gradient) {
@@ -148,9 +185,8 @@ __global__ void __launch_bounds__(kThreads)
     for (int i = 0; i < kInFlight; ++i) {
       const Meeting meeting(gradient, range, first + i * kThreads, tap_y, tap_x);
       grads[i] = meeting.exists ? grad[meeting.in_grad(problem.input_strides)] : T(0.0f);
-      inputs[i] = meeting.exists && problem.epilogue.output
-                      ? input[problem.output_offset(meeting.sample, meeting.y, meeting.x)]
-                      : T(1.0f);
+      inputs[i] =
+          meeting.exists ? input[problem.output_offset(meeting.sample, meeting.y, meeting.x)] : T(0.0f);
     }
     float part = 0.0f;
 #pragma unroll
@@ -163,10 +199,39 @@ __global__ void __launch_bounds__(kThreads)
     partial_row(gradient, group, tap_y * problem.x.kernel + tap_x, piece, channel)[column] = sum;
 }
 
+template <class T, int kWidth>
+__global__ void __launch_bounds__(kThreads)
+    bias_gradient_kernel(const __grid_constant__ WeightGradient gradient) {
+  constexpr int kInFlight = 4;
+  const ConvProblem& problem = gradient.adjoint;
+  uint32_t piece = blockIdx.x;
+  const int channel = peel(piece, problem.in_channels);
+  const PixelRange range = PixelRange::of_piece(gradient, piece);
+  const T* grad = static_cast<const T*>(problem.input) + channel * problem.input_strides.channel;
+  wait_for_previous_kernel();
+
+  float sum = 0.0f, unused = 0.0f;
+  for (int first = threadIdx.x; first < range.count; first += kInFlight * kThreads) {
+    Vector<T, kWidth> loaded[kInFlight] = {};
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      const Meeting meeting(gradient, range, first + i * kThreads, 0, 0);
+      if (meeting.exists) loaded[i] = loaded[i].load(grad + meeting.in_grad(problem.input_strides));
+    }
+    float part = 0.0f;
+#pragma unroll
+    for (int i = 0; i < kInFlight * kWidth; ++i)
+      part += static_cast<float>(loaded[i / kWidth].elements[i % kWidth]);
+    sum += part;
+  }
+  Team{kThreads}.sum(sum, unused);
+  if (threadIdx.x == 0) *partial_row(gradient, 0, 0, piece, channel) = sum;
+}
+
 }  // namespace
 }  // namespace sm80
 
-void launch_tiled_weight_gradient(const WeightGradient& gradient, const PackedInput& grad,
+void launch_tiled_weight_gradient(const WeightGradient& gradient, const PackedGradient& grad,
                                   const PackedInput& input, const Execution& execution) {
   const ConvProblem& problem = gradient.adjoint;
   dispatch_arithmetic(arithmetic_for(problem.dtype, problem.precision), [&]<Arithmetic kArithmetic>() {
@@ -182,6 +247,15 @@ void launch_tiled_weight_gradient(const WeightGradient& gradient, const PackedIn
 void launch_direct_weight_gradient(const WeightGradient& gradient, const Execution& execution) {
   dispatch_type(gradient.adjoint.dtype, [&]<class T>() {
     launch<sm80::direct_weight_gradient_kernel<T>>(execution, {gradient.blocks(), sm80::kThreads}, gradient);
+  });
+}
+
+void launch_bias_gradient(const WeightGradient& gradient, bool in_vectors, const Execution& execution) {
+  dispatch_type(gradient.adjoint.dtype, [&]<class T>() {
+    dispatch_bool(in_vectors, [&]<bool kInVectors>() {
+      launch<sm80::bias_gradient_kernel<T, kInVectors ? 4 : 1>>(
+          execution, {gradient.blocks(), sm80::kThreads}, gradient);
+    });
   });
 }
 

@@ -66,17 +66,16 @@ static bool is_empty(const GroupNormProblem& problem) {
 void enqueue(const GroupNormProblem& problem, Execution& execution, GroupPieces pieces) {
   if (is_empty(problem)) return;
   Execution::Scratch scratch(execution);
+  const GroupNormPlan plan = plan_group_norm(problem, execution.device(), pieces.count > 0);
+  execution.name_route(!plan.is_single                ? "group_norm_streaming"
+                       : plan.grid.slices.value() > 1 ? "group_norm_cluster"
+                                                      : "group_norm_block");
+  if (plan.is_single) return launch_group_norm(problem, plan, {}, nullptr, execution);
   if (pieces.count == 0) {
-    const GroupNormPlan plan = plan_group_norm(problem, execution.device());
-    execution.name_route(!plan.is_single                ? "group_norm_streaming"
-                         : plan.grid.slices.value() > 1 ? "group_norm_cluster"
-                                                        : "group_norm_block");
-    if (plan.is_single) return launch_group_norm(problem, plan, {}, execution);
     pieces = {scratch.take<Moments>(problem.samples * problem.groups * plan.pieces), plan.pieces};
-    launch_group_norm(problem, plan, pieces, execution);
+    launch_group_norm(problem, plan, pieces, nullptr, execution);
   }
-  launch_normalize(problem, plan_normalize(problem), enqueue_merge(problem, pieces, scratch, execution),
-                   execution);
+  launch_group_norm(problem, plan, {}, enqueue_merge(problem, pieces, scratch, execution), execution);
 }
 
 static void enqueue(const GroupNormBackwardProblem& given, Execution& execution) {

@@ -8,7 +8,7 @@
 // writes the two sums for each slice of each channel; a small one folds them into groups and parameters; a
 // third walks backwards and writes dx. Threads meet only to add sums, behind barriers and in a fixed order.
 #include "ops/group_norm/channel_map.cuh"
-#include "ops/group_norm/walk.cuh"
+#include "ops/group_norm/walk_ring.cuh"
 #include "runtime/launch.cuh"
 
 namespace fusewright {
@@ -55,17 +55,19 @@ __global__ void __launch_bounds__(kThreads, 3)
 #pragma unroll
   for (int i = 0; i < kChannels && walk.steps > 0; ++i) {
     const GroupStatistics statistics(problem.saved[group_of(i)], problem.eps);
-    maps[i] = statistics.map_of<T>(problem, channel + i);
+    maps[i] = statistics.map_of(Affine::load<T>(problem, channel + i));
     if (gathers_sums) continue;
     const GradientSums averages = launch.of_group[group_of(i)];
     const float slope = -averages.weighted * statistics.inverse_deviation * statistics.inverse_deviation;
     terms[i] = {-averages.plain * statistics.inverse_deviation - slope * statistics.mean_rest, slope};
   }
 
-  for_each_batch<kRows>(walk, kNormBatchesAhead, fetch, [&](int slot, int step) {
+  for_each_batch<kRows>(walk, fetch, [&](int slot, int step) {
     float g[kValues], centred[kValues], z[kValues];
     inputs.read(slot, centred), grads.read(slot, g);
     apply_activation<kIsFloat<T>>(problem.pre_activation, centred);
+    if (!kIsFloat<T> && problem.pre_activation != Activation::kNone)  // rounded, as forward had it
+      Vector<T, kValues>::from_floats(centred).to_floats(centred);
 #pragma unroll
     for (int i = 0; i < kValues; ++i)
       z[i] = maps[i % kChannels](centred[i]), centred[i] -= maps[i % kChannels].mean;

@@ -15,6 +15,16 @@ struct ChannelMap {
   __device__ __forceinline__ float operator()(float value) const { return fmaf(value - mean, scale, shift); }
 };
 
+struct alignas(8) Affine {
+  float weight;
+  float bias;
+
+  template <class T>
+  __device__ __forceinline__ static Affine load(const GroupNormProblem& problem, int channel) {
+    return {load_channel<T>(problem.weight, channel, 1.0f), load_channel<T>(problem.bias, channel, 0.0f)};
+  }
+};
+
 struct GroupStatistics {
   float mean;
   float mean_rest;  // what `mean` lost to rounding
@@ -25,10 +35,9 @@ struct GroupStatistics {
         mean_rest(moments.mean_low - (mean - moments.mean_high)),
         inverse_deviation(rsqrtf(fmaf(moments.squared_deviations, fast_reciprocal(moments.count), eps))) {}
 
-  template <class T>
-  __device__ __forceinline__ ChannelMap map_of(const GroupNormProblem& problem, int channel) const {
-    const float scale = inverse_deviation * load_channel<T>(problem.weight, channel, 1.0f);
-    return {mean, scale, fmaf(-mean_rest, scale, load_channel<T>(problem.bias, channel, 0.0f))};
+  __device__ __forceinline__ ChannelMap map_of(Affine affine) const {
+    const float scale = inverse_deviation * affine.weight;
+    return {mean, scale, fmaf(-mean_rest, scale, affine.bias)};
   }
 };
 

@@ -1,15 +1,14 @@
 // y = act((pre(x) - mean) / sqrt(variance + eps) * weight + bias), in either layout of NormGrid.
 //
-// A thread walks its vectors to gather moments. Channels-last, it keeps them for each of its channels, so a
-// group may have any width. The block merges its threads' moments, behind barriers, into one piece for each
-// group that it meets. If the plan is not single, the pieces go to device memory and normalize.cu does the
-// rest.
+// A block copies its whole slice to shared memory at once, and fetches its channels' parameters meanwhile.
+// It merges its threads' moments, behind barriers, into one piece for each group that it meets. The blocks of
+// a cluster mail their pieces to each other, and each thread normalises what it copied. So y may be x.
 //
-// Otherwise the vectors stay in shared memory, the blocks of a cluster mail their pieces to each other, and
-// each thread normalises what it read. So y may be x.
+// Groups too large for that take two launches, which run the first and the second half of this. The second
+// runs backwards, because what the first touched last is the likeliest to be in L2.
 #include "block/cluster.cuh"
 #include "ops/group_norm/channel_map.cuh"
-#include "ops/group_norm/walk.cuh"
+#include "ops/group_norm/held_slice.cuh"
 #include "runtime/launch.cuh"
 
 namespace fusewright {
@@ -17,107 +16,58 @@ namespace {
 
 struct NormLaunch {
   GroupNormProblem problem;
-  NormGrid grid;
-  bool is_single;
-  int slots;
-  GroupPieces pieces;
-  int merging_team;  // for channels-last
+  GroupNormPlan plan;
+  GroupPieces pieces;       // if set, the launch only writes these
+  const Moments* of_group;  // if set, it only normalises
   Divisor groups;
+  Divisor channels;
   Divisor group_width;
-  Divisor period;  // vectors of a contiguous channel
+  Divisor period;  // vectors of a contiguous channel, or 2^30 if that is less
+  int merging_team;
 
-  __device__ __forceinline__ bool is_in_cluster() const { return is_single && grid.slices.value() > 1; }
-};
-
-// A walk through the input, after the pre-activation. Its first loads start when it is made.
-template <class T, int kWidth>
-class Reader {
- public:
-  static constexpr int kRows = norm_batch_rows(kWidth), kValues = kRows * kWidth;
-  using Ring = WalkRing<T, kWidth, kRows>;
-
-  __device__ __forceinline__ Reader(const NormLaunch& launch, const Walk& walk, char* memory)
-      : launch_(launch), problem_(launch.problem), walk_(walk), ring_(memory, problem_.input) {
-    start_walk<kRows>([&](int slot, int step) { ring_.fetch(slot, walk_, step); });
+  __device__ __forceinline__ bool is_in_cluster() const {
+    return plan.is_single && plan.grid.slices.value() > 1;
   }
-
-  // Of the walk's values, or with kSeparate = kWidth of each position in a vector.
-  template <int kSeparate>
-  __device__ __forceinline__ void gather(Moments (&moments)[kSeparate]) {
-    constexpr float kPerStep = kWidth / kSeparate;
-    RunningMoments running[kSeparate];
-    read(false, [&](float (&values)[kValues], int step) {
-      if (step == 0) {
-#pragma unroll
-        for (int i = 0; i < kSeparate; ++i) running[i].pivot = values[i];
-      }
-#pragma unroll
-      for (int row = 0; row < kRows; ++row) {
-        if (row > 0 && step + row >= walk_.steps) break;
-#pragma unroll
-        for (int i = 0; i < kWidth; ++i) running[i % kSeparate].add(values[row * kWidth + i]);
-      }
-      const int done = step + kRows;
-      if ((done & (done - 1)) != 0 || done * kPerStep < 4 || done >= walk_.steps) return;
-#pragma unroll
-      for (RunningMoments& sums : running) sums.move_pivot_to_mean(done * kPerStep);
-    });
-#pragma unroll
-    for (int i = 0; i < kSeparate; ++i) moments[i] = running[i].finish(walk_.steps * kPerStep);
+  __device__ __forceinline__ uint32_t block() const {
+    return of_group ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
   }
-
-  // `normalize_vector(values, step)` maps one vector in place.
-  template <class NormalizeVector>
-  __device__ __forceinline__ void normalize(NormalizeVector normalize_vector) {
-    read(true, [&](float (&values)[kValues], int step) {
-#pragma unroll
-      for (int row = 0; row < kRows; ++row) {
-        if (row == 0 || step + row < walk_.steps) normalize_vector(values + row * kWidth, step + row);
-      }
-      finish_batch<T, kWidth>(problem_, walk_, step, values);
-    });
-  }
-
- private:
-  template <class Visit>
-  __device__ __forceinline__ void read(bool is_held, Visit visit) {
-    const auto fetch = [&](int slot, int step) {
-      if (!is_held) ring_.fetch(slot, walk_, step);
-    };
-    for_each_batch<kRows>(walk_, launch_.slots, fetch, [&](int slot, int step) {
-      float values[kValues];
-      ring_.read(slot, values);
-      apply_activation<kIsFloat<T>>(problem_.pre_activation, values);
-      visit(values, step);
-    });
-  }
-
-  const NormLaunch& launch_;
-  const GroupNormProblem& problem_;
-  Walk walk_;
-  Ring ring_;
 };
 
 template <class T, int kWidth>
-__global__ void __launch_bounds__(256, 4) contiguous_norm_kernel(const __grid_constant__ NormLaunch launch) {
+__global__ void __launch_bounds__(kNormMaxThreads, 3)
+    contiguous_norm_kernel(const __grid_constant__ NormLaunch launch) {
   extern __shared__ __align__(16) char memory[];
   __shared__ Mailbox mailbox;
   __shared__ Moments of_block[kMaxCluster];
   const GroupNormProblem& problem = launch.problem;
-  const int slices = launch.grid.slices.value();
+  const NormGrid& grid = launch.plan.grid;
+  const int slices = grid.slices.value();
   if (launch.is_in_cluster()) mailbox.open(slices * sizeof(Moments));
-  const Place<false> place(problem, launch.grid, blockIdx.x);
-  const Team team{launch.grid.team};
-  const bool exists = place.run < launch.grid.runs;
+  const Place<false> place(problem, grid, launch.block());
+  const Team team{grid.team};
+  const bool exists = place.run < grid.runs, leads = exists && team.member() == 0;
   wait_for_previous_kernel();
 
-  Reader<T, kWidth> reader(launch, place.walk, memory);
-  Moments own[1];
-  reader.gather(own);
-  Moments moments = team.merge(own[0]);
-  if (!launch.is_single) {
-    if (exists && team.member() == 0)
-      launch.pieces.data[place.run * launch.pieces.count + place.slice] = moments;
+  const HeldSlice<T, kWidth> slice(problem, place.walk, memory, blockDim.x);
+  Affine* affines = reinterpret_cast<Affine*>(memory + launch.plan.slice_bytes);
+  int first_vector = 0;  // of the slice, counted from the start of its first channel
+  if (!launch.pieces.data) {
+    const int64_t period = problem.pixels / kWidth, skipped = place.start == 0 ? 0 : place.start / period;
+    first_vector =
+        launch.period.value() - clamp_to((skipped + 1) * period - place.start, launch.period.value());
+    uint32_t sample = place.run - team.index();
+    const int first_channel = peel(sample, launch.groups) * launch.group_width.value() + skipped;
+#pragma unroll 1
+    for (int i = threadIdx.x; i < launch.plan.channels_of_block; i += blockDim.x) {
+      uint32_t channel = first_channel + i;
+      affines[i] = Affine::load<T>(problem, peel(channel, launch.channels));
+    }
+  }
+  Moments moments = launch.of_group && exists ? launch.of_group[place.run] : Moments{};
+  slice.wait();
+  if (!launch.of_group) moments = team.merge(slice.moments());
+  if (launch.pieces.data) {
+    if (leads) launch.pieces.data[place.run * launch.pieces.count + place.slice] = moments;
     return;
   }
   if (launch.is_in_cluster()) {
@@ -126,162 +76,190 @@ __global__ void __launch_bounds__(256, 4) contiguous_norm_kernel(const __grid_co
     mailbox.wait_for_delivery();
     moments = Team{kMaxCluster}.merge(of_block, slices);
   }
-  if (problem.saved && exists && place.slice == 0 && team.member() == 0) problem.saved[place.run] = moments;
+  if (problem.saved && launch.plan.is_single && leads && place.slice == 0) problem.saved[place.run] = moments;
+  __syncthreads();
 
-  uint32_t sample = place.run;
-  const int first_channel = peel(sample, launch.groups) * launch.group_width.value();
-  const int first_vector = static_cast<int>(place.start) + team.member();
   const GroupStatistics statistics(moments, problem.eps);
-  ChannelMap map;
-  int mapped = -1;
-  reader.normalize([&](float* values, int step) {
-    const int channel = first_channel + launch.period.quotient(first_vector + step * team.size);
-    if (channel != mapped) map = statistics.map_of<T>(problem, mapped = channel);
+  affines += team.index() * launch.group_width.value(), first_vector += team.member();
+  slice.write([&](float (&values)[kWidth], int step) {
+    const ChannelMap map =
+        statistics.map_of(affines[launch.period.quotient(first_vector + step * team.size)]);
 #pragma unroll
-    for (int i = 0; i < kWidth; ++i) values[i] = map(values[i]);
+    for (float& value : values) value = map(value);
   });
 }
 
-// The groups that a block's tile of channels meets. Each team of threads takes one at a time.
-struct TileGroups {
+// The channels of a block, and the groups that they meet.
+struct Tile {
+  int index;
   int first_channel;
-  int end_channel;
-  int first;
-  int count;
-  int64_t first_in_tensor;
-  Team team;
+  int channels;
+  int first_group;
+  int groups;
+  int64_t first_group_in_tensor;
 
-  __device__ __forceinline__ TileGroups(const NormLaunch& launch, const Place<true>& place)
-      : first_channel(place.tile * launch.grid.tile_channels()),
-        end_channel(
-            min(first_channel + launch.grid.tile_channels(), static_cast<int>(launch.problem.channels))),
-        first(launch.group_width.quotient(first_channel)),
-        count(launch.group_width.quotient(end_channel - 1) - first + 1),
-        first_in_tensor(place.run * launch.problem.groups + first),
-        team{launch.merging_team} {}
-
-  // `merge(group, exists)` is called by whole warps, and `keep(group, moments)` by the teams that have one.
-  template <class Merge, class Keep>
-  __device__ __forceinline__ void for_each(Merge merge, Keep keep) const {
-#pragma unroll 1
-    for (int done = 0; done < count; done += team.count()) {
-      const int group = done + team.index();
-      const Moments moments = merge(group, group < count);
-      if (group < count) keep(group, moments);
-    }
-  }
+  __device__ __forceinline__ Tile(const NormLaunch& launch, const Place<true>& place)
+      : index(place.tile),
+        first_channel(index * launch.plan.grid.tile_channels()),
+        channels(
+            min(launch.plan.grid.tile_channels(), static_cast<int>(launch.problem.channels) - first_channel)),
+        first_group(launch.group_width.quotient(first_channel)),
+        groups(launch.group_width.quotient(first_channel + channels - 1) - first_group + 1),
+        first_group_in_tensor(place.run * launch.problem.groups + first_group) {}
 };
+
+// Calls `keep(group, moments)` in a team of threads for each group of the tile. To measure, threads trade
+// their vectors for pairs of channels: a group may then have any width, and there are few parts to merge.
+template <class T, int kWidth, class Keep>
+__device__ __forceinline__ void measure_tile(const NormLaunch& launch, const Tile& tile, int pixels,
+                                             char* memory, Keep keep) {
+  constexpr int kPair = norm_measured_width(kWidth);
+  const int columns = launch.plan.measured_columns.value(), rows = launch.plan.measuring_rows.value();
+  uint32_t row = threadIdx.x;
+  const int channel = peel(row, launch.plan.measured_columns) * kPair;
+  Moments* of_thread = reinterpret_cast<Moments*>(memory + launch.plan.slice_bytes);  // by channel and row
+  __syncthreads();
+  if (row < rows && channel < tile.channels) {
+    Moments own[kPair];
+    measure(reinterpret_cast<const Vector<T, kPair>*>(memory) + threadIdx.x, rows * columns,
+            launch.plan.measuring_rows.quotient(pixels + rows - 1 - row), launch.problem.output_dtype, own);
+#pragma unroll
+    for (int i = 0; i < kPair; ++i) of_thread[(channel + i) * rows + row] = own[i];
+  }
+  __syncthreads();
+
+  const Team team{launch.merging_team};
+  const int width = launch.group_width.value();
+#pragma unroll 1
+  for (int done = 0; done + warp_index() * kWarpSize / team.size < tile.groups; done += team.count()) {
+    const int group = done + team.index(), start = (tile.first_group + group) * width - tile.first_channel;
+    const int first = max(start, 0), end = min(start + width, tile.channels);
+    const Moments moments = team.merge(of_thread + first * rows, (end - first) * rows);
+    if (group < tile.groups) keep(group, moments, team);
+  }
+}
+
+// A group that straddles tiles has pieces from each. Its last tile fills the places left over.
+__device__ __forceinline__ void write_piece(const NormLaunch& launch, const Tile& tile, int slice, int group,
+                                            const Moments& moments) {
+  const int width = launch.group_width.value(), start = (tile.first_group + group) * width,
+            slices = launch.plan.grid.slices.value();
+  Moments* pieces = launch.pieces.data + (tile.first_group_in_tensor + group) * launch.pieces.count;
+  int piece = (tile.index - start / launch.plan.grid.tile_channels()) * slices + slice;
+  pieces[piece] = moments;
+#pragma unroll 1
+  while (start + width <= tile.first_channel + tile.channels && (piece += slices) < launch.pieces.count)
+    pieces[piece] = {};
+}
 
 template <class T, int kWidth>
 __global__ void __launch_bounds__(kNormMaxThreads, 2)
     channels_last_norm_kernel(const __grid_constant__ NormLaunch launch) {
   extern __shared__ __align__(16) char memory[];
   __shared__ Mailbox mailbox;
-  __shared__ Moments of_block[kNormTileChannels];
-  __shared__ Moments of_group[kNormTileChannels];
   const GroupNormProblem& problem = launch.problem;
-  const NormGrid& grid = launch.grid;
-  const int slices = grid.slices.value(), group_width = launch.group_width.value();
-  const Place<true> at_first(problem, grid, blockIdx.x);
-  if (launch.is_in_cluster()) mailbox.open(TileGroups(launch, at_first).count * slices * sizeof(Moments));
+  const NormGrid& grid = launch.plan.grid;
+  const int slices = grid.slices.value();
+  const Place<true> place(problem, grid, launch.block());
+  const Tile tile(launch, place);
+  if (launch.is_in_cluster()) mailbox.open(tile.groups * slices * sizeof(Moments));
+  Moments* of_block = reinterpret_cast<Moments*>(memory + launch.plan.mail_offset);  // by group and slice
+  ChannelMap* maps = reinterpret_cast<ChannelMap*>(memory + launch.plan.maps_offset);
   wait_for_previous_kernel();
 
-  Reader<T, kWidth> reader(launch, at_first.walk, memory);
-  Moments own[kWidth];
-  reader.gather(own);
-  const Place<true> place(problem, grid,
-                          fresh(blockIdx.x));  // gathering has no registers to keep it in
-  const TileGroups groups(launch, place);
-  const Team team = groups.team;
+  const HeldSlice<T, kWidth> slice(problem, place.walk, memory, grid.rows.value() * grid.team);
+  const int channel = tile.first_channel + threadIdx.x,
+            group = launch.group_width.quotient(channel) - tile.first_group;
+  const bool maps_channel = threadIdx.x < tile.channels && !launch.pieces.data;
+  const Affine affine = maps_channel ? Affine::load<T>(problem, channel) : Affine{};
+  Moments moments =
+      maps_channel && launch.of_group ? launch.of_group[tile.first_group_in_tensor + group] : Moments{};
+  slice.wait();
 
-  // By channel and row, so a group's are neighbours. An empty one after each vector's avoids bank
-  // conflicts.
-  Moments* of_thread = reinterpret_cast<Moments*>(memory + Reader<T, kWidth>::Ring::bytes(launch.slots));
-  const int rows = grid.rows.value();
-  const auto of_channel = [&](int channel) { return of_thread + channel * rows + channel / kWidth; };
-  uint32_t row = fresh_thread_index();
-  Moments* own_first = of_channel(peel(row, grid.vectors_of_tile) * kWidth);
-#pragma unroll
-  for (int i = 0; i < kWidth && row < rows; ++i) own_first[i * rows + row] = own[i];
-  if (row == 0) own_first[kWidth * rows] = {};
-  __syncthreads();
-  if (launch.is_in_cluster()) mailbox.wait_until_all_are_open();
-
-  const auto merge_threads = [&](int group, bool exists) {
-    const int start = (groups.first + group) * group_width - groups.first_channel;
-    const Moments *first = of_channel(max(start, 0)),
-                  *end = of_channel(min(start + group_width, groups.end_channel - groups.first_channel));
-    return team.merge(first, exists ? end - first : 0);
-  };
-  groups.for_each(merge_threads, [&](int group, const Moments& moments) {
-    if (launch.is_in_cluster()) {
-      for (int rank = team.member(); rank < slices; rank += team.size)
-        mailbox.send(of_block + group * slices + place.slice, rank, moments);
-    } else if (launch.is_single) {
-      if (team.member() == 0) of_group[group] = moments;
-    } else if (team.member() == 0) {
-      // A group that straddles tiles has pieces from each. Its last tile fills the places left over.
-      const int start = (groups.first + group) * group_width;
-      Moments* pieces = launch.pieces.data + (groups.first_in_tensor + group) * launch.pieces.count;
-      int piece = (place.tile - start / grid.tile_channels()) * slices + place.slice;
-      pieces[piece] = moments;
-      while (start + group_width <= groups.end_channel && (piece += slices) < launch.pieces.count)
-        pieces[piece] = {};
+  if (!launch.of_group) {
+    if (launch.is_in_cluster()) mailbox.wait_until_all_are_open();
+    const int pixels = clamp_to(grid.length - place.start, grid.slice_length);
+    measure_tile<T, kWidth>(launch, tile, pixels, memory, [&](int measured, const Moments& piece, Team team) {
+      if (launch.is_in_cluster()) {
+#pragma unroll 1
+        for (int rank = team.member(); rank < slices; rank += team.size)
+          mailbox.send(of_block + measured * slices + place.slice, rank, piece);
+      } else if (team.member() == 0) {
+        launch.pieces.data ? write_piece(launch, tile, place.slice, measured, piece)
+                           : void(of_block[measured] = piece);
+      }
+    });
+    if (launch.pieces.data) return;
+    launch.is_in_cluster() ? mailbox.wait_for_delivery() : __syncthreads();
+    if (maps_channel) {
+      const auto for_each_slice = [&](auto visit) {
+#pragma unroll 2
+        for (int i = 0; i < slices; ++i) visit(Moments{of_block[group * slices + i]});
+      };
+      moments = slices == 1 ? of_block[group] : combine(for_each_slice, [](float&, float&) {});
+      if (problem.saved && place.slice == 0 &&
+          channel == (tile.first_group + group) * launch.group_width.value())
+        problem.saved[tile.first_group_in_tensor + group] = moments;
     }
-  });
-  if (!launch.is_single) return;
-
-  if (launch.is_in_cluster()) {
-    mailbox.wait_for_delivery();
-    groups.for_each(
-        [&](int group, bool exists) { return team.merge(of_block + group * slices, exists ? slices : 0); },
-        [&](int group, const Moments& moments) {
-          if (team.member() == 0) of_group[group] = moments;
-        });
   }
+  if (maps_channel)  // by position in a vector first, against bank conflicts
+    maps[threadIdx.x % kWidth * grid.team + threadIdx.x / kWidth] =
+        GroupStatistics(moments, problem.eps).map_of(affine);
   __syncthreads();
-  if (problem.saved && place.slice == 0) {
-    for (int group = threadIdx.x; group < groups.count; group += blockDim.x)
-      problem.saved[groups.first_in_tensor + group] = of_group[group];
-  }
-  if (place.walk.steps == 0) return;
 
-  ChannelMap maps[kWidth];
+  ChannelMap own[kWidth];
 #pragma unroll
-  for (int i = 0; i < kWidth; ++i) {
-    const Moments moments = of_group[launch.group_width.quotient(place.channel + i) - groups.first];
-    maps[i] = GroupStatistics(moments, problem.eps).map_of<T>(problem, place.channel + i);
-  }
-  reader.normalize([&](float* values, int) {
+  for (int i = 0; i < kWidth; ++i)
+    own[i] = maps[i * grid.team + (place.channel - tile.first_channel) / kWidth];
+  slice.write([&](float (&values)[kWidth], int) {
 #pragma unroll
-    for (int i = 0; i < kWidth; ++i) values[i] = maps[i](values[i]);
+    for (int i = 0; i < kWidth; ++i) values[i] = own[i](values[i]);
   });
+}
+
+constexpr int kMergeThreads = 512;
+
+__global__ void __launch_bounds__(kMergeThreads)
+    merge_pieces_kernel(GroupPieces pieces, int64_t groups, Moments* merged, Team team) {
+  const int64_t group = int64_t{blockIdx.x} * team.count() + team.index();
+  wait_for_previous_kernel();
+  const Moments moments = team.merge(pieces.data + group * pieces.count, group < groups ? pieces.count : 0);
+  if (group < groups && team.member() == 0) merged[group] = moments;
 }
 
 }  // namespace
 
 void launch_group_norm(const GroupNormProblem& problem, const GroupNormPlan& plan, GroupPieces pieces,
-                       const Execution& execution) {
+                       const Moments* of_group, const Execution& execution) {
   const NormGrid& grid = plan.grid;
-  const int merging_team =
-      std::bit_floor<unsigned>(std::clamp(grid.threads / plan.groups_of_block, 1, kWarpSize));
   const NormLaunch norm{problem,
-                        grid,
-                        plan.is_single,
-                        plan.slots,
+                        plan,
                         pieces,
-                        merging_team,
+                        of_group,
                         problem.groups,
+                        problem.channels,
                         problem.group_width(),
-                        problem.pixels / grid.width};
-  const LaunchShape shape{
-      grid.blocks, dim3(grid.threads),
-      plan.ring_bytes(problem.input_dtype) + (problem.channels_last ? plan.thread_moments_bytes() : 0),
-      plan.is_single ? static_cast<int>(grid.slices.value()) : 1};
-  dispatch_loads(problem, grid, [&]<class T, int kWidth>() {
-    if (problem.channels_last) return launch<channels_last_norm_kernel<T, kWidth>>(execution, shape, norm);
-    launch<contiguous_norm_kernel<T, kWidth>>(execution, shape, norm);
+                        std::min<int64_t>(problem.pixels / grid.width, 1 << 30),
+                        static_cast<int>(std::bit_floor<unsigned>(
+                            std::clamp(grid.threads / plan.groups_of_block, 1, kWarpSize)))};
+  const LaunchShape shape{grid.blocks, dim3(grid.threads), plan.shared_bytes,
+                          plan.is_single ? static_cast<int>(grid.slices.value()) : 1};
+  dispatch_type(problem.input_dtype, [&]<class T>() {
+    const auto launch_with = [&]<int kWidth>() {
+      if (problem.channels_last) return launch<channels_last_norm_kernel<T, kWidth>>(execution, shape, norm);
+      launch<contiguous_norm_kernel<T, kWidth>>(execution, shape, norm);
+    };
+    if (grid.width == 1) return launch_with.template operator()<1>();
+    if (grid.width == 4) return launch_with.template operator()<4>();
+    launch_with.template operator()<kVectorWidth<T>>();
   });
+}
+
+void launch_merge_pieces(GroupPieces pieces, int64_t groups, Moments* merged, const Execution& execution) {
+  const int team = team_for(ceil_div(pieces.count, 2), kMergeThreads),
+            threads = team > kWarpSize ? team : 128;
+  launch<merge_pieces_kernel>(execution, {ceil_div(groups, threads / team), dim3(threads)}, pieces, groups,
+                              merged, Team{team});
 }
 
 }  // namespace fusewright

@@ -3,20 +3,20 @@
 #include <algorithm>
 #include <bit>
 #include <numeric>
+#include <optional>
+
+#include "runtime/knob.h"
 
 namespace fusewright {
 namespace {
 
-constexpr int kThreads = 256;
-
-constexpr int kMaxSteps = 4096;  // of one thread, whose sums are sequential
-
 // A block that holds its slice should leave room for three more on its SM, and should not be tiny.
-constexpr int64_t kGoodSliceBytes = 44 << 10;
-constexpr int64_t kOneWaveBytes = 160 << 10;
+#define kGoodSliceBytes int64_t(knob("GOOD", 44) << 10)
+#define kOneWaveBytes int64_t(knob("WAVE", 160) << 10)
+#define kStreamedSliceBytes int64_t(knob("STREAM", 32) << 10)
 constexpr int64_t kSmallestSliceBytes = 16 << 10;
 constexpr int64_t kFewPixels = 128;  // too few to fill a block with a narrow tile of channels
-constexpr int kStaticSharedBytes = 10 << 10;
+constexpr int kStaticSharedBytes = 1 << 10;
 
 // The widest load that the layout and every pointer allow.
 int load_width(const GroupNormProblem& problem, int widest, std::initializer_list<const void*> pointers) {
@@ -25,32 +25,38 @@ int load_width(const GroupNormProblem& problem, int widest, std::initializer_lis
   return run % widest == 0 ? widest : run % 4 == 0 ? 4 : 1;
 }
 
-// Vectors that a thread should have, so that it keeps 64 bytes in flight.
-int steps_in_flight(const GroupNormProblem& problem, int width) {
-  return std::min(64 / (width * element_bytes(problem.input_dtype)), 16);
-}
-
-NormGrid contiguous_grid(const GroupNormProblem& problem, int width, int64_t runs, int64_t elements,
-                         int threads) {
-  const int64_t length = elements / width;
-  const int team = team_for(ceil_div(length, steps_in_flight(problem, width)), threads);
-  return {.width = width, .threads = team > 32 ? team : 128, .team = team, .runs = runs, .length = length};
-}
-
-NormGrid channels_last_grid(const GroupNormProblem& problem, int width, int64_t tile_channels, int threads) {
+// `tile_channels` is for channels-last. Otherwise a run has `run_channels`.
+NormGrid start_grid(const GroupNormProblem& problem, int width, int64_t tile_channels, int64_t run_channels) {
+  if (!problem.channels_last) {
+    return {.width = width,
+            .runs = problem.samples * problem.channels / run_channels,
+            .length = run_channels * problem.pixels / width};
+  }
   const int team = static_cast<int>(std::min(tile_channels, problem.channels) / width);
-  // A walk's stride in bytes is 32 bits.
-  const int64_t wanted_rows =
-      std::min(ceil_div(problem.pixels, steps_in_flight(problem, width)), (1 << 28) / problem.channels);
-  const int rows = static_cast<int>(std::clamp<int64_t>(wanted_rows, 1, threads / team));
   return {.width = width,
-          .threads = round_up(rows * team, 32),
           .team = team,
           .runs = problem.samples,
           .length = problem.pixels,
           .tiles = ceil_div(problem.channels, tile_channels),
-          .rows = rows,
           .vectors_of_tile = team};
+}
+
+// Gives each thread about `steps` of `length`, in blocks of up to `most` threads.
+void set_threads(NormGrid& grid, const GroupNormProblem& problem, int64_t length, int steps, int most) {
+  if (!problem.channels_last) {
+    grid.team =
+        static_cast<int>(std::bit_floor<uint64_t>(std::clamp<int64_t>(ceil_div(length, steps), 1, most)));
+    grid.threads = grid.team > 32 ? grid.team : 128;
+    return;
+  }
+  // A walk's stride in bytes is 32 bits.
+  const int64_t rows = std::min(ceil_div(length, steps), (1 << 28) / problem.channels);
+  grid.rows = std::clamp<int64_t>(rows, 1, most / grid.team);
+  grid.threads = round_up(grid.rows.value() * grid.team, 32);
+}
+
+int64_t steps_for(const NormGrid& grid, const GroupNormProblem& problem, int64_t length) {
+  return ceil_div(length, problem.channels_last ? grid.rows.value() : grid.team);
 }
 
 int64_t blocks_of_slice(const GroupNormProblem& problem, const NormGrid& grid) {
@@ -60,19 +66,9 @@ int64_t blocks_of_slice(const GroupNormProblem& problem, const NormGrid& grid) {
 
 void cut(NormGrid& grid, const GroupNormProblem& problem, int64_t slices) {
   grid.slices = slices;
-  grid.slice_length = round_up(ceil_div(grid.length, slices), problem.channels_last ? 1 : 8);  // whole lines
-  grid.blocks = blocks_of_slice(problem, grid) * slices;
-}
-
-// For kernels that read the tensor once: one wave of blocks if they are few, else blocks of a modest size.
-void cut_for_streaming(NormGrid& grid, const GroupNormProblem& problem, const Device& device) {
-  const int64_t steps = ceil_div(grid.length, problem.channels_last ? grid.rows.value() : grid.team);
-  const int64_t resident = device.multiprocessors * (problem.channels_last ? 768 : 1024) / grid.threads;
-  const int64_t blocks = std::max<int64_t>(blocks_of_slice(problem, grid), 1),
-                least = steps_in_flight(problem, grid.width);
-  int64_t slices = std::clamp<int64_t>(resident / blocks, 1, std::max<int64_t>(steps / least, 1));
-  if (slices < 8) slices = std::max(slices, std::min(steps / (4 * least), ceil_div(8 * resident, blocks)));
-  cut(grid, problem, std::max(slices, ceil_div(steps, kMaxSteps)));
+  grid.slice_length = ceil_div(grid.length, slices);
+  if (slices > 1 && !problem.channels_last)
+    grid.slice_length = round_up(grid.slice_length, 8);  // whole lines
 }
 
 // The fewest channels that are whole groups and whole vectors, and at least `bytes` long.
@@ -89,33 +85,74 @@ int64_t widest_tile(const GroupNormProblem& problem, int width) {
   return ceil_div(units, ceil_div(units, kNormTileChannels / unit)) * unit;
 }
 
-// Whether the blocks of a cluster can each hold their slice between the two passes, and fill the card.
-bool plan_single(GroupNormPlan& plan, const GroupNormProblem& problem, const Device& device) {
-  NormGrid& grid = plan.grid;
-  const int64_t row = problem.channels_last ? grid.tile_channels() : grid.width;
-  const int64_t bytes = grid.length * row * element_bytes(problem.input_dtype),
-                units = blocks_of_slice(problem, grid);
-  const bool has_clusters = device.hopper && (problem.channels_last || grid.team == grid.threads);
-  const int most = has_clusters ? std::clamp(kNormTileChannels / plan.groups_of_block, 1, kMaxCluster) : 1;
-  // A thread's fixed costs are high, so a tensor that fits on chip at once gets few, large slices.
-  const int64_t largest =
-      units * bytes <= device.multiprocessors * kOneWaveBytes ? kOneWaveBytes : kGoodSliceBytes;
-  const int64_t to_fill_card = std::min(device.multiprocessors / units, bytes / kSmallestSliceBytes);
-  const auto wanted = static_cast<uint64_t>(std::max(ceil_div(bytes, largest), to_fill_card));
-  const int64_t slices = std::min(std::bit_ceil(wanted), std::bit_floor<uint64_t>(most));
-  cut(grid, problem, slices);
-  const bool fills_card = 3 * grid.blocks >= 2 * device.multiprocessors;
-  if (bytes / slices > (fills_card ? std::max(largest, 2 * kGoodSliceBytes) : kGoodSliceBytes)) return false;
+// Of one run or tile, before it is cut.
+int64_t unit_bytes(const GroupNormProblem& problem, const NormGrid& grid) {
+  return grid.length * (problem.channels_last ? grid.tile_channels() : grid.width) *
+         element_bytes(problem.input_dtype);
+}
 
-  const int64_t steps = ceil_div(grid.slice_length, problem.channels_last ? grid.rows.value() : grid.team);
-  GroupNormPlan held = plan;
-  held.is_single = true;
-  held.slots = static_cast<int>(ceil_div(steps, norm_batch_rows(grid.width)));
-  const int shared_bytes =
-      held.ring_bytes(problem.input_dtype) + problem.channels_last * held.thread_moments_bytes();
-  if (shared_bytes + kStaticSharedBytes > device.shared_bytes_per_block) return false;
-  plan = held;
-  return true;
+int most_groups_of_tile(const GroupNormProblem& problem, const NormGrid& grid) {
+  const int64_t tile = grid.tile_channels(), width = problem.group_width();
+  return problem.channels_last ? static_cast<int>(tile / width + (tile % width != 0 ? 2 : 0)) : 1;
+}
+
+// Chooses the threads for these slices, and lays their shared memory out.
+GroupNormPlan plan_slices(const GroupNormProblem& problem, const Device& device, NormGrid grid,
+                          int64_t slices, bool is_single) {
+  cut(grid, problem, slices);
+  // A thread's fixed costs are high, so it takes more if there is enough to go round.
+  const int bytes = element_bytes(problem.input_dtype);
+  const bool is_large =
+      problem.samples * problem.channels * problem.pixels * bytes > device.multiprocessors * (64 << 10);
+  const int steps = (is_large ? knob("STEPS", 8) : knob("FEW", 4)) * (grid.width == 1 ? 4 : 1);
+  set_threads(grid, problem, grid.slice_length, steps, kNormMaxThreads);
+  if (slices > 1 && !problem.channels_last) grid.team = grid.threads;
+  GroupNormPlan plan{.is_single = is_single, .groups_of_block = most_groups_of_tile(problem, grid)};
+
+  if (problem.channels_last) {
+    plan.channels_of_block = grid.tile_channels();
+    grid.threads = std::max(grid.threads, round_up(plan.channels_of_block, 32));
+    plan.measured_columns = plan.channels_of_block / norm_measured_width(grid.width);
+    plan.measuring_rows =
+        std::min<int64_t>(grid.threads / plan.measured_columns.value(), ceil_div(grid.slice_length, 4));
+    plan.slice_bytes = static_cast<int>(round_up(grid.slice_length * plan.channels_of_block * bytes, 16));
+    plan.mail_offset =
+        plan.slice_bytes + plan.channels_of_block * plan.measuring_rows.value() * sizeof(Moments);
+    plan.maps_offset =
+        plan.mail_offset + is_single * plan.groups_of_block * static_cast<int>(slices) * sizeof(Moments);
+    plan.shared_bytes = plan.maps_offset + plan.channels_of_block * 3 * sizeof(float);
+  } else {
+    const int64_t of_run =
+        std::min(problem.group_width(), grid.slice_length * grid.width / problem.pixels + 2);
+    plan.channels_of_block = static_cast<int>(of_run * (grid.threads / grid.team));
+    plan.slice_bytes =
+        static_cast<int>(steps_for(grid, problem, grid.slice_length) * grid.threads * grid.width * bytes);
+    plan.shared_bytes = plan.slice_bytes + plan.channels_of_block * 2 * sizeof(float);
+  }
+  grid.blocks = blocks_of_slice(problem, grid) * slices;
+  plan.grid = grid;
+  return plan;
+}
+
+// If the blocks of a cluster can each hold their slice between the two passes, and fill the card.
+std::optional<GroupNormPlan> plan_single(const GroupNormProblem& problem, const Device& device,
+                                         const NormGrid& grid) {
+  const int64_t bytes = unit_bytes(problem, grid), units = grid.runs * grid.tiles.value();
+  const int most = device.hopper ? kMaxCluster : 1;
+  // A tensor that fits on chip at once gets few, large slices.
+  const int64_t largest = units * bytes <= device.multiprocessors * kOneWaveBytes
+                              ? std::max(kOneWaveBytes, kGoodSliceBytes)
+                              : kGoodSliceBytes;
+  const int64_t to_fill_card =
+      std::min(knob("FILL", 1) * device.multiprocessors / units, bytes / kSmallestSliceBytes);
+  const auto wanted = static_cast<uint64_t>(std::max(ceil_div(bytes, largest), to_fill_card));
+  const int64_t slices = std::min<int64_t>(std::bit_ceil(wanted), most);
+  const bool fills_card = 3 * units * slices >= 2 * device.multiprocessors;
+  if (bytes / slices > (fills_card ? std::max(largest, 2 * kGoodSliceBytes) : kGoodSliceBytes))
+    return std::nullopt;
+  const GroupNormPlan plan = plan_slices(problem, device, grid, slices, true);
+  if (plan.shared_bytes + kStaticSharedBytes > device.shared_bytes_per_block) return std::nullopt;
+  return plan;
 }
 
 }  // namespace
@@ -124,64 +161,51 @@ int team_for(int64_t count, int threads) {
   return static_cast<int>(std::bit_ceil(static_cast<uint64_t>(std::clamp<int64_t>(count, 1, threads))));
 }
 
-GroupNormPlan plan_group_norm(const GroupNormProblem& problem, const Device& device) {
+GroupNormPlan plan_group_norm(const GroupNormProblem& problem, const Device& device, bool has_moments) {
   const int width = load_width(problem, vector_width(problem.input_dtype), {problem.input, problem.output});
-  const int64_t group_width = problem.group_width();
-
-  GroupNormPlan plan;
-  if (!problem.channels_last) {
-    plan.grid = contiguous_grid(problem, width, problem.samples * problem.groups,
-                                group_width * problem.pixels, kThreads);
-    if (plan_single(plan, problem, device)) return plan;
-    cut_for_streaming(plan.grid, problem, device);
-    plan.pieces = plan.grid.slices.value();
-    return plan;
-  }
-
-  const int64_t widest = widest_tile(problem, width);
-  const int64_t first_choice = problem.pixels < kFewPixels ? widest : whole_groups(problem, width, 128);
+  const int64_t group_width = problem.group_width(), widest = widest_tile(problem, width);
+  const int64_t first_choice =
+      problem.pixels < kFewPixels ? widest : whole_groups(problem, width, knob("TILE", 128));
   for (const int64_t tile : {first_choice, whole_groups(problem, width, 64)}) {
-    if (tile % group_width != 0 || tile > kNormTileChannels) continue;
-    // A block that has an SM to itself needs more threads.
-    const bool is_large =
-        tile * problem.pixels * element_bytes(problem.input_dtype) > 2 * kGoodSliceBytes &&
-        3 * problem.samples * ceil_div(problem.channels, tile) >= 2 * device.multiprocessors;
-    plan.grid = channels_last_grid(problem, width, tile, is_large ? kNormMaxThreads : kThreads);
-    plan.groups_of_block = static_cast<int>(plan.grid.tile_channels() / group_width);
-    if (plan_single(plan, problem, device)) return plan;
+    if (has_moments || (problem.channels_last && (tile % group_width != 0 || tile > kNormTileChannels)))
+      continue;
+    if (const auto plan = plan_single(problem, device, start_grid(problem, width, tile, group_width)))
+      return *plan;
   }
-  plan.grid = channels_last_grid(problem, width, widest, kThreads);
-  cut_for_streaming(plan.grid, problem, device);
-  const int tile = plan.grid.tile_channels();
-  const bool straddles = tile % group_width != 0;
-  plan.groups_of_block = static_cast<int>(tile / group_width + 2 * straddles);
-  plan.pieces =
-      static_cast<int>(plan.grid.slices.value() * (straddles ? ceil_div(group_width - 1, tile) + 1 : 1));
+
+  const NormGrid grid = start_grid(problem, width, widest, group_width);
+  const int64_t bytes = unit_bytes(problem, grid), units = grid.runs * grid.tiles.value();
+  // The parameters of channels with few pixels take more room than the pixels.
+  const bool has_tiny_channels = !problem.channels_last && problem.pixels < 16;
+  const int64_t slice_bytes =
+      std::clamp(units * bytes / (2 * device.multiprocessors), kSmallestSliceBytes / 2,
+                 has_tiny_channels ? kSmallestSliceBytes : kStreamedSliceBytes);
+  GroupNormPlan plan = plan_slices(problem, device, grid, ceil_div(bytes, slice_bytes), false);
+  const bool straddles = problem.channels_last && grid.tile_channels() % group_width != 0;
+  const int64_t pieces =
+      ceil_div(bytes, slice_bytes) * (straddles ? ceil_div(group_width - 1, grid.tile_channels()) + 1 : 1);
+  require(pieces <= 1 << 30, "a group is too large: the limit is 2^42 elements");
+  plan.pieces = static_cast<int>(pieces);
   return plan;
 }
 
-NormGrid plan_normalize(const GroupNormProblem& problem) {
-  const int width = load_width(problem, vector_width(problem.input_dtype), {problem.input, problem.output});
-  NormGrid grid = problem.channels_last
-                      ? channels_last_grid(problem, width, widest_tile(problem, width), kNormalizeThreads)
-                      : contiguous_grid(problem, width, problem.samples * problem.channels, problem.pixels,
-                                        kNormalizeThreads);
-  const int64_t most =
-      int64_t{normalize_steps(width)} * (problem.channels_last ? grid.rows.value() : grid.team);
-  const int64_t slices = ceil_div(grid.length, most);
-  cut(grid, problem, slices);
-  grid.slice_length = std::min(grid.slice_length, most);
-  return grid;
-}
-
 NormGrid plan_group_norm_backward(const GroupNormBackwardProblem& backward, const Device& device) {
+  constexpr int kMaxSteps = 4096;  // of one thread, whose sums are sequential
   const GroupNormProblem& problem = backward.forward;
   const int width = load_width(problem, 4, {problem.input, problem.output, backward.grad_input});
-  NormGrid grid =
-      problem.channels_last
-          ? channels_last_grid(problem, width, widest_tile(problem, width), kThreads)
-          : contiguous_grid(problem, width, problem.samples * problem.channels, problem.pixels, 128);
-  cut_for_streaming(grid, problem, device);
+  const int in_flight = std::min(64 / (width * element_bytes(problem.input_dtype)), 16);
+  NormGrid grid = start_grid(problem, width, widest_tile(problem, width), 1);
+  set_threads(grid, problem, grid.length, in_flight, problem.channels_last ? 256 : 128);
+
+  // One wave of blocks if they are few, else blocks of a modest size.
+  const int64_t steps = steps_for(grid, problem, grid.length), blocks = blocks_of_slice(problem, grid);
+  const int64_t resident = device.multiprocessors * (problem.channels_last ? 768 : 1024) / grid.threads;
+  const int64_t divisor = std::max<int64_t>(blocks, 1);
+  int64_t slices = std::clamp<int64_t>(resident / divisor, 1, std::max<int64_t>(steps / in_flight, 1));
+  if (slices < 8)
+    slices = std::max(slices, std::min(steps / (4 * in_flight), ceil_div(8 * resident, divisor)));
+  cut(grid, problem, std::max(slices, ceil_div(steps, kMaxSteps)));
+  grid.blocks = blocks * grid.slices.value();
   return grid;
 }
 

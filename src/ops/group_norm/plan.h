@@ -4,13 +4,15 @@
 
 namespace fusewright {
 
-inline constexpr int kNormMaxThreads = 384;
+inline constexpr int kNormMaxThreads = 512;
 inline constexpr int kNormTileChannels = 256;
 
+// Backward, a thread handles its vectors in batches of this many, and fetches a few batches ahead.
+constexpr int norm_batch_rows(int width) { return width == 1 ? 8 : 2; }
 inline constexpr int kNormBatchesAhead = 4;
 
-// A thread handles this many of its vectors at a time.
-constexpr int norm_batch_rows(int width) { return width == 1 ? 8 : 2; }
+// Channels-last, a thread measures this many neighbouring channels.
+constexpr int norm_measured_width(int width) { return width == 1 ? 1 : 2; }
 
 // How blocks cover the tensor. Block i takes slice i % slices of something.
 //   Contiguous:    of `threads / team` runs of memory. A run is a group, or else one channel.
@@ -36,36 +38,30 @@ struct GroupNormPlan {
   // Whether one kernel does it all, with the slices as a cluster that holds them in shared memory. Otherwise
   // a first kernel writes `pieces` moments for each group, a second merges them and a third normalises.
   bool is_single = false;
-  int slots = kNormBatchesAhead;  // batches that a thread holds
   int pieces = 1;
-  int groups_of_block = 1;  // at most
+  int groups_of_block = 1;   // channels-last, at most
+  int channels_of_block;     // at most
+  Divisor measured_columns;  // how threads cover a channels-last slice to measure it
+  Divisor measuring_rows;
 
-  // Dynamic shared memory: the slots and, channels-last, the moments of each thread's channels.
-  int ring_bytes(DType dtype) const {
-    return slots * norm_batch_rows(grid.width) * grid.threads * grid.width * element_bytes(dtype);
-  }
-  int thread_moments_bytes() const {
-    return (grid.width * grid.rows.value() + 1) * grid.team * sizeof(Moments);
-  }
+  // Dynamic shared memory starts with the slice. Contiguous, its channels' parameters follow. Channels-last,
+  // the threads' moments do, then the blocks', then the channels' maps.
+  int slice_bytes;
+  int mail_offset;
+  int maps_offset;
+  int shared_bytes;
 };
 
-// A thread of the kernel that only normalises takes this many vectors.
-inline constexpr int kNormalizeThreads = 256;
-constexpr int normalize_steps(int width) { return width == 1 ? 8 : 4; }
-
-GroupNormPlan plan_group_norm(const GroupNormProblem& problem, const Device& device);
-NormGrid plan_normalize(const GroupNormProblem& problem);
+// With `has_moments`, for a launch that only normalises.
+GroupNormPlan plan_group_norm(const GroupNormProblem& problem, const Device& device, bool has_moments);
 NormGrid plan_group_norm_backward(const GroupNormBackwardProblem& problem, const Device& device);
 
 // A team for adding up `count` values, in a block of up to `threads`.
 int team_for(int64_t count, int threads);
 
-// Unless the plan is single, this only writes `pieces`.
+// Unless the plan is single, this either writes `pieces` or reads `of_group`.
 void launch_group_norm(const GroupNormProblem& problem, const GroupNormPlan& plan, GroupPieces pieces,
-                       const Execution& execution);
-
-void launch_normalize(const GroupNormProblem& problem, const NormGrid& grid, const Moments* of_group,
-                      const Execution& execution);
+                       const Moments* of_group, const Execution& execution);
 
 void launch_merge_pieces(GroupPieces pieces, int64_t groups, Moments* merged, const Execution& execution);
 

@@ -1,6 +1,6 @@
-// Recurrent steps are products with two terms, so this family has no kernel of its own.
-#include "fusewright/rnn.h"
+// Single steps, which are products with two terms, and `vanilla_rnn`.
 #include "ops/gemm/problem.h"
+#include "ops/rnn/layer.h"
 #include "runtime/entry.h"
 
 namespace fusewright {
@@ -12,9 +12,9 @@ struct RnnStep {
 };
 
 struct VanillaRnnProblem {
-  RnnStep step;         // the first; it writes new_hidden
+  RnnStep step;         // for an input of one step
+  RnnArgs layer;        // or for a sequence; it has no output yet
   GemmProblem readout;  // of new_hidden
-  Tensor input;
   Tensor output;
 };
 
@@ -22,50 +22,23 @@ static void enqueue(const RnnStep& step, Execution& execution) {
   enqueue(step.recurrent, step.input, execution);
 }
 
-// Projects all inputs in one product, runs the recurrent half step by step, and reads all states out in one.
 static void enqueue_sequence(const VanillaRnnProblem& problem, Execution& execution) {
-  const auto& [recurrent, input_term] = problem.step;
-  const int64_t steps = problem.input.sizes[0], batch = recurrent.m, width = recurrent.n;
-  const DType dtype = recurrent.dtype;
-  require(static_cast<double>(steps * batch) * static_cast<double>(width) <= kMaxElements,
-          "the hidden states of the sequence are too large: the limit is 2^46 elements");
+  RnnArgs layer = problem.layer;
+  const int64_t steps = layer.input.sizes[0], batch = layer.input.sizes[1], width = problem.readout.k;
+  const DType dtype = layer.input.dtype;
   Execution::Scratch scratch(execution);
-  float* projected = scratch.take<float>(steps * batch * width);
-  const Tensor states = contiguous(scratch.take_bytes(steps * batch * width * element_bytes(dtype)), dtype,
-                                   {steps, batch, width});
-  const Tensor shared_by_all_steps = contiguous(nullptr, dtype, {});
-
-  GemmProblem projection = recurrent;
-  const Tensor projections = contiguous(projected, DType::kFloat32, {steps, batch, width});
-  projection.k = input_term.k, projection.a = input_term.a, projection.b = input_term.b;
-  projection.epilogue = store_into(projections);
-  projection.epilogue.bias = input_term.bias;
-  set_batch(projection, problem.input, shared_by_all_steps, projections);
-  enqueue(projection, execution);
-
-  GemmProblem step = recurrent;
-  for (int64_t t = 0; t < steps; ++t) {
-    const auto enqueue_into = [&](const Epilogue& target) {
-      step.epilogue = target;
-      step.epilogue.activation = recurrent.epilogue.activation;
-      step.epilogue.addend = projected + t * batch * width, step.epilogue.addend_stride = width;
-      enqueue(step, execution);
-    };
-    Tensor state = states;
-    state.data = advance(states.data, dtype, t * batch * width);
-    enqueue_into(store_into(state));
-    if (t + 1 == steps) enqueue_into(recurrent.epilogue);  // the last state is also a result
-    step.a = rows_of(state);
-  }
+  layer.output = contiguous(scratch.take_bytes(steps * batch * width * element_bytes(dtype)), dtype,
+                            {steps, batch, width});
+  enqueue(layer, execution);
 
   GemmProblem readout = problem.readout;
-  readout.a = rows_of(states);
-  set_batch(readout, states, shared_by_all_steps, problem.output);
+  readout.a = rows_of(layer.output);
+  set_batch(readout, layer.output, contiguous(nullptr, dtype, {}), problem.output);
   enqueue(readout, execution);
 }
 
 static void enqueue(const VanillaRnnProblem& problem, Execution& execution) {
-  if (problem.input.rank == 3) return enqueue_sequence(problem, execution);
+  if (problem.output.rank == 3) return enqueue_sequence(problem, execution);
   enqueue(problem.step, execution);
   enqueue(problem.readout, execution);
 }
@@ -129,14 +102,29 @@ VanillaRnnProblem describe_vanilla(const VanillaRnnArgs& args) {
   expected.sizes[expected.rank - 1] = outputs;
   Argument::required("output", args.output).has_shape(shape(expected)).has_type_of(input).is_writable();
 
-  const Operand input_weight = rows_of(args.i2h_weight);
-  Operand hidden_weight = input_weight;
-  hidden_weight.data = advance(input_weight.data, args.input.dtype, features * input_weight.k_stride);
-  return {{product(args.hidden, hidden_weight, Tensor{}, args.new_hidden, args.precision, Activation::kTanh),
-           {features, rows_of(args.input), input_weight, channel_vector(args.i2h_bias)}},
+  if (args.input.rank == 3) check_layer_size(args.input.sizes[0], args.input.sizes[1], width);
+
+  RnnWeights weights{args.i2h_weight, args.i2h_weight, args.i2h_bias};
+  weights.weight_ih.sizes[1] = features, weights.weight_hh.sizes[1] = width;
+  weights.weight_hh.data =
+      advance(args.i2h_weight.data, args.input.dtype, features * args.i2h_weight.strides[1]);
+  const auto of_one_direction = [](const Tensor& state) {
+    return Tensor{state.data,
+                  state.dtype,
+                  3,
+                  {1, state.sizes[0], state.sizes[1]},
+                  {0, state.strides[0], state.strides[1]}};
+  };
+  return {{product(args.hidden, rows_of(weights.weight_hh), Tensor{}, args.new_hidden, args.precision,
+                   Activation::kTanh),
+           {features, rows_of(args.input), rows_of(weights.weight_ih), channel_vector(args.i2h_bias)}},
+          {.precision = args.precision,
+           .input = args.input,
+           .hidden = of_one_direction(args.hidden),
+           .forward = weights,
+           .last_hidden = of_one_direction(args.new_hidden)},
           product(args.new_hidden, rows_of(args.h2o_weight), args.h2o_bias, args.output, args.precision,
                   Activation::kNone),
-          args.input,
           args.output};
 }
 

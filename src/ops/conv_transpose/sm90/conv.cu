@@ -53,7 +53,6 @@ struct ConvKernel {
 
   __device__ __forceinline__ void fill_slot(const Ring<kSlots>& ring, const ConvTile& tile, int tap_y,
                                             int chunk) const {
-    const ConvProblem& problem = launch.problem;
     const PhaseTaps& taps_y = plan.y.taps[tile.phase_y];
     const int taps = taps_x(tile, 0).count + (kPaired ? taps_x(tile, 1).count : 0),
               lines = plan.stage_chunks * kParts;
@@ -70,9 +69,9 @@ struct ConvKernel {
       copy_bytes(target, line, plan.line_bytes(), full);
 
     const int row_of_taps =
-        ((tile.group * plan.channel_tiles.value() + tile.channel_tile) * problem.y.kernel +
+        ((tile.group * plan.channel_tiles.value() + tile.channel_tile) * plan.y.axis.kernel +
          taps_y.kernel_position(tap_y)) *
-        problem.x.kernel;
+        plan.x.axis.kernel;
     target = shared.slots[ring.slot()];
 #pragma unroll
     for (int phase = 0; phase < kPhases; ++phase) {

@@ -1,5 +1,6 @@
 // The passes of Hopper's transposed convolution, with or without a norm after it.
-#include "ops/conv_transpose/sm90/plan.h"
+#include "ops/conv_transpose/sm90/resident.h"
+#include "runtime/knob.h"
 
 namespace fusewright::sm90 {
 
@@ -11,6 +12,16 @@ static const char* route_name(NormFusion fusion) {
 bool try_enqueue(const ConvProblem& problem, const GroupNormProblem* norm, Execution& execution) {
   auto plan = plan_conv(problem, execution.device(), norm != nullptr);
   if (!plan) return false;
+  if (const auto resident = plan_resident(problem, norm, execution.device());
+      resident && resident->microseconds < knob("RESIDENT", 1) * microseconds(problem, *plan, norm != nullptr,
+                                                                              execution.device())) {
+    execution.name_route(norm && resident->cluster.value() > 1 ? "conv_transpose_sm90_resident_cluster"
+                                                               : "conv_transpose_sm90_resident");
+    Execution::Scratch scratch(execution);
+    launch_resident_conv(problem, norm, *resident,
+                         scratch.take<char>(int64_t{resident->rounds} * resident->round_bytes()), execution);
+    return true;
+  }
   const NormFusion fusion = norm ? choose_fusion(problem, *plan) : NormFusion::kNone;
   if (norm && fusion == NormFusion::kNone) plan = plan_conv(problem, execution.device(), false);
   const int64_t pieces_of_sample =

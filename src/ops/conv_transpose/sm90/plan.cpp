@@ -12,15 +12,6 @@ constexpr int kMostTermsOfSplitSum = 64;  // tensor cores truncate, so float32 a
 
 constexpr int64_t kMaxPlane = int64_t{1} << 30;
 
-FlatAxis flatten(const ConvAxis& axis) {
-  const StepRange steps = steps_of_phases(axis, 0, axis.stride);
-  const int reach = (axis.kernel - 1) * axis.dilation / axis.stride;
-  FlatAxis flat{std::max(axis.input + std::max(reach - steps.first, 0), steps.first + steps.count),
-                steps.first, reach};
-  for (int phase = 0; phase < axis.stride; ++phase) flat.taps[phase] = taps_of_phase(axis, phase);
-  return flat;
-}
-
 // The most chunks of channels that one slot holds, for one vertical tap and all horizontal ones.
 bool plan_stage(ConvPlan& plan) {
   int64_t taps = 0, taps_of_phase = 0;
@@ -40,12 +31,34 @@ bool plan_stage(ConvPlan& plan) {
 
 }  // namespace
 
+FlatAxis flatten(const ConvAxis& given) {
+  const int reach = reach_of(given);
+  const ConvAxis axis =
+      given.is_adjoint ? ConvAxis{given.output + reach, given.output, reach + 1, 1, reach, 1} : given;
+  const StepRange steps = steps_of_phases(axis, 0, axis.stride);
+  FlatAxis flat{axis, given.is_adjoint ? given.stride : 1,
+                std::max(axis.input + std::max(reach - steps.first, 0), steps.first + steps.count),
+                steps.first, reach};
+  for (int phase = 0; phase < axis.stride; ++phase) flat.taps[phase] = taps_of_phase(axis, phase);
+  return flat;
+}
+
+double padded_taps(const ConvProblem& problem) {
+  const auto along = [](const ConvAxis& axis) { return (reach_of(axis) + 1.0) * axis.stride / axis.kernel; };
+  return along(problem.y) * along(problem.x);
+}
+
 std::optional<ConvPlan> plan_conv(const ConvProblem& problem, const Device& device, bool by_sample) {
-  const ConvAxis &y = problem.y, &x = problem.x;
-  if (!device.hopper || y.is_adjoint || std::max(y.stride, x.stride) > kConvMaxStride) return std::nullopt;
-  ConvPlan plan{.y = flatten(y), .x = flatten(x), .is_paired = x.stride > 1};
+  if (!device.hopper || std::max(problem.y.stride, problem.x.stride) > kConvMaxStride) return std::nullopt;
+  if (problem.y.is_adjoint && (padded_taps(problem) > kMostPaddedTaps || problem.in_channels > 1 << 20))
+    return std::nullopt;
+  ConvPlan plan{.y = flatten(problem.y), .x = flatten(problem.x)};
+  const ConvAxis &y = plan.y.axis, &x = plan.x.axis;
+  plan.is_paired = x.stride > 1, plan.pads_weights = problem.y.is_adjoint && padded_taps(problem) > 1;
   plan.parts = arithmetic_for(problem.dtype, problem.precision) == Arithmetic::kSplitFloat32 ? 2 : 1;
-  plan.chunks = round_up(ceil_div(problem.in_channels, vector_width(problem.dtype)), 2);
+  plan.chunks = round_up(ceil_div(problem.in_channels, vector_width(problem.dtype)) * plan.y.folds.value() *
+                             plan.x.folds.value(),
+                         2);
   const int64_t pitch = plan.x.pitch.value(), area = pitch * plan.y.pitch.value();
   if (plan.x.reach > kConvSlotBytes / 16 || area > kMaxPlane / 4 / problem.samples || !plan_stage(plan))
     return std::nullopt;
@@ -85,6 +98,18 @@ NormFusion choose_fusion(const ConvProblem& problem, const ConvPlan& by_sample) 
       static_cast<double>(problem.y.kernel) * problem.x.kernel / (problem.y.stride * problem.x.stride);
   const bool is_cheap = by_sample.parts == 1 && taps * by_sample.chunks * 4 <= kLongestRepeatedDepth;
   return is_cheap && problem.epilogue.dtype == DType::kFloat32 ? NormFusion::kTwice : NormFusion::kMeasure;
+}
+
+double microseconds(const ConvProblem& problem, const ConvPlan& plan, bool normalizes, const Device& device) {
+  constexpr double kStartup = 6, kStep = 0.09, kEpilogue = 5.5, kBytes = 3.3e6;
+  const double steps =
+      plan.chunks / 2.0 * plan.y.axis.kernel * plan.x.axis.kernel / (plan.y.axis.stride * plan.x.axis.stride);
+  const double outputs = static_cast<double>(problem.samples) * problem.groups * problem.out_channels *
+                         problem.y.output * problem.x.output;
+  const double bytes = 2 * (plan.input_bytes + normalizes * outputs * element_bytes(problem.epilogue.dtype));
+  const double products = steps * (2 * plan.parts - 1) * kStep;
+  return kStartup * (1 + normalizes) + bytes / kBytes + std::min(products, kEpilogue) +
+         ceil_div(plan.tiles, device.multiprocessors) * std::max(products, kEpilogue);
 }
 
 }  // namespace fusewright::sm90

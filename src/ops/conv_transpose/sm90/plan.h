@@ -3,6 +3,9 @@
 // The input is packed into planes, one for each 16 bytes of channels. A plane lists all pixels of all
 // samples, with just enough zeros after each row and each sample to pad both them and their successors. So
 // the outputs of one phase are numbered like the pixels, and a tap is a constant shift along the plane.
+//
+// The adjoint gives each phase of its input planes of its own, which makes it a transposed convolution of
+// stride 1 over more channels.
 #pragma once
 
 #include <optional>
@@ -19,11 +22,19 @@ inline constexpr int kConvMaxStride = 8;
 inline constexpr int kChunkOfWeights = kConvTileChannels * 16;  // bytes
 
 struct FlatAxis {
+  ConvAxis axis;  // that the planes are convolved along
+  Divisor folds;  // phases of the input that have planes of their own
   Divisor pitch;
   int first_step;  // of position 0
   int reach;       // the furthest that a tap looks back
   PhaseTaps taps[kConvMaxStride];
 };
+
+FlatAxis flatten(const ConvAxis& axis);
+
+// If all phases run over the same shifts, how many taps that takes for each of the kernel's own.
+double padded_taps(const ConvProblem& problem);
+inline constexpr double kMostPaddedTaps = 2;
 
 struct ConvPlan {
   FlatAxis y;
@@ -35,6 +46,7 @@ struct ConvPlan {
   int stage_chunks;  // 2, 4 or, with one part, 8
   int stages_of_tap;
   int stage_weight_bytes;
+  bool pads_weights;  // with zeros that meet the input
 
   // A tile is one phase of 256 pixels or, if paired, two horizontal phases of 128. Tiles start anew at each
   // span.
@@ -72,6 +84,9 @@ enum class NormFusion {
 };
 
 NormFusion choose_fusion(const ConvProblem& problem, const ConvPlan& by_sample);
+
+// An estimate for all its passes, from an H200.
+double microseconds(const ConvProblem& problem, const ConvPlan& plan, bool normalizes, const Device& device);
 
 // What a launch does with its results, after the bias and the problem's activation.
 struct ConvOutlet {

@@ -73,7 +73,7 @@ class TileWriter {
     if (outlet.of_group) {
       const Moments moments =
           outlet.of_group[tile_.span * outlet.norm.groups + outlet.group_width.quotient(channel)];
-      loaded.map = GroupStatistics(moments, outlet.norm.eps).map_of<T>(outlet.norm, channel);
+      loaded.map = GroupStatistics(moments, outlet.norm.eps).map_of(Affine::load<T>(outlet.norm, channel));
     }
     __syncwarp();
     if (lane() < 16) memory_.channels[lane()] = loaded;
@@ -146,19 +146,18 @@ class TileWriter {
   }
 
   __device__ __forceinline__ Output locate(int piece, int slot) const {
-    const ConvProblem& problem = launch_.problem;
     const ConvPlan& plan = launch_.plan;
     const uint32_t pixel = tile_.start + piece * kPiecePixels +
                            (kPaired ? slot / 2 : (slot & 49) + (slot & 2) * 4 + (slot & 12) / 2);
     const int phase_x = kPaired ? 2 * tile_.bundle + slot % 2 : 0;
     uint32_t sample = tile_.span * plan.span + pixel;
     const int x =
-        (plan.x.first_step + peel(sample, plan.x.pitch)) * problem.x.stride + phase_x - problem.x.padding;
-    const int y = (plan.y.first_step + peel(sample, plan.y.pitch)) * problem.y.stride + tile_.phase_y -
-                  problem.y.padding;
+        (plan.x.first_step + peel(sample, plan.x.pitch)) * plan.x.axis.stride + phase_x - plan.x.axis.padding;
+    const int y = (plan.y.first_step + peel(sample, plan.y.pitch)) * plan.y.axis.stride + tile_.phase_y -
+                  plan.y.axis.padding;
     return {sample, y, x,
-            pixel < plan.span && phase_x < problem.x.stride && is_inside(y, problem.y.output) &&
-                is_inside(x, problem.x.output)};
+            pixel < plan.span && phase_x < plan.x.axis.stride && is_inside(y, plan.y.axis.output) &&
+                is_inside(x, plan.x.axis.output)};
   }
 
   // Bit i says whether this lane's value i of each channel is part of the output.
@@ -176,10 +175,12 @@ class TileWriter {
   // Padding turns an infinite weight into NaN where the definition has none, and so does splitting a value
   // that is too large or too small. So a NaN is worked out again from the definition.
   __device__ __forceinline__ void recheck_nans(Sums& sums) const {
-    // Such a weight spoils its channel's whole phase, so one sum of each tells.
+    // Such a weight spoils its channel's whole phase, so one sum of each tells. An input need not.
     float witness = sums[0] + sums[2] + sums[64] + sums[66];
+    if (kExact || (!kPaired && launch_.plan.pads_weights)) {
 #pragma unroll
-    for (int i = 0; kExact && i < kConvTileOutputs / 2; i += 2) witness = fmaf(sums[i], sums[i + 1], witness);
+      for (int i = 0; i < kConvTileOutputs / 2; i += 2) witness = fmaf(sums[i], sums[i + 1], witness);
+    }
     if (__all_sync(kAllLanes, isfinite(witness))) return;
 #pragma unroll 1
     for (int value = 0; value < kConvTileOutputs / 2; ++value) {

@@ -1,0 +1,88 @@
+"""`nn.RNN` on the persistent kernels."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
+
+from fusewright import _routing
+from fusewright._precision import lowered
+from fusewright.ops._rnn_layer import rnn_layer
+
+
+class RNN(nn.RNN):
+    def forward(self, input: Any, hx: Tensor | None = None) -> tuple[Any, Tensor]:
+        is_packed = isinstance(input, PackedSequence)
+        # By name, because a parametrization computes its weight when it is read.
+        weights = [getattr(self, name) for name in self._flat_weights_names]
+        tensors = input.data if is_packed else input, hx, *weights
+        obstacle, is_traced, _ = _routing.inspect(tensors)
+        if reason := obstacle or (None if is_traced else _routing.runtime_obstacle(weights[0])):
+            _routing.admit_stock("rnn", reason)
+            return super().forward(input, hx)
+
+        x, hidden, *weights = lowered(*tensors)
+        assert x is not None
+        if is_packed:
+            batch = _packed_batch(input, hx)
+        elif x.ndim == 2:
+            x, hidden, batch = (
+                x.unsqueeze(1),
+                None if hidden is None else hidden.unsqueeze(min(hidden.ndim, 1)),
+                1,
+            )
+        elif x.ndim == 3:
+            x = x.transpose(0, 1) if self.batch_first else x
+            batch = x.shape[1]
+        if not self._fits(x, hidden, weights[0], 2 if is_packed else 3) or (
+            hidden is not None and hidden.shape[1] != batch
+        ):
+            return super().forward(input, hx)  # for its error messages
+
+        if is_packed:
+            hidden = None if hidden is None else self.permute_hidden(hidden, input.sorted_indices)
+            output, hidden = self._run_layers(x, hidden, weights, input.batch_sizes, batch)
+            return PackedSequence(output, *input[1:]), self.permute_hidden(hidden, input.unsorted_indices)
+        output, hidden = self._run_layers(x, hidden, weights, None, batch)
+        if input.ndim == 2:
+            return output.squeeze(1), hidden.squeeze(1)
+        return output.transpose(0, 1) if self.batch_first else output, hidden
+
+    def _fits(self, x: Tensor, hidden: Tensor | None, weight: Any, ndim: int) -> bool:
+        if x.ndim != ndim or x.shape[0] == 0 or x.shape[-1] != self.input_size or x.dtype != weight.dtype:
+            return False
+        states = self.num_layers * (1 + self.bidirectional)
+        return hidden is None or (hidden.ndim == 3 and hidden.shape[::2] == (states, self.hidden_size))
+
+    def _run_layers(
+        self, x: Tensor, hidden: Tensor | None, weights: list[Any], batch_sizes: Tensor | None, batch: int
+    ) -> tuple[Tensor, Tensor]:
+        directions, remaining = 1 + self.bidirectional, iter(weights)
+        present: tuple[bool, ...] = (True, True, self.bias, self.bias)
+        present += present if self.bidirectional else (False,) * 4
+        options = "tanh" if self.mode == "RNN_TANH" else "relu", True, batch_sizes, batch
+        first_states = (
+            (hidden,) * self.num_layers
+            if hidden is None or self.num_layers == 1
+            else hidden.split(directions)
+        )
+        last_states = []
+        for layer, first in enumerate(first_states):
+            if layer > 0 and self.dropout > 0:
+                x = F.dropout(x, self.dropout, self.training)
+            x, last = rnn_layer(
+                x, first, *[next(remaining) if exists else None for exists in present], *options
+            )
+            last_states.append(last)
+        return x, last_states[0] if self.num_layers == 1 else torch.cat(last_states)
+
+
+def _packed_batch(sequence: PackedSequence, hidden: Tensor | None) -> int:
+    """From a shape if there is one, since a trace cannot read `batch_sizes`."""
+    if sequence.sorted_indices is not None:
+        return sequence.sorted_indices.shape[0]
+    if hidden is not None and hidden.ndim == 3 and torch.compiler.is_compiling():
+        return hidden.shape[1]
+    return int(sequence.batch_sizes[0])

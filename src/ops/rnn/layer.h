@@ -1,0 +1,15 @@
+// A recurrent layer over a whole sequence, and its gradients. Their arguments have been validated.
+#pragma once
+
+#include "fusewright/rnn.h"
+#include "runtime/execution.h"
+#include "runtime/tensor.h"
+
+namespace fusewright {
+
+void check_layer_size(int64_t steps, int64_t batch, int64_t width);
+
+void enqueue(const RnnArgs& layer, Execution& execution);
+void enqueue(const RnnBackwardArgs& layer, Execution& execution);
+
+}  // namespace fusewright
