@@ -125,14 +125,26 @@ __device__ __forceinline__ void store_if(uint32_t condition, T* target, T value)
 #undef FUSEWRIGHT_STORE_IF
 }
 
-// For parameters whose type is either T or float32.
+// For parameters whose type is either T or float32. Converting one waits for its load, so that is a step of
+// its own.
+template <class T>
+__device__ __forceinline__ uint32_t fetch_channel(const ChannelVector& vector, int64_t channel) {
+  if (!vector.data) return 0;
+  if (kIsFloat<T> || vector.dtype == DType::kFloat32)
+    return static_cast<const uint32_t*>(vector.data)[channel * vector.stride];
+  return static_cast<const uint16_t*>(vector.data)[channel * vector.stride];
+}
+
+template <class T>
+__device__ __forceinline__ float convert_channel(const ChannelVector& vector, uint32_t bits, float fallback) {
+  if (!vector.data) return fallback;
+  if (kIsFloat<T> || vector.dtype == DType::kFloat32) return __uint_as_float(bits);
+  return static_cast<float>(reinterpret_cast<const T&>(bits));
+}
+
 template <class T>
 __device__ __forceinline__ float load_channel(const ChannelVector& vector, int64_t channel, float fallback) {
-  if (!vector.data) return fallback;
-  if (kIsFloat<T> || vector.dtype == DType::kFloat32) {
-    return static_cast<const float*>(vector.data)[channel * vector.stride];
-  }
-  return static_cast<float>(static_cast<const T*>(vector.data)[channel * vector.stride]);
+  return convert_channel<T>(vector, fetch_channel<T>(vector, channel), fallback);
 }
 
 template <class T>

@@ -25,4 +25,14 @@ FUSEWRIGHT_HOST_DEVICE inline float fast_reciprocal(float x) {
 #endif
 }
 
+// Within 2^-11, so only for 16-bit results.
+FUSEWRIGHT_HOST_DEVICE inline float fast_tanh(float x) {
+#ifdef __CUDA_ARCH__
+  asm("tanh.approx.f32 %0, %0;" : "+f"(x));
+  return x;
+#else
+  return tanhf(x);
+#endif
+}
+
 }  // namespace fusewright

@@ -20,8 +20,18 @@ struct alignas(8) Affine {
   float bias;
 
   template <class T>
+  __device__ __forceinline__ static uint2 fetch(const GroupNormProblem& problem, int channel) {
+    return {fetch_channel<T>(problem.weight, channel), fetch_channel<T>(problem.bias, channel)};
+  }
+
+  template <class T>
+  __device__ __forceinline__ static Affine convert(const GroupNormProblem& problem, uint2 bits) {
+    return {convert_channel<T>(problem.weight, bits.x, 1.0f), convert_channel<T>(problem.bias, bits.y, 0.0f)};
+  }
+
+  template <class T>
   __device__ __forceinline__ static Affine load(const GroupNormProblem& problem, int channel) {
-    return {load_channel<T>(problem.weight, channel, 1.0f), load_channel<T>(problem.bias, channel, 0.0f)};
+    return convert<T>(problem, fetch<T>(problem, channel));
   }
 };
 

@@ -9,6 +9,7 @@
 #include "block/cluster.cuh"
 #include "ops/group_norm/channel_map.cuh"
 #include "ops/group_norm/held_slice.cuh"
+#include "runtime/knob.h"
 #include "runtime/launch.cuh"
 
 namespace fusewright {
@@ -46,24 +47,27 @@ __global__ void __launch_bounds__(kNormMaxThreads, 3)
   const Place<false> place(problem, grid, launch.block());
   const Team team{grid.team};
   const bool exists = place.run < grid.runs, leads = exists && team.member() == 0;
+  const int64_t period = problem.pixels / kWidth,
+                skipped = place.start == 0 || launch.pieces.data ? 0 : place.start / period;
+  uint32_t sample = place.run - team.index();
+  const int first_channel = peel(sample, launch.groups) * launch.group_width.value() + skipped;
+  const int channels = launch.pieces.data ? 0 : launch.plan.channels_of_block;
+  const auto fetch_affine = [&](int i) {
+    uint32_t channel = first_channel + i;
+    return i < channels ? Affine::fetch<T>(problem, peel(channel, launch.channels)) : uint2{};
+  };
+  // Of the slice, counted from the start of its first channel.
+  int first_vector =
+      launch.period.value() - clamp_to((skipped + 1) * period - place.start, launch.period.value());
   wait_for_previous_kernel();
 
+  uint2 affine = fetch_affine(threadIdx.x);
+  Moments moments = launch.of_group && exists ? launch.of_group[place.run] : Moments{};
   const HeldSlice<T, kWidth> slice(problem, place.walk, memory, blockDim.x);
   Affine* affines = reinterpret_cast<Affine*>(memory + launch.plan.slice_bytes);
-  int first_vector = 0;  // of the slice, counted from the start of its first channel
-  if (!launch.pieces.data) {
-    const int64_t period = problem.pixels / kWidth, skipped = place.start == 0 ? 0 : place.start / period;
-    first_vector =
-        launch.period.value() - clamp_to((skipped + 1) * period - place.start, launch.period.value());
-    uint32_t sample = place.run - team.index();
-    const int first_channel = peel(sample, launch.groups) * launch.group_width.value() + skipped;
 #pragma unroll 1
-    for (int i = threadIdx.x; i < launch.plan.channels_of_block; i += blockDim.x) {
-      uint32_t channel = first_channel + i;
-      affines[i] = Affine::load<T>(problem, peel(channel, launch.channels));
-    }
-  }
-  Moments moments = launch.of_group && exists ? launch.of_group[place.run] : Moments{};
+  for (int i = threadIdx.x; i < channels; affine = fetch_affine(i += blockDim.x))
+    affines[i] = Affine::convert<T>(problem, affine);
   slice.wait();
   if (!launch.of_group) moments = team.merge(slice.moments());
   if (launch.pieces.data) {
@@ -167,13 +171,13 @@ __global__ void __launch_bounds__(kNormMaxThreads, 2)
   ChannelMap* maps = reinterpret_cast<ChannelMap*>(memory + launch.plan.maps_offset);
   wait_for_previous_kernel();
 
-  const HeldSlice<T, kWidth> slice(problem, place.walk, memory, grid.rows.value() * grid.team);
   const int channel = tile.first_channel + threadIdx.x,
             group = launch.group_width.quotient(channel) - tile.first_group;
   const bool maps_channel = threadIdx.x < tile.channels && !launch.pieces.data;
-  const Affine affine = maps_channel ? Affine::load<T>(problem, channel) : Affine{};
+  const uint2 affine = maps_channel ? Affine::fetch<T>(problem, channel) : uint2{};
   Moments moments =
       maps_channel && launch.of_group ? launch.of_group[tile.first_group_in_tensor + group] : Moments{};
+  const HeldSlice<T, kWidth> slice(problem, place.walk, memory, grid.rows.value() * grid.team);
   slice.wait();
 
   if (!launch.of_group) {
@@ -204,7 +208,7 @@ __global__ void __launch_bounds__(kNormMaxThreads, 2)
   }
   if (maps_channel)  // by position in a vector first, against bank conflicts
     maps[threadIdx.x % kWidth * grid.team + threadIdx.x / kWidth] =
-        GroupStatistics(moments, problem.eps).map_of(affine);
+        GroupStatistics(moments, problem.eps).map_of(Affine::convert<T>(problem, affine));
   __syncthreads();
 
   ChannelMap own[kWidth];
@@ -232,17 +236,18 @@ __global__ void __launch_bounds__(kMergeThreads)
 void launch_group_norm(const GroupNormProblem& problem, const GroupNormPlan& plan, GroupPieces pieces,
                        const Moments* of_group, const Execution& execution) {
   const NormGrid& grid = plan.grid;
-  const NormLaunch norm{problem,
-                        plan,
-                        pieces,
-                        of_group,
-                        problem.groups,
-                        problem.channels,
-                        problem.group_width(),
-                        std::min<int64_t>(problem.pixels / grid.width, 1 << 30),
-                        static_cast<int>(std::bit_floor<unsigned>(
-                            std::clamp(grid.threads / plan.groups_of_block, 1, kWarpSize)))};
-  const LaunchShape shape{grid.blocks, dim3(grid.threads), plan.shared_bytes,
+  NormLaunch norm{problem,
+                  plan,
+                  pieces,
+                  of_group,
+                  problem.groups,
+                  problem.channels,
+                  problem.group_width(),
+                  std::min<int64_t>(problem.pixels / grid.width, 1 << 30),
+                  static_cast<int>(std::bit_floor<unsigned>(
+                      std::clamp(grid.threads / plan.groups_of_block, 1, knob("TEAM", 32))))};
+  norm.problem.hint = knob("HINT", 0) >> (of_group ? 2 : 0);
+  const LaunchShape shape{grid.blocks, dim3(grid.threads), std::max(plan.shared_bytes, knob("PAD", 0) << 10),
                           plan.is_single ? static_cast<int>(grid.slices.value()) : 1};
   dispatch_type(problem.input_dtype, [&]<class T>() {
     const auto launch_with = [&]<int kWidth>() {

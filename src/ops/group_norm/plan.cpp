@@ -81,7 +81,7 @@ int64_t whole_groups(const GroupNormProblem& problem, int width, int bytes) {
 int64_t widest_tile(const GroupNormProblem& problem, int width) {
   const int64_t unit = std::lcm(problem.group_width(), width);
   if (unit > kNormTileChannels) return kNormTileChannels;
-  const int64_t units = problem.channels / unit;
+  const int64_t units = ceil_div(problem.channels, unit);
   return ceil_div(units, ceil_div(units, kNormTileChannels / unit)) * unit;
 }
 
@@ -146,7 +146,7 @@ std::optional<GroupNormPlan> plan_single(const GroupNormProblem& problem, const 
   const int64_t to_fill_card =
       std::min(knob("FILL", 1) * device.multiprocessors / units, bytes / kSmallestSliceBytes);
   const auto wanted = static_cast<uint64_t>(std::max(ceil_div(bytes, largest), to_fill_card));
-  const int64_t slices = std::min<int64_t>(std::bit_ceil(wanted), most);
+  const int64_t slices = knob("SLICES", std::min<int64_t>(std::bit_ceil(wanted), most));
   const bool fills_card = 3 * units * slices >= 2 * device.multiprocessors;
   if (bytes / slices > (fills_card ? std::max(largest, 2 * kGoodSliceBytes) : kGoodSliceBytes))
     return std::nullopt;

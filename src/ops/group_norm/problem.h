@@ -25,6 +25,7 @@ struct GroupNormProblem {
   ChannelVector bias;
   Moments* saved;  // optional; one a group
 
+  int hint = 0;
   FUSEWRIGHT_HOST_DEVICE int64_t group_width() const { return channels / groups; }
 };
 

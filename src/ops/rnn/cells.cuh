@@ -8,7 +8,8 @@
 //   write      stores that turn's results, once the state is on its way
 //   finish     after the last turn
 //
-// A sample of a packed sequence sits out the steps past its length.
+// A sample of a packed sequence sits out the steps past its length. A turn is one warp's chain of dependent
+// instructions, so cells also come in a form without checks, for a Recurrence that `is_regular`.
 #pragma once
 
 #include "block/sm80/instructions.cuh"
@@ -27,6 +28,7 @@ struct alignas(16) Moment {
 };
 
 // Which units a thread has.
+template <bool kRegular>
 struct CellPlace {
   __device__ __forceinline__ CellPlace(const Recurrence& recurrence, const Direction& direction, int sample,
                                        int unit)
@@ -37,12 +39,12 @@ struct CellPlace {
         is_tanh(recurrence.nonlinearity == Activation::kTanh),
         sample(sample),
         unit(unit),
-        count(min(recurrence.width - unit, kCellUnits)) {}
+        count(kRegular ? kCellUnits : min(recurrence.width - unit, kCellUnits)) {}
 
   // Of the `index`-th step in the direction's order, which need not exist.
   __device__ __forceinline__ Moment moment(uint32_t index) const {
     const int step = descends ? steps - 1 - index : index;
-    if (!first_rows || index >= steps) return {step, index < steps};
+    if (kRegular || !first_rows || index >= steps) return {step, index < steps};
     return {first_rows[step], first_rows[step] + sample < first_rows[step + 1]};
   }
 
@@ -57,12 +59,12 @@ struct CellPlace {
 };
 
 // A thread's units of some States. A turn is all latency, so what can be is worked out ahead.
-template <class T>
+template <class T, bool kRegular>
 class Track {
   using Whole = Vector<T, kCellUnits>;
 
  public:
-  __device__ __forceinline__ Track(const States& states, const CellPlace& place)
+  __device__ __forceinline__ Track(const States& states, const CellPlace<kRegular>& place)
       : first_(static_cast<T*>(states.data) + place.sample * states.sample_stride +
                place.unit * states.unit_stride),
         step_stride_(states.step_stride),
@@ -73,8 +75,9 @@ class Track {
 
   // What is left out is zeros.
   __device__ __forceinline__ void fetch(Whole& target, int64_t step) const {
-    count_ > 0 ? sm80::copy_async(&target, reinterpret_cast<const Whole*>(first_ + step * step_stride_))
-               : void(target = {});
+    kRegular || count_ > 0
+        ? sm80::copy_async(&target, reinterpret_cast<const Whole*>(first_ + step * step_stride_))
+        : void(target = {});
   }
 
   __device__ __forceinline__ void load(Units& values) const {
@@ -83,16 +86,21 @@ class Track {
       values[i] = i < count_ ? static_cast<float>(first_[i * unit_stride_]) : 0.0f;
   }
 
-  __device__ __forceinline__ void store(const Units& values, int64_t step = 0) const {
+  __device__ __forceinline__ void store(const Units& values, int64_t step) const {
     T* target = first_ + step * step_stride_;
-    if (is_whole_) return Whole::from_floats(values).store_global(target);
+    kRegular || is_whole_ ? Whole::from_floats(values).store_global(target) : store(values, target);
+  }
+
+  __device__ __forceinline__ void store(const Units& values) const { store(values, first_); }
+
+ private:
+  __device__ __forceinline__ void store(const Units& values, T* target) const {
 #pragma unroll
     for (int i = 0; i < kCellUnits; ++i) {
       if (i < count_) target[i * unit_stride_] = static_cast<T>(values[i]);
     }
   }
 
- private:
   T* first_;
   int64_t step_stride_;
   int64_t unit_stride_;
@@ -101,7 +109,7 @@ class Track {
 };
 
 // state = nonlinearity(sums + projected + bias)
-template <class T>
+template <class T, bool kRegular>
 struct ElmanCell {
   static constexpr int kLag = 1;
 
@@ -115,8 +123,9 @@ struct ElmanCell {
 
   __device__ __forceinline__ void start() {
     const Direction& direction = place.direction;
-    Track<T>(direction.first_state, place).load(carried);
-    Track<T>({const_cast<void*>(direction.bias.data), 0, 0, direction.bias.stride}, place).load(bias);
+    Track<T, kRegular>(direction.first_state, place).load(carried);
+    Track<T, kRegular>({const_cast<void*>(direction.bias.data), 0, 0, direction.bias.stride}, place)
+        .load(bias);
   }
 
   __device__ __forceinline__ void advance(Units& values, const Inputs& inputs, const Moment& now,
@@ -124,9 +133,10 @@ struct ElmanCell {
     const auto apply = [&](auto function) {
 #pragma unroll
       for (int i = 0; i < kCellUnits; ++i)
-        carried[i] = function.value(values[i] + (inputs.projected.elements[i] + bias[i]));
+        carried[i] = function(values[i] + (inputs.projected.elements[i] + bias[i]));
     };
-    if (now.is_active) place.is_tanh ? apply(Tanh{}) : apply(Relu{});
+    const auto tanh = [](float x) { return kIsFloat<T> ? Tanh::value(x) : fast_tanh(x); };
+    if (now.is_active) place.is_tanh ? apply(tanh) : apply([](float x) { return Relu::value(x); });
 #pragma unroll
     for (int i = 0; i < kCellUnits; ++i) values[i] = carried[i];
   }
@@ -137,18 +147,18 @@ struct ElmanCell {
   }
 
   __device__ __forceinline__ void finish() const {
-    Track<T>(place.direction.last_state, place).store(carried);
+    Track<T, kRegular>(place.direction.last_state, place).store(carried);
   }
 
-  CellPlace place;
-  Track<float> projected{place.direction.projected, place};
-  Track<T> states{place.direction.states, place};
+  CellPlace<kRegular> place;
+  Track<float, kRegular> projected{place.direction.projected, place};
+  Track<T, kRegular> states{place.direction.states, place};
   Units carried;
   Units bias;
 };
 
 // Its gradient. What is carried is the gradient of a state, and what is multiplied that of a step's sums.
-template <class T>
+template <class T, bool kRegular>
 struct ElmanGradientCell {
   static constexpr int kLag = 0;
 
@@ -161,7 +171,9 @@ struct ElmanGradientCell {
     states.fetch(inputs.state, step), grad_states.fetch(inputs.grad, step);
   }
 
-  __device__ __forceinline__ void start() { Track<T>(place.direction.grad_last_state, place).load(carried); }
+  __device__ __forceinline__ void start() {
+    Track<T, kRegular>(place.direction.grad_last_state, place).load(carried);
+  }
 
   __device__ __forceinline__ void advance(Units& values, const Inputs& inputs, const Moment& now,
                                           const Moment& before) {
@@ -184,27 +196,23 @@ struct ElmanGradientCell {
     if (!before.is_active) return;
     Units previous;
     now.is_active ? inputs.state.to_floats(previous)
-                  : Track<T>(place.direction.first_state, place).load(previous);
+                  : Track<T, kRegular>(place.direction.first_state, place).load(previous);
     previous_states.store(previous, before.step);
   }
 
   __device__ __forceinline__ void finish() const {
-    Track<T>(place.direction.grad_first_state, place).store(carried);
+    Track<T, kRegular>(place.direction.grad_first_state, place).store(carried);
   }
 
-  CellPlace place;
-  Track<T> states{place.direction.states, place};
-  Track<T> grad_states{place.direction.grad_states, place};
-  Track<T> grad_projected{place.direction.grad_projected, place};
-  Track<T> previous_states{place.direction.previous_states, place};
+  CellPlace<kRegular> place;
+  Track<T, kRegular> states{place.direction.states, place};
+  Track<T, kRegular> grad_states{place.direction.grad_states, place};
+  Track<T, kRegular> grad_projected{place.direction.grad_projected, place};
+  Track<T, kRegular> previous_states{place.direction.previous_states, place};
   Units carried;
 };
 
-// Calls `body.template operator()<Cell>()`.
-template <class T, class Body>
-void dispatch_cell(const Recurrence& recurrence, Body body) {
-  recurrence.is_backward ? body.template operator()<ElmanGradientCell<T>>()
-                         : body.template operator()<ElmanCell<T>>();
-}
+template <bool kBackward, class T, bool kRegular>
+using CellOf = std::conditional_t<kBackward, ElmanGradientCell<T, kRegular>, ElmanCell<T, kRegular>>;
 
 }  // namespace fusewright

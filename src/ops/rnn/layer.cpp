@@ -65,9 +65,7 @@ States states_of(const Tensor& sequence) {
 States fetchable(const Tensor& sequence, Execution::Scratch& scratch, Execution& execution) {
   const States states = states_of(sequence);
   const bool is_ready =
-      !is_present(sequence) ||
-      (states.unit_stride == 1 && is_aligned(states.data, kCellUnits * element_bytes(sequence.dtype)) &&
-       (sequence.sizes[sequence.rank - 1] | states.step_stride | states.sample_stride) % kCellUnits == 0);
+      !is_present(sequence) || has_whole_vectors(states, sequence.sizes[sequence.rank - 1], sequence.dtype);
   return is_ready ? states : states_of(copy_of(sequence, scratch, execution));
 }
 

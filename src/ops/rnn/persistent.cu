@@ -18,6 +18,7 @@ namespace {
 struct PersistentLaunch {
   Recurrence recurrence;
   PersistentPlan plan;
+  bool is_regular;
 };
 
 // A warp's tile of the weight.
@@ -143,6 +144,7 @@ __device__ __forceinline__ void run_multiplier(const Block<T>& block) {
       fresh(piece * kSpans * kSpanBytes + member * 16 + (kOnTensorCores ? group * state_stride : 0));
   float* sums = block.sums() + fresh(piece * block.piece_stride() + row + group +
                                      (kOnTensorCores ? 2 * member * sums_stride : member / 2 * 8));
+  const int mail_bytes = block.cluster > 1 && threadIdx.x == blockDim.x - 1 ? block.mail_bytes() : 0;
 #pragma unroll 1
   for (uint32_t turn = 0; turn < block.recurrence.steps; ++turn) {
     const char* state = block.memory + fresh(state_offset + turn % 2 * kSliceSamples * state_stride);
@@ -155,11 +157,13 @@ __device__ __forceinline__ void run_multiplier(const Block<T>& block) {
         weights.multiply_exactly(state + sample * state_stride, sums + sample * sums_stride);
     }
     block.sums_ready.arrive();
+    if (mail_bytes > 0) block.mailboxes[turn % 2].expect(mail_bytes);
   }
 }
 
-template <class T, class Cell, bool kRoundsToTf32>
+template <class T, bool kBackward, bool kRegular, bool kRoundsToTf32>
 __device__ __forceinline__ void run_cell(const Block<T>& block) {
+  using Cell = CellOf<kBackward, T, kRegular>;
   using Message = Vector<T, kCellUnits>;
   struct Fetched {
     typename Cell::Inputs inputs;
@@ -179,7 +183,8 @@ __device__ __forceinline__ void run_cell(const Block<T>& block) {
   Fetched* ring = reinterpret_cast<Fetched*>(block.memory + fresh(plan.fetched_offset())) + threadIdx.x;
   const auto fetch = [&](uint32_t turn) {
     Fetched& slot = ring[turn % kTurnsAhead * cells];
-    const Moment moment = slot.moment = cell.place.moment(turn - Cell::kLag);
+    const Moment moment = cell.place.moment(turn - Cell::kLag);
+    if (!kRegular) slot.moment = moment;
     if (moment.is_active) cell.fetch(slot.inputs, moment.step);
     sm80::commit_copies();
   };
@@ -188,7 +193,8 @@ __device__ __forceinline__ void run_cell(const Block<T>& block) {
   Moment before{};
   const auto take = [&](uint32_t turn) {
     sm80::wait_for_copies<kTurnsAhead - 1>();
-    before = now.moment, now = ring[turn % kTurnsAhead * cells];
+    const Fetched& slot = ring[turn % kTurnsAhead * cells];
+    before = now.moment, now = {slot.inputs, kRegular ? cell.place.moment(turn - Cell::kLag) : slot.moment};
   };
   if (exists) {
 #pragma unroll 1
@@ -233,8 +239,6 @@ __device__ __forceinline__ void run_cell(const Block<T>& block) {
     }
     __syncwarp();
     if (block.cluster == 1 && publishes) block.state_ready.arrive();
-    if (block.cluster > 1 && threadIdx.x == 0 && turn > 0)
-      block.mailboxes[(turn - 1) % 2].expect(block.mail_bytes());
     if (exists) {
       cell.write(values, now.inputs, now.moment, before);
       fetch(turn + kTurnsAhead);
@@ -245,7 +249,7 @@ __device__ __forceinline__ void run_cell(const Block<T>& block) {
   if (exists) cell.finish();
 }
 
-template <class T, class Cell, bool kOnTensorCores, int kSpans>
+template <class T, bool kBackward, bool kOnTensorCores, int kSpans>
 __global__ void __launch_bounds__(kMostMultipliers* kWarpSize + kMostCells, 1)
     persistent_rnn_kernel(const __grid_constant__ PersistentLaunch launch) {
   extern __shared__ __align__(16) char memory[];
@@ -260,10 +264,12 @@ __global__ void __launch_bounds__(kMostMultipliers* kWarpSize + kMostCells, 1)
   }
   __syncthreads();
   wait_for_previous_kernel();
-  if (uniform_warp_index() < launch.plan.cell_warps()) {
-    run_cell<T, Cell, kOnTensorCores && kIsFloat<T>>(block);
-  } else {
+  if (uniform_warp_index() >= launch.plan.cell_warps()) {
     run_multiplier<T, kOnTensorCores, kSpans>(block);
+  } else if (launch.is_regular) {
+    run_cell<T, kBackward, true, kOnTensorCores && kIsFloat<T>>(block);
+  } else {
+    run_cell<T, kBackward, false, kOnTensorCores && kIsFloat<T>>(block);
   }
 }
 
@@ -274,12 +280,12 @@ void launch_persistent(const Recurrence& recurrence, const PersistentPlan& plan,
   const LaunchShape shape{int64_t{cluster} * plan.slices.value() * recurrence.direction_count,
                           dim3(plan.warps() * kWarpSize), plan.shared_bytes(), cluster};
   dispatch_type(recurrence.dtype, [&]<class T>() {
-    dispatch_cell<T>(recurrence, [&]<class Cell>() {
+    dispatch_bool(recurrence.is_backward, [&]<bool kBackward>() {
       dispatch_bool(plan.uses_tensor_cores, [&]<bool kAsked>() {
         const auto launch_with = [&]<int kSpans>() {
           if (plan.spans != kSpans) return;
-          launch<persistent_rnn_kernel<T, Cell, kAsked || !kIsFloat<T>, kSpans>>(
-              execution, shape, PersistentLaunch{recurrence, plan});
+          launch<persistent_rnn_kernel<T, kBackward, kAsked || !kIsFloat<T>, kSpans>>(
+              execution, shape, PersistentLaunch{recurrence, plan, recurrence.is_regular()});
         };
         launch_with.template operator()<2>(), launch_with.template operator()<4>(),
             launch_with.template operator()<kMostSpans>();

@@ -62,6 +62,17 @@ void enqueue_turns(const Recurrence& recurrence, std::span<const int64_t> batch_
 
 }  // namespace
 
+bool Recurrence::is_regular() const {
+  const auto is_whole = [&](const States& states) {
+    return states.data && has_whole_vectors(states, width, dtype);
+  };
+  return !first_rows &&
+         std::all_of(directions, directions + direction_count, [&](const Direction& direction) {
+           return is_whole(direction.states) &&
+                  (!is_backward || (direction.grad_states.data && direction.previous_states.data));
+         });
+}
+
 std::optional<PersistentPlan> plan_persistent(const Recurrence& recurrence, const Device& device) {
   const int64_t all_tiles = ceil_div(recurrence.width, kTileRows),
                 all_spans = ceil_div(int64_t{recurrence.width} * element_bytes(recurrence.dtype), kSpanBytes);

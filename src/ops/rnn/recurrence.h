@@ -23,6 +23,11 @@ struct States {
   int64_t unit_stride = 0;
 };
 
+inline bool has_whole_vectors(const States& states, int64_t width, DType dtype) {
+  return states.unit_stride == 1 && is_aligned(states.data, kCellUnits * element_bytes(dtype)) &&
+         (width | states.step_stride | states.sample_stride) % kCellUnits == 0;
+}
+
 // What one direction reads and writes. Those read at every turn have whole, aligned vectors of kCellUnits.
 struct Direction {
   Operand weight;      // transposed for backward
@@ -53,6 +58,9 @@ struct Recurrence {
   const int64_t* first_rows;  // if packed: of each step, and one more, in device memory
   int direction_count;
   Direction directions[2];
+
+  // Whether it is not packed, and all that cells touch at every turn is there, in whole, aligned vectors.
+  bool is_regular() const;
 
   FUSEWRIGHT_HOST_DEVICE int padded_width() const { return round_up(width, kCellUnits); }
 };

@@ -56,9 +56,9 @@ void launch_turn(const Recurrence& recurrence, int turn, const TurnBuffers& buff
   const int64_t cells =
       int64_t{recurrence.direction_count} * recurrence.batch * recurrence.padded_width() / kCellUnits;
   dispatch_type(recurrence.dtype, [&]<class T>() {
-    dispatch_cell<T>(recurrence, [&]<class Cell>() {
-      launch<rnn_turn_kernel<T, Cell>>(execution, {ceil_div(cells, kThreads), kThreads}, recurrence, turn,
-                                       buffers);
+    dispatch_bool(recurrence.is_backward, [&]<bool kBackward>() {
+      launch<rnn_turn_kernel<T, CellOf<kBackward, T, false>>>(
+          execution, {ceil_div(cells, kThreads), kThreads}, recurrence, turn, buffers);
     });
   });
 }
