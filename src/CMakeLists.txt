@@ -62,6 +62,7 @@ if(sm_90a IN_LIST built_for)
     ops/conv_transpose/sm90/plan.cpp
     ops/conv_transpose/sm90/resident.cu
     ops/conv_transpose/sm90/resident_plan.cpp
+    ops/conv_transpose/sm90/weight_gradient.cu
     ops/gemm/sm90/enqueue.cpp
     ops/gemm/sm90/float.cu
     ops/gemm/sm90/half_bfloat16.cu

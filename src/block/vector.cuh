@@ -111,12 +111,12 @@ __device__ __forceinline__ void load_with_neighbours(uint32_t (&words)[2], const
   asm volatile("ld.global.L2::256B.v2.b32 {%0, %1}, [%2];" : "=r"(words[0]), "=r"(words[1]) : "l"(source));
 }
 
-// To device memory. Left to itself, the compiler branches around each such store.
+// Left to itself, the compiler branches around each such store.
 template <class T>
-__device__ __forceinline__ void store_if(uint32_t condition, T* target, T value) {
+__device__ __forceinline__ void store_shared_if(uint32_t condition, uint32_t address, T value) {
 #define FUSEWRIGHT_STORE_IF(type, operand)                                                                 \
-  asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global." type " [%1], %2; }" ::"r"(condition), \
-               "l"(target), operand)
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.shared." type " [%1], %2; }" ::"r"(condition), \
+               "r"(address), operand)
   if constexpr (kIsFloat<T>) {
     FUSEWRIGHT_STORE_IF("f32", "f"(value));
   } else {

@@ -15,11 +15,11 @@ struct Device {
   bool hopper = false;            // the sm_90a kernels can run
 };
 
-// How many clusters run together if each block needs an SM. A cluster stays within one group of about 16
-// SMs, so the large ones leave some over.
+// How many clusters run together if each block needs an SM. A cluster stays within one group of 16 or 18 SMs,
+// so the large ones leave some over.
 constexpr int clusters_at_once(const Device& device, int size) {
-  return (size > 2 ? device.multiprocessors * 11 / 12 : device.multiprocessors) / size +
-         (device.multiprocessors < 2 * size);
+  const int used = size <= 2 ? 12 : size <= 4 || size == kMaxCluster ? 11 : 10;  // of every 12
+  return device.multiprocessors * used / 12 / size + (device.multiprocessors < 2 * size);
 }
 
 // Describes the current device, or fails with kUnsupportedDevice.

@@ -3,6 +3,7 @@
 #include "ops/activation/plan.h"
 #include "ops/conv_transpose/backward.h"
 #include "ops/conv_transpose/sm90/resident.h"
+#include "ops/conv_transpose/sm90/weight_gradient.h"
 #include "ops/gemm/epilogue_backward.h"
 #include "ops/gemm/kernels.h"
 #include "ops/gemm/sm90/plan.h"
@@ -34,7 +35,7 @@ void launch_group_norm_backward(const GroupNormBackwardProblem&, const NormGrid&
                                 GradientSums*, const Execution& e) {
   count(e);
 }
-void launch_tiled_weight_gradient(const WeightGradient&, const PackedGradient&, const PackedInput&,
+void launch_tiled_weight_gradient(const WeightGradient&, const PackedInput&, const PackedInput&,
                                   const Execution& e) {
   count(e);
 }
@@ -64,6 +65,10 @@ void launch_plane_packing(const ConvProblem&, const ConvPlan&, const PackedOpera
 }
 void launch_conv(const ConvProblem&, const ConvPlan&, const PackedOperands&, const ConvOutlet&,
                  const Execution& e) {
+  count(e);
+}
+void launch_weight_gradient(const WeightGradient&, const ConvPlan&, const char*, const PackedInput&,
+                            const Execution& e) {
   count(e);
 }
 void launch_resident_conv(const ConvProblem&, const GroupNormProblem*, const ResidentPlan&, char*,

@@ -38,21 +38,22 @@ struct RingBarriers {
   uint64_t turn[kConsumers];
 };
 
-// A position in the ring. Producer and consumers each walk their own.
+// A position in a ring of up to kSlots. Producer and consumers each walk their own.
 template <int kSlots>
 class Ring {
  public:
-  __device__ __forceinline__ explicit Ring(RingBarriers<kSlots>& barriers) : barriers_(&barriers) {}
+  __device__ __forceinline__ Ring(RingBarriers<kSlots>& barriers, int slots)
+      : barriers_(&barriers), slots_(slots) {}
 
   __device__ __forceinline__ int slot() const { return slot_; }
 
   __device__ __forceinline__ void advance() {
-    if (++slot_ == kSlots) slot_ = 0, lap_ ^= 1;
+    if (++slot_ == slots_) slot_ = 0, lap_ ^= 1;
   }
 
   __device__ __forceinline__ void skip(int slots) {
-    lap_ ^= (slot_ + slots) / kSlots & 1;
-    slot_ = (slot_ + slots) % kSlots;
+    lap_ ^= (slot_ + slots) / slots_ & 1;
+    slot_ = (slot_ + slots) % slots_;
   }
 
   // Producer: waits until the slot is free, and returns the barrier on which `bytes` of copies must complete.
@@ -65,7 +66,7 @@ class Ring {
 
   // Producer: waits until every slot is free.
   __device__ __forceinline__ void drain() {
-    for (int i = 0; i < kSlots; ++i, advance()) wait_for_phase(&barriers_->empty[slot_], lap_ ^ 1);
+    for (int i = 0; i < slots_; ++i, advance()) wait_for_phase(&barriers_->empty[slot_], lap_ ^ 1);
   }
 
   __device__ __forceinline__ void wait_until_full() const { wait_for_phase(&barriers_->full[slot_], lap_); }
@@ -85,6 +86,7 @@ class Ring {
 
  private:
   RingBarriers<kSlots>* barriers_;
+  int slots_;
   int slot_ = 0;
   uint32_t lap_ = 0;
 };
@@ -143,7 +145,7 @@ __device__ __forceinline__ void prefetch_map(const CUtensorMap& map) {
 // `reading_warps` of a block release each slot.
 template <int kSlots, class Produce, class Consume>
 __device__ __forceinline__ void run_roles(RingBarriers<kSlots>& barriers, int reading_warps, Produce produce,
-                                          Consume consume) {
+                                          Consume consume, int slots = kSlots) {
   if (threadIdx.x == 0) {
     for (int slot = 0; slot < kSlots; ++slot) {
       ptx::mbarrier_init(&barriers.full[slot], 1);
@@ -159,13 +161,13 @@ __device__ __forceinline__ void run_roles(RingBarriers<kSlots>& barriers, int re
     shrink_registers<40>();
     wait_for_previous_kernel();
     if (threadIdx.x != kConsumers * kWarpgroupSize) return;
-    Ring<kSlots> ring(barriers);
+    Ring<kSlots> ring(barriers, slots);
     produce(ring);
     ring.drain();
   } else {
     grow_registers<232>();
     wait_for_previous_kernel();
-    consume(Ring<kSlots>(barriers), warpgroup);
+    consume(Ring<kSlots>(barriers, slots), warpgroup);
   }
 }
 

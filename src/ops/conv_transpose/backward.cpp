@@ -1,7 +1,7 @@
 // The input's gradient is the adjoint convolution, which the forward kernels run. The weight's is a long sum.
 #include "ops/conv_transpose/backward.h"
 
-#include "ops/conv_transpose/sm90/plan.h"
+#include "ops/conv_transpose/sm90/weight_gradient.h"
 #include "ops/gemm/epilogue_backward.h"
 #include "ops/gemm/kernels.h"
 
@@ -77,36 +77,44 @@ void enqueue_bias_gradient(ConvProblem adjoint, const Tensor& grad_bias, Executi
               [&](const WeightGradient& gradient) { launch_bias_gradient(gradient, in_vectors, execution); });
 }
 
-// Packs the output's gradient into memory from `scratch`, and computes the input's from it if that is wanted.
-PackedGradient enqueue_input_gradient(const ConvProblem& to_input, const ConvPlan& plan, bool is_wanted,
-                                      Execution::Scratch& scratch, Execution& execution) {
-#if FUSEWRIGHT_HOPPER
-  const auto planes = is_wanted ? sm90::plan_conv(to_input, execution.device(), false) : std::nullopt;
-  if (planes && planes->parts == 1 &&
-      planes->input_bytes <=
-          2 * plan.packed_input_elements(to_input) * element_bytes(to_input.dtype) + (16 << 20)) {
-    execution.name_route("conv_transpose_backward_sm90");
-    const sm90::PackedOperands packed{scratch.take<char>(planes->weight_bytes),
-                                      scratch.take<char>(planes->input_bytes)};
-    sm90::launch_plane_packing(to_input, *planes, packed, execution);
-    sm90::launch_conv(to_input, *planes, packed, {}, execution);
-    const int64_t chunk = vector_width(to_input.dtype), row = planes->x.pitch.value() * chunk,
-                  plane = planes->plane * chunk;
-    return {{packed.input + planes->margin * 16,
-             {row * planes->y.pitch.value(), planes->chunks * plane, row, chunk}},
-            plane};
-  }
-#endif
-  execution.name_route("conv_transpose_backward_sm80");
-  const auto [weight, grad] = enqueue_packing(to_input, plan, is_wanted, scratch, execution);
-  if (is_wanted) launch_tiled_conv(to_input, plan, weight, grad, execution);
-  return {grad};
+// Channels-last, with evenly spaced pixels.
+PackedInput enqueue_input_packing(const ConvProblem& forward, Execution::Scratch& scratch,
+                                  Execution& execution) {
+  const int width = vector_width(forward.dtype);
+  const bool is_ready = has_chunked_channels(forward) && has_evenly_spaced_pixels(forward) &&
+                        forward.input_strides.x % width == 0;
+  const ConvPlan plan{.packs_input = !is_ready, .padded_in_channels = round_up(forward.in_channels, width)};
+  return enqueue_packing(forward, plan, false, scratch, execution).input;
 }
+
+#if FUSEWRIGHT_HOPPER
+// Whether it took the problem. Both gradients read one packed copy of the output's.
+bool try_enqueue_on_planes(const ConvBackwardProblem& problem, const ConvProblem& adjoint,
+                           const ConvProblem& to_input, const ConvPlan& portable, Execution& execution) {
+  const auto planes = sm90::plan_conv(to_input, execution.device(), false);
+  const int64_t allowed =
+      2 * portable.packed_input_elements(to_input) * element_bytes(to_input.dtype) + (16 << 20);
+  if (!planes || planes->parts > 1 || planes->input_bytes > allowed) return false;
+
+  execution.name_route("conv_transpose_backward_sm90");
+  Execution::Scratch scratch(execution);
+  const sm90::PackedOperands packed{scratch.take<char>(planes->weight_bytes),
+                                    scratch.take<char>(planes->input_bytes)};
+  sm90::launch_plane_packing(to_input, *planes, packed, execution);
+  if (is_present(problem.grad_input)) sm90::launch_conv(to_input, *planes, packed, {}, execution);
+  if (!is_present(problem.grad_weight)) return true;
+  const PackedInput input = enqueue_input_packing(problem.forward, scratch, execution);
+  enqueue_sum(sm90::plan_weight_gradient(adjoint, *planes, execution.device()), problem.grad_weight,
+              execution, [&](const WeightGradient& gradient) {
+                sm90::launch_weight_gradient(gradient, *planes, packed.input, input, execution);
+              });
+  return true;
+}
+#endif
 
 }  // namespace
 
 WeightGradient plan_weight_gradient(const ConvProblem& adjoint, const Device& device, bool is_direct) {
-  constexpr int64_t kLongestPiece = 16384, kShortestPiece = 512, kMostPartials = 32 << 20;
   const int64_t padded = round_up(adjoint.in_channels, vector_width(adjoint.dtype)),
                 taps = int64_t{adjoint.y.kernel} * adjoint.x.kernel;
   const int64_t pairs = int64_t{adjoint.in_channels} * adjoint.out_channels;
@@ -120,22 +128,29 @@ WeightGradient plan_weight_gradient(const ConvProblem& adjoint, const Device& de
       .tile = tile,
       .tiles_m = static_cast<int>(is_direct ? taps : ceil_div(taps * padded, tile.m)),
       .tiles_n = static_cast<int>(is_direct ? pairs : ceil_div(adjoint.out_channels, tile.n)),
-      .pieces = 1,
       .width = adjoint.x.output,
       .height = adjoint.y.output,
       .kernel_width = adjoint.x.kernel,
       .padded_channels = padded};
 
-  // Enough pieces to fill the card, and to keep each sum short as far as scratch memory allows.
-  const int64_t pixels = adjoint.samples * adjoint.y.output * adjoint.x.output, scale = is_direct ? 8 : 1;
+  cut_into_pieces(gradient, adjoint.samples * adjoint.y.output * adjoint.x.output, device);
+  return gradient;
+}
+
+// Enough to fill the card, and to keep each sum short as far as scratch memory allows.
+void cut_into_pieces(WeightGradient& gradient, int64_t pixels, const Device& device) {
+  constexpr int64_t kLongestPiece = 16384, kShortestPiece = 512, kMostPartials = 32 << 20;
+  const ConvProblem& adjoint = gradient.adjoint;
+  const int64_t weights = int64_t{adjoint.groups} * adjoint.in_channels * adjoint.out_channels *
+                          adjoint.y.kernel * adjoint.x.kernel;
+  const int64_t tiles = int64_t{adjoint.groups} * gradient.tiles_m * gradient.tiles_n,
+                scale = gradient.is_direct ? 8 : 1;
   const int64_t to_fill_card =
-      std::min(2 * scale * device.multiprocessors / gradient.blocks(), pixels / (scale * kShortestPiece));
-  const int64_t for_accuracy =
-      std::min(ceil_div(pixels, scale * kLongestPiece), kMostPartials / (taps * pairs * adjoint.groups));
+      std::min(2 * scale * device.multiprocessors / tiles, pixels / (scale * kShortestPiece));
+  const int64_t for_accuracy = std::min(ceil_div(pixels, scale * kLongestPiece), kMostPartials / weights);
   const int64_t wanted = std::max({to_fill_card, for_accuracy, (pixels >> 29) + 1});
   gradient.piece_pixels = std::max<int64_t>(round_up(ceil_div(pixels, wanted), 64), 64);
   gradient.pieces = static_cast<int>(ceil_div(pixels, gradient.piece_pixels));
-  return gradient;
 }
 
 static void enqueue_input_and_weight(const ConvBackwardProblem& problem, const ConvProblem& adjoint,
@@ -158,14 +173,15 @@ static void enqueue_input_and_weight(const ConvBackwardProblem& problem, const C
         [&](const WeightGradient& gradient) { launch_direct_weight_gradient(gradient, execution); });
   }
 
+#if FUSEWRIGHT_HOPPER
+  if (try_enqueue_on_planes(problem, adjoint, to_input, plan, execution)) return;
+#endif
+  execution.name_route("conv_transpose_backward_sm80");
   Execution::Scratch scratch(execution);
-  const PackedGradient grad = enqueue_input_gradient(to_input, plan, wants_input, scratch, execution);
+  const auto [weight, grad] = enqueue_packing(to_input, plan, wants_input, scratch, execution);
+  if (wants_input) launch_tiled_conv(to_input, plan, weight, grad, execution);
   if (!wants_weight) return;
-  const ConvPlan of_input{.packs_input = !has_chunked_channels(forward) ||
-                                         !has_evenly_spaced_pixels(forward) ||
-                                         forward.input_strides.x % vector_width(forward.dtype) != 0,
-                          .padded_in_channels = round_up(forward.in_channels, vector_width(forward.dtype))};
-  const PackedInput input = enqueue_packing(forward, of_input, false, scratch, execution).input;
+  const PackedInput input = enqueue_input_packing(forward, scratch, execution);
   enqueue_sum(plan_weight_gradient(adjoint, execution.device(), false), problem.grad_weight, execution,
               [&](const WeightGradient& gradient) {
                 launch_tiled_weight_gradient(gradient, grad, input, execution);

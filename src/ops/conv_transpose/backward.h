@@ -34,13 +34,11 @@ struct WeightGradient {
 
 WeightGradient plan_weight_gradient(const ConvProblem& adjoint, const Device& device, bool is_direct);
 
-// The output's gradient: channels-last or, with a `plane` stride, in the planes of sm90/plan.h.
-struct PackedGradient : PackedInput {
-  int64_t plane = 0;
-};
+// Sets the pieces for a sum over `pixels`, once the tiles are set.
+void cut_into_pieces(WeightGradient& gradient, int64_t pixels, const Device& device);
 
 // The pixels of `input` are evenly spaced.
-void launch_tiled_weight_gradient(const WeightGradient& gradient, const PackedGradient& grad,
+void launch_tiled_weight_gradient(const WeightGradient& gradient, const PackedInput& grad,
                                   const PackedInput& input, const Execution& execution);
 void launch_direct_weight_gradient(const WeightGradient& gradient, const Execution& execution);
 

@@ -6,55 +6,12 @@
 // direct kernel gives a block one element, and sums in plain float32.
 #include "block/sm80/mainloop.cuh"
 #include "block/sm80/matrix_loader.cuh"
-#include "ops/conv_transpose/backward.h"
+#include "ops/conv_transpose/weight_gradient.cuh"
 #include "runtime/launch.cuh"
 
 namespace fusewright {
 namespace sm80 {
 namespace {
-
-// The pixels of x from the start of one piece on.
-struct PixelRange {
-  int64_t first_sample;
-  uint32_t first;  // within that sample
-  int count;
-
-  __device__ __forceinline__ static PixelRange of_piece(const WeightGradient& gradient, int piece) {
-    const ConvProblem& problem = gradient.adjoint;
-    const int64_t area = int64_t{problem.y.output} * problem.x.output, start = piece * gradient.piece_pixels;
-    return {start / area, static_cast<uint32_t>(start % area),
-            clamp_to(problem.samples * area - start, gradient.piece_pixels)};
-  }
-};
-
-// A pixel of x, and where one tap meets it in dY.
-struct Meeting {
-  int64_t sample;
-  int y, x, grad_y, grad_x;
-  bool exists;
-
-  __device__ __forceinline__ Meeting(const WeightGradient& gradient, const PixelRange& range, int pixel,
-                                     int tap_y, int tap_x) {
-    const ConvAxis &of_y = gradient.adjoint.y, &of_x = gradient.adjoint.x;
-    uint32_t rest = range.first + pixel;
-    x = peel(rest, gradient.width), y = peel(rest, gradient.height), sample = range.first_sample + rest;
-    grad_y = y * of_y.stride + tap_y * of_y.dilation - of_y.padding;
-    grad_x = x * of_x.stride + tap_x * of_x.dilation - of_x.padding;
-    exists = pixel < range.count && is_inside(grad_y, of_y.input) && is_inside(grad_x, of_x.input);
-  }
-
-  __device__ __forceinline__ int64_t in_grad(const ImageStrides& strides) const {
-    return sample * strides.outer + grad_y * strides.y + grad_x * strides.x;
-  }
-};
-
-__device__ __forceinline__ float* partial_row(const WeightGradient& gradient, int group, int tap, int piece,
-                                              int channel) {
-  const ConvProblem& problem = gradient.adjoint;
-  const int64_t matrix = int64_t{group} * problem.y.kernel * problem.x.kernel + tap;
-  return gradient.partials +
-         ((matrix * gradient.pieces + piece) * problem.in_channels + channel) * problem.out_channels;
-}
 
 struct BlockPlace {
   PixelRange range;
@@ -66,44 +23,10 @@ struct TapLoader {
   using Tile = SharedTile<T, kRows, Major::kRow>;
 
   const WeightGradient& gradient;
-  const PackedGradient& grad;
+  const PackedInput& grad;
   const BlockPlace& place;
-  const int64_t* in_planes;  // of each chunk of rows
 
   __device__ __forceinline__ void load(Tile tile, int stage) const {
-    grad.plane ? load_from_planes(tile, stage) : load_channels_last(tile, stage);
-  }
-
-  // Rows past the last repeat it.
-  __device__ __forceinline__ static int64_t place_in_planes(const WeightGradient& gradient,
-                                                            const PackedGradient& grad,
-                                                            const BlockPlace& place, int chunk) {
-    const ConvAxis &y = gradient.adjoint.y, &x = gradient.adjoint.x;
-    uint32_t tap_y = place.row + chunk * Tile::kChunk;
-    const int channel = peel(tap_y, gradient.padded_channels), tap_x = peel(tap_y, gradient.kernel_width);
-    uint32_t shift_y = min(static_cast<int>(tap_y), y.kernel - 1) * y.dilation, shift_x = tap_x * x.dilation;
-    const int phase_y = peel(shift_y, y.stride), phase_x = peel(shift_x, x.stride);
-    return place.group * grad.strides.channel +
-           ((channel / Tile::kChunk * y.stride + phase_y) * x.stride + phase_x) * grad.plane +
-           shift_y * grad.strides.y + shift_x * grad.strides.x;
-  }
-
-  __device__ __forceinline__ void load_from_planes(Tile tile, int stage) const {
-    constexpr int kChunksPerPass = kThreads / Tile::kLines;
-    const unsigned thread = fresh_thread_index();
-    const int line = thread / 2 % Tile::kLines, pixel = stage * Tile::kDepth + line;
-    const Meeting meeting(gradient, place.range, pixel, 0, 0);
-    const T* source = static_cast<const T*>(grad.data) + meeting.sample * grad.strides.outer +
-                      meeting.y * grad.strides.y + meeting.x * Tile::kChunk;
-#pragma unroll
-    for (int pass = 0; pass < kRows / Tile::kChunk / kChunksPerPass; ++pass) {
-      const int chunk = thread / 2 / Tile::kLines * 2 + thread % 2 + pass * kChunksPerPass;
-      copy_async_16(tile.at(line, chunk * Tile::kChunk), source + in_planes[chunk],
-                    pixel < place.range.count ? 16 : 0);
-    }
-  }
-
-  __device__ __forceinline__ void load_channels_last(Tile tile, int stage) const {
     constexpr int kChunksPerLine = kRows / Tile::kChunk, kLinesPerPass = kThreads / kChunksPerLine;
     const unsigned thread = fresh_thread_index();
     const int position = thread % kChunksPerLine * Tile::kChunk;
@@ -123,13 +46,12 @@ struct TapLoader {
 template <TileSize kSize, Arithmetic kArithmetic>
 __global__ void __launch_bounds__(kThreads, kBlocksPerSm<kSize, kArithmetic>)
     weight_gradient_kernel(const __grid_constant__ WeightGradient gradient,
-                           const __grid_constant__ PackedGradient grad,
+                           const __grid_constant__ PackedInput grad,
                            const __grid_constant__ PackedInput input) {
   using T = ElementOf<kArithmetic>;
   constexpr TileShape kShape = kTileShape<kSize>;
   extern __shared__ __align__(128) char ring[];
   __shared__ BlockPlace place;
-  __shared__ int64_t in_planes[kShape.m / kVectorWidth<T>];
   __shared__ MatrixLoader<T, kShape.n, Major::kRow> b;
   const ConvProblem& problem = gradient.adjoint;
   if (threadIdx.x == 0) {
@@ -143,14 +65,11 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm<kSize, kArithmetic>)
     b = {corner, 1, input.strides.x, problem.out_channels - column, place.range.count, true};
   }
   __syncthreads();
-  using Loader = TapLoader<T, kShape.m>;
-  if (threadIdx.x < kShape.m / kVectorWidth<T>)
-    in_planes[threadIdx.x] = Loader::place_in_planes(gradient, grad, place, threadIdx.x);
-  __syncthreads();
   wait_for_previous_kernel();
 
   const int stages = ceil_div(place.range.count, kStageDepthBytes / sizeof(T));
-  const auto sums = multiply<kShape, kArithmetic>(ring, Loader{gradient, grad, place, in_planes}, b, stages);
+  const auto sums =
+      multiply<kShape, kArithmetic>(ring, TapLoader<T, kShape.m>{gradient, grad, place}, b, stages);
   const int column = threadIdx.x % kShape.n;
   if (place.column + column >= problem.out_channels) return;
   for (int row = threadIdx.x / kShape.n; row < kShape.m; row += kThreads / kShape.n) {
@@ -231,7 +150,7 @@ __global__ void __launch_bounds__(kThreads)
 }  // namespace
 }  // namespace sm80
 
-void launch_tiled_weight_gradient(const WeightGradient& gradient, const PackedGradient& grad,
+void launch_tiled_weight_gradient(const WeightGradient& gradient, const PackedInput& grad,
                                   const PackedInput& input, const Execution& execution) {
   const ConvProblem& problem = gradient.adjoint;
   dispatch_arithmetic(arithmetic_for(problem.dtype, problem.precision), [&]<Arithmetic kArithmetic>() {

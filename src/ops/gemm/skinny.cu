@@ -12,17 +12,19 @@
 namespace fusewright {
 namespace {
 
+// Whole words, or the compiler would take a 16-bit load apart, and so wait for it, before it issues the next.
+template <class T, int kWidth>
+using Loaded = std::conditional_t<kWidth == 1, Vector<T, 1>, Chunk>;
+
 // One position of K in a block's rows of an operand; rows past the edge are zeros.
 template <class T, int kWidth, int kRows>
-__device__ __forceinline__ void load_rows(Vector<T, kWidth> (&vectors)[kRows], const Operand& operand,
+__device__ __forceinline__ void load_rows(Loaded<T, kWidth> (&vectors)[kRows], const Operand& operand,
                                           int64_t offset, int64_t first_row, int rows, int64_t k) {
   const T* source = static_cast<const T*>(operand.data) + offset + first_row * operand.row_stride +
                     (kWidth > 1 ? k : k * operand.k_stride);
 #pragma unroll
-  for (int row = 0; row < kRows; ++row) {
-    vectors[row] =
-        row < rows ? Vector<T, kWidth>::load(source + row * operand.row_stride) : Vector<T, kWidth>{};
-  }
+  for (int row = 0; row < kRows; ++row, source += operand.row_stride)
+    vectors[row] = row < rows ? *reinterpret_cast<const Loaded<T, kWidth>*>(source) : Loaded<T, kWidth>{};
 }
 
 template <class T, int kWidth, int kRows>
@@ -47,19 +49,19 @@ __global__ void __launch_bounds__(kSkinnyMaxThreads, 1)
        position += blockDim.x * kWidth) {
     const bool is_extra = position >= work.depth;
     const int64_t k = is_extra ? position - work.depth : work.k + position;
-    Vector<T, kWidth> a[kRows], b[kColumns];
-    load_rows(b, is_extra ? extra.b : problem.b, work.offsets.b, first_column, columns, k);
-    load_rows(a, is_extra ? extra.a : problem.a, work.offsets.a, first_row, rows, k);
+    Loaded<T, kWidth> a[kRows], b[kColumns];
+    load_rows<T, kWidth>(b, is_extra ? extra.b : problem.b, work.offsets.b, first_column, columns, k);
+    load_rows<T, kWidth>(a, is_extra ? extra.a : problem.a, work.offsets.a, first_row, rows, k);
 #pragma unroll
     for (int row = 0; row < kRows; ++row) {
       if (row >= rows) break;
 #pragma unroll
       for (int column = 0; column < kColumns; ++column) {
-        float sum = 0.0f;
+        float left[kWidth], right[kWidth], sum = 0.0f;
+        reinterpret_cast<const Vector<T, kWidth>&>(a[row]).to_floats(left);
+        reinterpret_cast<const Vector<T, kWidth>&>(b[column]).to_floats(right);
 #pragma unroll
-        for (int i = 0; i < kWidth; ++i) {
-          sum = fmaf(static_cast<float>(a[row].elements[i]), static_cast<float>(b[column].elements[i]), sum);
-        }
+        for (int i = 0; i < kWidth; ++i) sum = fmaf(left[i], right[i], sum);
         sums[row * kColumns + column] += sum;
       }
     }

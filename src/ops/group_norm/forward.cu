@@ -9,7 +9,6 @@
 #include "block/cluster.cuh"
 #include "ops/group_norm/channel_map.cuh"
 #include "ops/group_norm/held_slice.cuh"
-#include "runtime/knob.h"
 #include "runtime/launch.cuh"
 
 namespace fusewright {
@@ -236,18 +235,17 @@ __global__ void __launch_bounds__(kMergeThreads)
 void launch_group_norm(const GroupNormProblem& problem, const GroupNormPlan& plan, GroupPieces pieces,
                        const Moments* of_group, const Execution& execution) {
   const NormGrid& grid = plan.grid;
-  NormLaunch norm{problem,
-                  plan,
-                  pieces,
-                  of_group,
-                  problem.groups,
-                  problem.channels,
-                  problem.group_width(),
-                  std::min<int64_t>(problem.pixels / grid.width, 1 << 30),
-                  static_cast<int>(std::bit_floor<unsigned>(
-                      std::clamp(grid.threads / plan.groups_of_block, 1, knob("TEAM", 32))))};
-  norm.problem.hint = knob("HINT", 0) >> (of_group ? 2 : 0);
-  const LaunchShape shape{grid.blocks, dim3(grid.threads), std::max(plan.shared_bytes, knob("PAD", 0) << 10),
+  const NormLaunch norm{problem,
+                        plan,
+                        pieces,
+                        of_group,
+                        problem.groups,
+                        problem.channels,
+                        problem.group_width(),
+                        std::min<int64_t>(problem.pixels / grid.width, 1 << 30),
+                        static_cast<int>(std::bit_floor<unsigned>(
+                            std::clamp(grid.threads / plan.groups_of_block, 1, kWarpSize)))};
+  const LaunchShape shape{grid.blocks, dim3(grid.threads), plan.shared_bytes,
                           plan.is_single ? static_cast<int>(grid.slices.value()) : 1};
   dispatch_type(problem.input_dtype, [&]<class T>() {
     const auto launch_with = [&]<int kWidth>() {

@@ -43,16 +43,6 @@ class HeldSlice {
                                        int stride)
       : problem_(problem), walk_(walk), own_(reinterpret_cast<Row*>(memory) + threadIdx.x), stride_(stride) {
     const T* source = static_cast<const T*>(problem.input) + walk.offset;
-    if (sizeof(Row) == 16 && problem.hint & 1) {
-      uint64_t policy;
-      asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
-      for (int step = 0; step < walk.steps; ++step, source += walk.stride)
-        asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(
-                         shared_address(own_ + step * stride)),
-                     "l"(source), "l"(policy));
-      sm80::commit_copies();
-      return;
-    }
 #pragma unroll(sizeof(Row) == 2 ? 8 : 2)
     for (int step = 0; step < walk.steps; ++step, source += walk.stride)
       sm80::copy_async(own_ + step * stride, reinterpret_cast<const Row*>(source));
@@ -84,14 +74,6 @@ class HeldSlice {
       if (is_wide) {
         Vector<float, kWidth>::from_floats(values).store_global(reinterpret_cast<float*>(target));
       } else {
-        if constexpr (sizeof(Row) == 16) {
-          if (problem_.hint & 2) {
-            const Row r = Row::from_floats(values);
-            __stcs(reinterpret_cast<uint4*>(target), reinterpret_cast<const uint4&>(r));
-            target += step_bytes;
-            return;
-          }
-        }
         Row::from_floats(values).store_global(reinterpret_cast<T*>(target));
       }
       target += step_bytes;

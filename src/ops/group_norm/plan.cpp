@@ -5,15 +5,12 @@
 #include <numeric>
 #include <optional>
 
-#include "runtime/knob.h"
-
 namespace fusewright {
 namespace {
 
-// A block that holds its slice should leave room for three more on its SM, and should not be tiny.
-#define kGoodSliceBytes int64_t(knob("GOOD", 44) << 10)
-#define kOneWaveBytes int64_t(knob("WAVE", 160) << 10)
-#define kStreamedSliceBytes int64_t(knob("STREAM", 32) << 10)
+// A block that holds its slice should leave room for several more on its SM, and should not be tiny.
+constexpr int64_t kGoodSliceBytes = 44 << 10;
+constexpr int64_t kOneWaveBytes = 160 << 10;
 constexpr int64_t kSmallestSliceBytes = 16 << 10;
 constexpr int64_t kFewPixels = 128;  // too few to fill a block with a narrow tile of channels
 constexpr int kStaticSharedBytes = 1 << 10;
@@ -104,7 +101,7 @@ GroupNormPlan plan_slices(const GroupNormProblem& problem, const Device& device,
   const int bytes = element_bytes(problem.input_dtype);
   const bool is_large =
       problem.samples * problem.channels * problem.pixels * bytes > device.multiprocessors * (64 << 10);
-  const int steps = (is_large ? knob("STEPS", 8) : knob("FEW", 4)) * (grid.width == 1 ? 4 : 1);
+  const int steps = (is_large || problem.channels_last ? 8 : 4) * (grid.width == 1 ? 4 : 1);
   set_threads(grid, problem, grid.slice_length, steps, kNormMaxThreads);
   if (slices > 1 && !problem.channels_last) grid.team = grid.threads;
   GroupNormPlan plan{.is_single = is_single, .groups_of_block = most_groups_of_tile(problem, grid)};
@@ -139,14 +136,14 @@ std::optional<GroupNormPlan> plan_single(const GroupNormProblem& problem, const 
                                          const NormGrid& grid) {
   const int64_t bytes = unit_bytes(problem, grid), units = grid.runs * grid.tiles.value();
   const int most = device.hopper ? kMaxCluster : 1;
-  // A tensor that fits on chip at once gets few, large slices.
-  const int64_t largest = units * bytes <= device.multiprocessors * kOneWaveBytes
-                              ? std::max(kOneWaveBytes, kGoodSliceBytes)
-                              : kGoodSliceBytes;
-  const int64_t to_fill_card =
-      std::min(knob("FILL", 1) * device.multiprocessors / units, bytes / kSmallestSliceBytes);
+  // Merging costs more in channels-last, so there a tensor that fits on chip at once gets few, large slices.
+  const bool is_one_wave = problem.channels_last && units * bytes <= device.multiprocessors * kOneWaveBytes;
+  const int64_t largest = is_one_wave             ? kOneWaveBytes
+                          : problem.channels_last ? kGoodSliceBytes
+                                                  : kGoodSliceBytes / 2;
+  const int64_t to_fill_card = std::min(device.multiprocessors / units, bytes / kSmallestSliceBytes);
   const auto wanted = static_cast<uint64_t>(std::max(ceil_div(bytes, largest), to_fill_card));
-  const int64_t slices = knob("SLICES", std::min<int64_t>(std::bit_ceil(wanted), most));
+  const int64_t slices = std::min<int64_t>(std::bit_ceil(wanted), most);
   const bool fills_card = 3 * units * slices >= 2 * device.multiprocessors;
   if (bytes / slices > (fills_card ? std::max(largest, 2 * kGoodSliceBytes) : kGoodSliceBytes))
     return std::nullopt;
@@ -164,8 +161,7 @@ int team_for(int64_t count, int threads) {
 GroupNormPlan plan_group_norm(const GroupNormProblem& problem, const Device& device, bool has_moments) {
   const int width = load_width(problem, vector_width(problem.input_dtype), {problem.input, problem.output});
   const int64_t group_width = problem.group_width(), widest = widest_tile(problem, width);
-  const int64_t first_choice =
-      problem.pixels < kFewPixels ? widest : whole_groups(problem, width, knob("TILE", 128));
+  const int64_t first_choice = problem.pixels < kFewPixels ? widest : whole_groups(problem, width, 128);
   for (const int64_t tile : {first_choice, whole_groups(problem, width, 64)}) {
     if (has_moments || (problem.channels_last && (tile % group_width != 0 || tile > kNormTileChannels)))
       continue;
@@ -175,11 +171,8 @@ GroupNormPlan plan_group_norm(const GroupNormProblem& problem, const Device& dev
 
   const NormGrid grid = start_grid(problem, width, widest, group_width);
   const int64_t bytes = unit_bytes(problem, grid), units = grid.runs * grid.tiles.value();
-  // The parameters of channels with few pixels take more room than the pixels.
-  const bool has_tiny_channels = !problem.channels_last && problem.pixels < 16;
   const int64_t slice_bytes =
-      std::clamp(units * bytes / (2 * device.multiprocessors), kSmallestSliceBytes / 2,
-                 has_tiny_channels ? kSmallestSliceBytes : kStreamedSliceBytes);
+      std::clamp(units * bytes / (2 * device.multiprocessors), kSmallestSliceBytes / 2, kSmallestSliceBytes);
   GroupNormPlan plan = plan_slices(problem, device, grid, ceil_div(bytes, slice_bytes), false);
   const bool straddles = problem.channels_last && grid.tile_channels() % group_width != 0;
   const int64_t pieces =

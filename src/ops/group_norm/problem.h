@@ -25,7 +25,6 @@ struct GroupNormProblem {
   ChannelVector bias;
   Moments* saved;  // optional; one a group
 
-  int hint = 0;
   FUSEWRIGHT_HOST_DEVICE int64_t group_width() const { return channels / groups; }
 };
 

@@ -4,7 +4,6 @@
 #include <algorithm>
 
 #include "ops/gemm/plan.h"
-#include "runtime/knob.h"
 
 namespace fusewright {
 namespace {
@@ -20,7 +19,7 @@ double time_of_turn(const PersistentPlan& plan, const Recurrence& recurrence, co
       cluster > 1 ? plan.samples * recurrence.width * (element_bytes(recurrence.dtype) + 2) / 48.0 : 0;
   const double busy = products + mail + plan.cells() * 0.4 + warps * 6;
   const double latency = (cluster > 1 ? 520 + 6 * cluster : 330) + 8 * plan.pieces + 10 * plan.spans +
-                         (plan.uses_tensor_cores ? 0 : 50 * plan.samples);
+                         (plan.uses_tensor_cores ? 0 : 70 * plan.samples - 120);
   const int64_t of_sm =
       ceil_div(int64_t{plan.slices.value()} * recurrence.direction_count, clusters_at_once(device, cluster));
   const int fitting = std::max(std::min((kMostMultipliers + kMostCells / 32) / plan.warps(),
@@ -79,10 +78,6 @@ std::optional<PersistentPlan> plan_persistent(const Recurrence& recurrence, cons
   const Arithmetic arithmetic = arithmetic_for(recurrence.dtype, recurrence.precision);
   std::optional<PersistentPlan> best;
   const auto consider = [&](PersistentPlan plan) {
-    if (knob("RC", plan.cluster.value()) != int(plan.cluster.value()) ||
-        knob("RS", plan.samples) != plan.samples || knob("RK", plan.spans) != plan.spans ||
-        knob("RT", plan.uses_tensor_cores) != plan.uses_tensor_cores)
-      return;  // KNOB
     if (plan.cells() > kMostCells || plan.shared_bytes() > device.shared_bytes_per_block) return;
     plan.microseconds = time_of_turn(plan, recurrence, device);
     if (!best || plan.microseconds < best->microseconds) best = plan;

@@ -12,10 +12,10 @@
 namespace fusewright::sm90 {
 namespace {
 
-constexpr int kSlots = 4;
+constexpr int kSlots = kConvMostSlots;
 
 struct Shared {
-  char slots[kSlots][kConvSlotBytes];
+  char ring[kConvRingBytes];
   WriterMemory of_warp[kConsumerWarps];
   RingBarriers<kSlots> barriers;
 };
@@ -38,41 +38,52 @@ struct ConvKernel {
 
   __device__ __forceinline__ int tap_bytes() const { return plan.stage_chunks * kParts * kChunkOfWeights; }
 
+  __device__ __forceinline__ int weights_offset(const ConvTile& tile, int stage, int slot) const {
+    return (plan.keeps_weights ? plan.first_stages[tile.phase_y] + stage : slot) * plan.stage_weight_bytes;
+  }
+  __device__ __forceinline__ int lines_offset(int slot) const {
+    return plan.lines_offset + slot * plan.stage_line_bytes();
+  }
+
   __device__ __forceinline__ void produce(Ring<kSlots>& ring) const {
+    uint32_t kept_phases = 0;
 #pragma unroll 1
     for (uint32_t index = blockIdx.x; index < plan.tiles; index += gridDim.x) {
       const ConvTile tile(plan, index);
 #pragma unroll 1
       for (int tap = 0; tap < plan.y.taps[tile.phase_y].count; ++tap) {
 #pragma unroll 1
-        for (int chunk = 0; chunk < plan.chunks; chunk += plan.stage_chunks, ring.advance())
-          fill_slot(ring, tile, tap, chunk);
+        for (int step = 0; step < plan.stages_of_tap; ++step, ring.advance())
+          fill_slot(ring, tile, tap, step, kept_phases >> tile.phase_y & 1);
       }
+      kept_phases |= plan.keeps_weights << tile.phase_y;
     }
   }
 
   __device__ __forceinline__ void fill_slot(const Ring<kSlots>& ring, const ConvTile& tile, int tap_y,
-                                            int chunk) const {
+                                            int step, bool has_weights) const {
+    const int chunk = step * plan.stage_chunks;
     const PhaseTaps& taps_y = plan.y.taps[tile.phase_y];
     const int taps = taps_x(tile, 0).count + (kPaired ? taps_x(tile, 1).count : 0),
               lines = plan.stage_chunks * kParts;
-    uint64_t* full = ring.acquire(taps * tap_bytes() + lines * plan.line_bytes());
+    uint64_t* full = ring.acquire((has_weights ? 0 : taps * tap_bytes()) + plan.stage_line_bytes());
 
     const int pixel = static_cast<int>(plan.margin) + tile.span * plan.span + tile.start +
                       taps_y.input_position(plan.y.first_step, tap_y) * plan.x.pitch.value() +
                       plan.x.first_step - plan.x.reach;
     const char* line =
         launch.packed.input + (int64_t{tile.group * plan.chunks + chunk} * kParts * plan.plane + pixel) * 16;
-    char* target = shared.slots[ring.slot()] + plan.stage_weight_bytes;
+    char* target = shared.ring + lines_offset(ring.slot());
 #pragma unroll 1
     for (int i = 0; i < lines; ++i, line += plan.plane * 16, target += plan.line_bytes())
       copy_bytes(target, line, plan.line_bytes(), full);
 
+    if (has_weights) return;
     const int row_of_taps =
         ((tile.group * plan.channel_tiles.value() + tile.channel_tile) * plan.y.axis.kernel +
          taps_y.kernel_position(tap_y)) *
         plan.x.axis.kernel;
-    target = shared.slots[ring.slot()];
+    target = shared.ring + weights_offset(tile, tap_y * plan.stages_of_tap + step, ring.slot());
 #pragma unroll
     for (int phase = 0; phase < kPhases; ++phase) {
 #pragma unroll 1
@@ -85,7 +96,7 @@ struct ConvKernel {
   }
 
   __device__ __forceinline__ void consume(Ring<kSlots> ring, int consumer) const {
-    const OperandBase first_slot(shared.slots);
+    const OperandBase base(shared.ring);
 
     const auto stages_of = [&](const ConvTile& tile) {
       return plan.y.taps[tile.phase_y].count * plan.stages_of_tap;
@@ -100,9 +111,8 @@ struct ConvKernel {
       Sums sums = {};
       Turns turns(shared.barriers.turn, consumer, plan.blocks.quotient(index) / kConsumers);
       const auto multiply_by = [&]<int kChunks>() {
-        if constexpr (kParts == 2)
-          return multiply_parts<kChunks>(sums, tile, stages, first_slot, ring, turns);
-        if constexpr (kParts == 1) return multiply<kChunks>(sums, tile, stages, first_slot, ring, turns);
+        if constexpr (kParts == 2) return multiply_parts<kChunks>(sums, tile, stages, base, ring, turns);
+        if constexpr (kParts == 1) return multiply<kChunks>(sums, tile, stages, base, ring, turns);
       };
       plan.stage_chunks == 2   ? multiply_by.template operator()<2>()
       : plan.stage_chunks == 4 ? multiply_by.template operator()<4>()
@@ -113,33 +123,42 @@ struct ConvKernel {
   }
 
   // `visit(weights, pixels)` issues the products for 32 bytes of K. It is called for all that one phase has
-  // in a slot. The products of a tap are one group, since a group of one leaves the tensor cores idle half
-  // the time.
+  // in a slot. They are issued in groups, since a group of one leaves the tensor cores idle half the time.
   template <int kChunks, class Visit>
-  __device__ __forceinline__ void for_each_step(const ConvTile& tile, int phase, OperandBase slot,
-                                                Visit visit) const {
+  __device__ __forceinline__ void for_each_step(const ConvTile& tile, int phase, OperandBase base, int stage,
+                                                int slot, Visit visit) const {
+    constexpr int kTapsOfGroup = kChunks == 2 && kParts == 1 ? 3 : 1;
     const PhaseTaps& taps = taps_x(tile, phase);
     const int weights_apart = kParts * kChunkOfWeights, lines_apart = kParts * plan.line_bytes();
-    uint64_t weights =
-        slot.plain_descriptor(kPaired && phase ? taps_x(tile, 0).count * tap_bytes() : 0, weights_apart);
-    uint64_t pixels = slot.plain_descriptor(
-        plan.stage_weight_bytes + taps.input_position(plan.x.reach, 0) * 16, lines_apart);
+    uint64_t weights = base.plain_descriptor(
+        weights_offset(tile, stage, slot) + (kPaired && phase ? taps_x(tile, 0).count * tap_bytes() : 0),
+        weights_apart);
+    uint64_t pixels =
+        base.plain_descriptor(lines_offset(slot) + taps.input_position(plan.x.reach, 0) * 16, lines_apart);
     const int to_next_tap = -16 * taps.input_step;
+    int left = taps.count;
+    const auto issue = [&]<int kTaps>() {
 #pragma unroll 1
-    for (int left = taps.count; left > 0; --left) {
-      wgmma_fence();
+      for (; left >= kTaps; left -= kTaps) {
+        wgmma_fence();
 #pragma unroll
-      for (int chunk = 0; chunk < kChunks; chunk += 2)
-        visit(moved(weights, chunk * weights_apart), moved(pixels, chunk * lines_apart));
-      wgmma_commit();
-      weights = moved(weights, tap_bytes()), pixels = moved(pixels, to_next_tap);
-    }
+        for (int tap = 0; tap < kTaps; ++tap) {
+#pragma unroll
+          for (int chunk = 0; chunk < kChunks; chunk += 2)
+            visit(moved(weights, chunk * weights_apart), moved(pixels, chunk * lines_apart));
+          weights = moved(weights, tap_bytes()), pixels = moved(pixels, to_next_tap);
+        }
+        wgmma_commit();
+      }
+    };
+    if constexpr (kTapsOfGroup > 1) issue.template operator()<kTapsOfGroup>();
+    issue.template operator()<1>();
   }
 
   // One stage's products stay in flight while the next stage's are issued.
   template <int kChunks>
-  __device__ __forceinline__ void multiply(Sums& sums, const ConvTile& tile, int stages,
-                                           OperandBase first_slot, Ring<kSlots>& ring, Turns& turns) const {
+  __device__ __forceinline__ void multiply(Sums& sums, const ConvTile& tile, int stages, OperandBase base,
+                                           Ring<kSlots>& ring, Turns& turns) const {
     pin(sums);
     turns.wait();
     int previous = 0;
@@ -149,9 +168,9 @@ struct ConvKernel {
 #pragma unroll
       for (int phase = 0; phase < kPhases; ++phase) {
         auto& own = reinterpret_cast<std::conditional_t<kPaired, HalfOfSums, Sums>*>(sums)[phase];
-        for_each_step<kChunks>(
-            tile, phase, first_slot.plus(ring.slot() * kConvSlotBytes),
-            [&](uint64_t weights, uint64_t pixels) { wgmma<T>(own, weights, pixels, true); });
+        for_each_step<kChunks>(tile, phase, base, stage, ring.slot(), [&](uint64_t weights, uint64_t pixels) {
+          wgmma<T>(own, weights, pixels, true);
+        });
       }
       wgmma_wait<1>();
       if (stage > 0) ring.release(previous);
@@ -165,24 +184,23 @@ struct ConvKernel {
 
   template <int kChunks>
   __device__ __forceinline__ void multiply_parts(Sums& sums, const ConvTile& tile, int stages,
-                                                 OperandBase first_slot, Ring<kSlots>& ring,
-                                                 Turns& turns) const {
+                                                 OperandBase base, Ring<kSlots>& ring, Turns& turns) const {
     turns.wait();
 #pragma unroll 1
-    for (; stages > 0; --stages, ring.advance()) {
+    for (int stage = 0; stage < stages; ++stage, ring.advance()) {
       ring.wait_until_full();
 #pragma unroll 1
       for (int half = 0; half < 2; ++half) {
-        const OperandBase slot = first_slot.plus(fresh(ring.slot()) * kConvSlotBytes);
+        const int slot = fresh(ring.slot());
         if (taps_x(tile, half).count == 0) continue;
         const int shift = kPaired ? 0 : half * kConvTileOutputs / 2 * 16;
         HalfOfSums part = {};
         pin(part);
-        for_each_step<kChunks>(tile, half, slot, [&](uint64_t weights, uint64_t pixels) {
+        for_each_step<kChunks>(tile, half, base, stage, slot, [&](uint64_t weights, uint64_t pixels) {
           wgmma<T>(part, moved(weights, kChunkOfWeights), moved(pixels, shift), true);
           wgmma<T>(part, weights, moved(pixels, shift + plan.line_bytes()), true);
         });
-        for_each_step<kChunks>(tile, half, slot, [&](uint64_t weights, uint64_t pixels) {
+        for_each_step<kChunks>(tile, half, base, stage, slot, [&](uint64_t weights, uint64_t pixels) {
           wgmma<T>(part, weights, moved(pixels, shift), true);
         });
         wgmma_wait<0>();
@@ -204,7 +222,7 @@ __global__ void __launch_bounds__(kThreads, 1) hopper_conv_kernel(const __grid_c
   const ConvKernel<kArithmetic, kPaired> kernel{launch, launch.plan, *reinterpret_cast<Shared*>(memory)};
   run_roles(
       kernel.shared.barriers, kConsumerWarps / kConsumers, [&](auto& ring) { kernel.produce(ring); },
-      [&](auto ring, int consumer) { kernel.consume(ring, consumer); });
+      [&](auto ring, int consumer) { kernel.consume(ring, consumer); }, launch.plan.slots);
 }
 
 }  // namespace

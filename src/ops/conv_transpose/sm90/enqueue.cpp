@@ -15,8 +15,8 @@ bool try_enqueue(const ConvProblem& problem, const GroupNormProblem* norm, Execu
   if (const auto resident = plan_resident(problem, norm, execution.device());
       resident && resident->microseconds < knob("RESIDENT", 1) * microseconds(problem, *plan, norm != nullptr,
                                                                               execution.device())) {
-    execution.name_route(norm && resident->cluster.value() > 1 ? "conv_transpose_sm90_resident_cluster"
-                                                               : "conv_transpose_sm90_resident");
+    execution.name_route(norm && resident->stretches > 1 ? "conv_transpose_sm90_resident_cluster"
+                                                         : "conv_transpose_sm90_resident");
     Execution::Scratch scratch(execution);
     launch_resident_conv(problem, norm, *resident,
                          scratch.take<char>(int64_t{resident->rounds} * resident->round_bytes()), execution);

@@ -4,6 +4,8 @@
 #include <numeric>
 
 #include "block/operand.h"
+#include "ops/conv_transpose/sm90/weight_gradient.h"
+#include "runtime/knob.h"
 
 namespace fusewright::sm90 {
 namespace {
@@ -13,18 +15,28 @@ constexpr int kMostTermsOfSplitSum = 64;  // tensor cores truncate, so float32 a
 constexpr int64_t kMaxPlane = int64_t{1} << 30;
 
 // The most chunks of channels that one slot holds, for one vertical tap and all horizontal ones.
-bool plan_stage(ConvPlan& plan) {
+bool plan_ring(ConvPlan& plan, bool keeps_weights) {
+  constexpr int kFewestSlots = 4;
   int64_t taps = 0, taps_of_phase = 0;
   for (int phase = 0; phase < kConvMaxStride; phase += 2) {
     const int64_t first = plan.x.taps[phase].count, second = plan.x.taps[phase + 1].count;
     taps = std::max(taps, first + second), taps_of_phase = std::max({taps_of_phase, first, second});
   }
-  int64_t fitting = kConvSlotBytes / (plan.parts * (taps * kChunkOfWeights + plan.line_bytes()));
-  if (plan.parts == 2) fitting = std::min(fitting, kMostTermsOfSplitSum / (4 * taps_of_phase));
-  for (plan.stage_chunks = 8 / plan.parts; plan.stage_chunks >= 2; plan.stage_chunks /= 2) {
-    plan.stage_weight_bytes = static_cast<int>(taps) * plan.stage_chunks * plan.parts * kChunkOfWeights;
+  for (plan.stage_chunks = knob("CHUNKS", 8) / plan.parts; plan.stage_chunks >= 2; plan.stage_chunks /= 2) {
+    if (plan.chunks % plan.stage_chunks != 0) continue;
+    if (plan.parts == 2 && 4 * taps_of_phase * plan.stage_chunks > kMostTermsOfSplitSum) continue;
+    const int64_t of_stage = taps * plan.stage_chunks * plan.parts * kChunkOfWeights;
+    const int64_t slots = keeps_weights ? (kConvRingBytes - plan.weight_bytes) / plan.stage_line_bytes()
+                                        : kConvRingBytes / (of_stage + plan.stage_line_bytes());
+    if (slots < kFewestSlots) continue;
+    plan.stage_weight_bytes = static_cast<int>(of_stage),
     plan.stages_of_tap = plan.chunks / plan.stage_chunks;
-    if (plan.stage_chunks <= fitting && plan.chunks % plan.stage_chunks == 0) return true;
+    plan.slots = clamp_to(slots, knob("SLOTS", kConvMostSlots)), plan.keeps_weights = keeps_weights;
+    plan.lines_offset = static_cast<int>(keeps_weights ? plan.weight_bytes : plan.slots * of_stage);
+    for (int phase = 1; phase < kConvMaxStride && keeps_weights; ++phase)
+      plan.first_stages[phase] =
+          plan.first_stages[phase - 1] + plan.y.taps[phase - 1].count * plan.stages_of_tap;
+    return true;
   }
   return false;
 }
@@ -60,8 +72,7 @@ std::optional<ConvPlan> plan_conv(const ConvProblem& problem, const Device& devi
                              plan.x.folds.value(),
                          2);
   const int64_t pitch = plan.x.pitch.value(), area = pitch * plan.y.pitch.value();
-  if (plan.x.reach > kConvSlotBytes / 16 || area > kMaxPlane / 4 / problem.samples || !plan_stage(plan))
-    return std::nullopt;
+  if (plan.x.reach > kConvRingBytes / 16 || area > kMaxPlane / 4 / problem.samples) return std::nullopt;
 
   plan.margin = plan.y.reach * pitch + plan.x.reach;
   plan.plane = round_up(
@@ -85,7 +96,23 @@ std::optional<ConvPlan> plan_conv(const ConvProblem& problem, const Device& devi
 
   plan.input_bytes = int64_t{problem.groups} * plan.chunks * plan.parts * plan.plane * 16;
   plan.weight_bytes = channel_tiles * y.kernel * x.kernel * plan.chunks * plan.parts * kChunkOfWeights;
+  const bool reuses_weights =
+      channel_tiles == 1 && plan.bundles.value() == 1 && plan.tiles > 2 * blocks && knob("KEEP", 1);
+  if (!(reuses_weights && plan_ring(plan, true)) && !plan_ring(plan, false)) return std::nullopt;
   return plan;
+}
+
+WeightGradient plan_weight_gradient(const ConvProblem& adjoint, const ConvPlan& planes,
+                                    const Device& device) {
+  const int width = vector_width(adjoint.dtype);
+  const int64_t padded = round_up(adjoint.out_channels, width);
+  WeightGradient gradient = fusewright::plan_weight_gradient(adjoint, device, false);
+  gradient.tiles_m = ceil_div(planes.chunks * width, sm80::kLargeTile.m);
+  gradient.tiles_n =
+      static_cast<int>(ceil_div(padded * (planes.y.reach + 1) * (planes.x.reach + 1), sm80::kLargeTile.n));
+  gradient.width = planes.x.pitch, gradient.height = planes.y.pitch, gradient.padded_channels = padded;
+  cut_into_pieces(gradient, planes.span, device);
+  return gradient;
 }
 
 NormFusion choose_fusion(const ConvProblem& problem, const ConvPlan& by_sample) {

@@ -16,8 +16,9 @@
 namespace fusewright::sm90 {
 
 inline constexpr int kConvTileChannels = 64;
-inline constexpr int kConvTileOutputs = 256;   // of each channel
-inline constexpr int kConvSlotBytes = 49'376;  // a quarter of what the epilogue leaves
+inline constexpr int kConvTileOutputs = 256;    // of each channel
+inline constexpr int kConvRingBytes = 197'376;  // what the epilogue leaves
+inline constexpr int kConvMostSlots = 8;
 inline constexpr int kConvMaxStride = 8;
 inline constexpr int kChunkOfWeights = kConvTileChannels * 16;  // bytes
 
@@ -46,6 +47,12 @@ struct ConvPlan {
   int stage_chunks;  // 2, 4 or, with one part, 8
   int stages_of_tap;
   int stage_weight_bytes;
+  int slots;
+  // The ring has the weights of each slot, then the lines of each. If all weights fit, it keeps those of each
+  // stage instead, which spares L2 most of its traffic.
+  bool keeps_weights;
+  int first_stages[kConvMaxStride];  // of each vertical phase
+  int lines_offset;
   bool pads_weights;  // with zeros that meet the input
 
   // A tile is one phase of 256 pixels or, if paired, two horizontal phases of 128. Tiles start anew at each
@@ -66,9 +73,9 @@ struct ConvPlan {
   FUSEWRIGHT_HOST_DEVICE int tile_pixels() const {
     return is_paired ? kConvTileOutputs / 2 : kConvTileOutputs;
   }
-  FUSEWRIGHT_HOST_DEVICE int line_bytes() const {
-    return (tile_pixels() + x.reach) * 16;
-  }  // of a plane, in a slot
+  // Of a plane, in a slot.
+  FUSEWRIGHT_HOST_DEVICE int line_bytes() const { return (tile_pixels() + x.reach) * 16; }
+  FUSEWRIGHT_HOST_DEVICE int stage_line_bytes() const { return stage_chunks * parts * line_bytes(); }
   FUSEWRIGHT_HOST_DEVICE int pieces_of_channel() const {
     return tiles_of_span.value() * phases_y.value() * bundles.value();
   }

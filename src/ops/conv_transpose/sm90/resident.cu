@@ -1,16 +1,15 @@
 // output = activation(group_norm(pre_activation(conv_transpose2d(input) + bias))), with the convolution's own
 // result never leaving the registers (resident.h). The norm is optional.
 //
-// A first, small kernel packs the weights and parameters by round. In the second, each warpgroup takes its
-// units in turn: it stores what it held from the round before, then multiplies and holds the new results.
-// Lane 4 g + t has pixels g and g + 8 of its warp's 16, and columns t, t + 4 and so on, so
-// that a warp stores runs of neighbours.
+// A first, small kernel packs the weights and parameters by round. In the second, a warpgroup holds up to two
+// units. Lane 4 g + t has pixels g and g + 8 of its warp's 16, and columns t, t + 4 and so on. Finished
+// values are staged in shared memory as they lie in the output, and TMA stores them during the next round.
 //
-// Weights come a round ahead by TMA, each slot with an mbarrier. One barrier ends each round: it frees that
-// round's slot and publishes the warps' moments, which in a cluster cross through two mailboxes.
+// Weights come a round ahead by TMA, each slot with an mbarrier. A round has two barriers. The first
+// publishes the warps' moments, which in a cluster cross through two mailboxes, and says that the last
+// round's output has left. The second says that this round's is staged, and frees its slot.
 #include "block/cluster.cuh"
 #include "block/sm90/pipeline.cuh"
-#include "block/sm90/staging.cuh"
 #include "math/activation.h"
 #include "ops/conv_transpose/direct.cuh"
 #include "ops/conv_transpose/sm90/chunks.cuh"
@@ -20,7 +19,6 @@
 namespace fusewright::sm90 {
 namespace {
 
-constexpr int kBlockThreads = kResidentWarpgroups * kWarpgroupSize, kWarps = kBlockThreads / kWarpSize;
 constexpr int kPackThreads = 128;
 constexpr int kSums = kUnitPixels * kUnitColumns / kWarpgroupSize;
 
@@ -88,9 +86,9 @@ class ResidentBlock {
   static constexpr int kParts = kExact ? 2 : 1;
 
   struct Unit {
-    int index;
     int pixel_tile;
     int column_tile;
+    uint32_t existing;  // which of this thread's sums are part of the output
   };
 
   struct Position {
@@ -101,14 +99,17 @@ class ResidentBlock {
  public:
   __device__ __forceinline__ ResidentBlock(const ResidentLaunch& launch, char* memory, Mailbox* mailboxes)
       : launch_(launch), plan_(launch.plan), memory_(memory), mailboxes_(mailboxes), sample_(blockIdx.x) {
-    rank_ = peel(sample_, plan_.cluster);
+    stretch_ = peel(sample_, plan_.stretches);
     first_round_ = peel(sample_, plan_.round_ranges) * plan_.rounds_of_block;
   }
 
   __device__ __forceinline__ void run() {
     if (is_in_cluster()) mailboxes_->open(mail_bytes(), 2);
-    if (threadIdx.x < 2) ptx::mbarrier_init(tables().weights_landed + threadIdx.x, 1);
-    fill_tables();
+    if (threadIdx.x < 2) ptx::mbarrier_init(tables().round_landed + threadIdx.x, 1);
+    fill_column_offsets();
+    Unit units[kHeldUnits];
+#pragma unroll
+    for (int i = 0; i < kHeldUnits; ++i) units[i] = unit_at(warpgroup_index() + i * plan_.warpgroups);
     ptx::fence_proxy_async(ptx::space_shared);
     __syncthreads();
     wait_for_previous_kernel();
@@ -119,76 +120,76 @@ class ResidentBlock {
     __syncthreads();
 
     const int rounds = min(plan_.rounds_of_block, plan_.rounds - first_round_);
-    const OperandBase planes(memory_ + sizeof(ResidentTables));
-    float held[kHeldUnits][kSums] = {};
-    GroupStatistics statistics({1.0f}, 1.0f);
 #pragma unroll 1
-    for (int round = 0;; ++round) {
+    for (int round = 0; round < rounds; ++round) {
       if (round + 1 < rounds) fetch_round(round + 1);
-      if (round < rounds) wait_for_phase(tables().weights_landed + round % 2, round / 2 % 2);
-      RunningMoments running;
-      int count = 0;
-#pragma unroll 1
-      for (int index = warpgroup_index(); index < plan_.units; index += kResidentWarpgroups) {
-        const Unit unit = unit_at(index);
-        thread_ = fresh(thread_);  // there are no registers for what follows from it
-        const int slot = static_cast<unsigned>(index) / kResidentWarpgroups;
-        Sums sums;
-        if (round > 0) {
-          with_constant<kHeldUnits>(slot, [&](int constant) {
-#pragma unroll
-            for (int i = 0; i < kSums; ++i) sums[i] = held[constant][i] - statistics.mean;
-          });
-          store(sums, unit, round - 1, statistics);
-        }
-        if (round == rounds) continue;
-        multiply(sums, unit, round, planes);
-        finish(sums, unit, round);
-        if (launch_.normalizes) measure(running, count, sums, existing(unit));
-        with_constant<kHeldUnits>(slot, [&](int constant) {
-#pragma unroll
-          for (int i = 0; i < kSums; ++i) held[constant][i] = sums[i];
-        });
-      }
-      if (round == rounds) return;
-      if (launch_.normalizes) {
-        statistics = GroupStatistics(merge(running.finish(count), round), launch_.norm.eps);
-      } else {
-        __syncthreads();
-      }
+      wait_for_phase(tables().round_landed + round % 2, round / 2 % 2);
+      run_round(units, round);
     }
+    ptx::cp_async_bulk_wait_group_read(ptx::n32_t<0>());
   }
 
  private:
-  __device__ __forceinline__ bool is_in_cluster() const {
-    return launch_.normalizes && plan_.cluster.value() > 1;
+  __device__ __forceinline__ void run_round(Unit (&units)[kHeldUnits], int round) {
+    Sums held[kHeldUnits];
+    RunningMoments running;
+    int count = 0;
+const auto for_each_unit = [&](auto visit) {
+      static_assert(kHeldUnits == 2);
+      visit(held[0], units[0]);
+      if (units[1].column_tile < plan_.column_tiles) visit(held[1], units[1]);
+    };
+    for_each_unit([&](Sums& sums, Unit& unit) __attribute__((always_inline)) {
+      multiply(sums, unit, round);
+      unit.existing = fresh(unit.existing), thread_ = fresh(thread_);  // what follows from them takes registers
+      finish(sums, unit, round);
+      if (launch_.normalizes) measure(running, count, sums, unit.existing);
+    });
+    ptx::cp_async_bulk_wait_group_read(ptx::n32_t<0>());
+    Moments moments{1.0f};
+    launch_.normalizes ? void(moments = merge(running.finish(count), round)) : __syncthreads();
+
+    const GroupStatistics statistics(moments, launch_.norm.eps);
+    char* target = output_of_round(round);
+    char* staged = memory_ + plan_.staged_offset() + reinterpret_cast<uintptr_t>(target) % 16;
+for_each_unit([&](Sums& values, const Unit& unit) __attribute__((always_inline)) {
+      if (launch_.normalizes) normalize(values, parameters(round)[unit.column_tile], statistics);
+      stage(values, unit, staged);
+    });
+    ptx::fence_proxy_async(ptx::space_shared);
+    __syncthreads();
+    store(target, staged);
   }
-  __device__ __forceinline__ int mail_bytes() const {
-    return plan_.cluster.value() * kWarps * sizeof(Moments);
-  }
-  __device__ __forceinline__ int first_pixel() const {
-    return rank_ * plan_.pixel_tiles.value() * kUnitPixels;
+
+  __device__ __forceinline__ bool is_in_cluster() const { return launch_.normalizes && plan_.stretches > 1; }
+  __device__ __forceinline__ int warps() const { return plan_.warpgroups * (kWarpgroupSize / kWarpSize); }
+  __device__ __forceinline__ int mail_bytes() const { return plan_.stretches * warps() * sizeof(Moments); }
+  __device__ __forceinline__ int output_bytes() const {
+    return kIsFloat<T> || launch_.problem.epilogue.dtype == DType::kFloat32 ? sizeof(float) : sizeof(T);
   }
   __device__ __forceinline__ ResidentTables& tables() const {
     return *reinterpret_cast<ResidentTables*>(memory_);
   }
-  __device__ __forceinline__ int weights_offset(int round) const {
-    return plan_.input_bytes() + round % 2 * plan_.weight_bytes();
+  __device__ __forceinline__ int slot_offset(int round) const {
+    return sizeof(ResidentTables) + plan_.input_bytes() + round % 2u * plan_.round_bytes();
   }
-  __device__ __forceinline__ ColumnParameters* parameters(int round) const {
-    return reinterpret_cast<ColumnParameters*>(memory_ + sizeof(ResidentTables) + plan_.input_bytes() +
-                                               2 * plan_.weight_bytes()) +
-           round % 3u * plan_.column_tiles;
+  __device__ __forceinline__ const ColumnParameters* parameters(int round) const {
+    return reinterpret_cast<ColumnParameters*>(memory_ + slot_offset(round) + plan_.weight_bytes());
   }
 
-  __device__ __forceinline__ Unit unit_at(int index) const {
-    uint32_t column_tile = index;
-    const int pixel_tile = peel(column_tile, plan_.pixel_tiles);
-    return {index, pixel_tile, static_cast<int>(column_tile)};
+  // The row of the output at which a stretch starts.
+  __device__ __forceinline__ int first_row(int stretch) const {
+    const ConvAxis& y = launch_.problem.y;
+    return min(max((plan_.first_step_y + stretch * plan_.rows) * y.stride - y.padding, 0), y.output);
   }
-  __device__ __forceinline__ uint32_t existing(const Unit& unit) const {
-    return tables().existing[unit.index][thread_ % kWarpgroupSize];
+
+  __device__ __forceinline__ char* output_of_round(int round) const {
+    const ConvProblem& problem = launch_.problem;
+    const int64_t offset = problem.output_offset(sample_, first_row(stretch_), 0) +
+                           (first_round_ + round) * plan_.round_channels * problem.output_strides.channel;
+    return static_cast<char*>(problem.epilogue.output) + offset * output_bytes();
   }
+
   __device__ __forceinline__ int own_pixel(const Unit& unit, int row) const {
     return unit.pixel_tile * kUnitPixels + (thread_ & 96) / 2 + (thread_ & 28) / 4 + 8 * row;
   }
@@ -203,42 +204,36 @@ class ResidentBlock {
   // Of a pixel's first phase in the output.
   __device__ __forceinline__ Position corner_of(int pixel) const {
     const ConvProblem& problem = launch_.problem;
-    uint32_t y = first_pixel() + pixel;
+    uint32_t y = pixel;
     const int x = peel(y, plan_.pitch);
-    return {(plan_.first_step_y + static_cast<int>(y)) * problem.y.stride - problem.y.padding,
+    return {(plan_.first_step_y + stretch_ * plan_.rows + static_cast<int>(y)) * problem.y.stride -
+                problem.y.padding,
             (plan_.first_step_x + x) * problem.x.stride - problem.x.padding};
   }
 
-  __device__ __forceinline__ void fill_tables() const {
-    const ConvProblem& problem = launch_.problem;
+  __device__ __forceinline__ void fill_column_offsets() const {
 #pragma unroll 1
-    for (int pixel = threadIdx.x; pixel < plan_.pixel_tiles.value() * kUnitPixels; pixel += kBlockThreads) {
-      const Position corner = corner_of(pixel);
-      tables().pixel_offsets[pixel] = problem.output_offset(0, corner.y, corner.x);
-    }
-#pragma unroll 1
-    for (int i = threadIdx.x; i < plan_.column_tiles * kUnitColumns; i += kBlockThreads) {
+    for (int i = threadIdx.x; i < plan_.column_tiles * kUnitColumns; i += blockDim.x) {
       const Column column(plan_, i);
       tables().column_offsets[i - lane_index() + table_position(lane_index())] =
-          (column.channel * problem.output_strides.channel +
-           problem.output_offset(0, column.phase_y, column.phase_x)) *
-          element_bytes(problem.epilogue.dtype);
+          column.channel * plan_.staged_stride +
+          (column.phase_y * launch_.problem.x.output + column.phase_x) * output_bytes();
     }
-#pragma unroll 1
-    for (int index = threadIdx.x / kWarpgroupSize; index < plan_.units; index += kResidentWarpgroups) {
-      const Unit unit = unit_at(index);
-      uint32_t mask = 0;
+  }
+
+  __device__ __forceinline__ Unit unit_at(uint32_t index) const {
+    const int pixel_tile = peel(index, plan_.pixel_tiles);
+    Unit unit{uniform(pixel_tile), uniform(index), 0};
 #pragma unroll
-      for (int i = 0; i < kSums; ++i) {
-        const Position corner = corner_of(own_pixel(unit, row_of(i)));
-        const Column column = own_column(unit, column_of(i));
-        const bool exists = (column.channel < plan_.round_channels) &
-                            is_inside(corner.y + column.phase_y, problem.y.output) &
-                            is_inside(corner.x + column.phase_x, problem.x.output);
-        mask |= exists << i;
-      }
-      tables().existing[index][threadIdx.x % kWarpgroupSize] = mask;
+    for (int i = 0; i < kSums; ++i) {
+      const Position corner = corner_of(own_pixel(unit, row_of(i)));
+      const Column column = own_column(unit, column_of(i));
+      const bool exists = (column.channel < plan_.round_channels) &
+                          is_inside(corner.y + column.phase_y, first_row(stretch_ + 1)) &
+                          is_inside(corner.x + column.phase_x, launch_.problem.x.output);
+      unit.existing |= exists << i;
     }
+    return unit;
   }
 
   __device__ __forceinline__ void load_planes() const {
@@ -247,10 +242,10 @@ class ResidentBlock {
     const ConvProblem& problem = launch_.problem;
     const Bits* image = static_cast<const Bits*>(problem.input) + sample_ * problem.input_strides.outer;
     const int start =
-        first_pixel() + plan_.first_step_y * plan_.pitch.value() + plan_.first_step_x - plan_.halo;
+        (plan_.first_step_y + stretch_ * plan_.rows) * plan_.pitch.value() + plan_.first_step_x - plan_.halo;
     Chunk* planes = reinterpret_cast<Chunk*>(memory_ + sizeof(ResidentTables));
 #pragma unroll 1
-    for (int pixel = threadIdx.x; pixel - lane_index() < plan_.line; pixel += kBlockThreads) {
+    for (int pixel = threadIdx.x; pixel - lane_index() < plan_.line; pixel += blockDim.x) {
       uint32_t y = start + pixel;
       const int x = peel(y, plan_.pitch), row = start + pixel < 0 ? -1 : static_cast<int>(y);
 #pragma unroll 1
@@ -272,23 +267,23 @@ class ResidentBlock {
 
   __device__ __forceinline__ void fetch_round(int round) const {
     if (thread_ != 0) return;
-    const char* source = launch_.packed + int64_t{first_round_ + round} * plan_.round_bytes();
-    uint64_t* landed = tables().weights_landed + round % 2;
+    uint64_t* landed = tables().round_landed + round % 2;
     ptx::mbarrier_arrive_expect_tx(ptx::sem_release, ptx::scope_cta, ptx::space_shared, landed,
                                    plan_.round_bytes());
-    copy_bytes(memory_ + sizeof(ResidentTables) + weights_offset(round), source, plan_.weight_bytes(),
+    copy_bytes(memory_ + slot_offset(round),
+               launch_.packed + int64_t{first_round_ + round} * plan_.round_bytes(), plan_.round_bytes(),
                landed);
-    copy_bytes(parameters(round), source + plan_.weight_bytes(), plan_.parameter_bytes(), landed);
   }
 
   // Exact float32 is three TF32 products, as in block/sm80/split.cuh.
-  __device__ __forceinline__ void multiply(Sums& sums, const Unit& unit, int round,
-                                           OperandBase planes) const {
+  __device__ __forceinline__ void multiply(Sums& sums, const Unit& unit, int round) const {
     constexpr int kChunkBytes = kUnitColumns * 16, kStepBytes = 2 * kParts * kChunkBytes;
     const int line_bytes = plan_.line * 16;
-    const uint64_t pixels = planes.plain_descriptor(unit.pixel_tile * kUnitPixels * 16, kParts * line_bytes);
-    uint64_t weights = planes.plain_descriptor(
-        weights_offset(round) + unit.column_tile * plan_.steps * kStepBytes, kParts * kChunkBytes);
+    const OperandBase base(memory_);
+    const uint64_t pixels = base.plain_descriptor(sizeof(ResidentTables) + unit.pixel_tile * kUnitPixels * 16,
+                                                  kParts * line_bytes);
+    uint64_t weights = base.plain_descriptor(slot_offset(round) + unit.column_tile * plan_.steps * kStepBytes,
+                                             kParts * kChunkBytes);
 #pragma unroll
     for (float& sum : sums) sum = 0.0f;
     pin(sums);
@@ -337,7 +332,7 @@ class ResidentBlock {
       float sum = 0.0f;
 #pragma unroll
       for (int j = 0; j < kSums; ++j) sum = j == i ? sums[j] : sum;
-      if (!isnan(sum) || !(existing(unit) >> i & 1)) continue;
+      if (!isnan(sum) || !(unit.existing >> i & 1)) continue;
       const Position corner = corner_of(own_pixel(unit, row_of(i)));
       const Column column = own_column(unit, column_of(i));
       const int channel = (first_round_ + round) * plan_.round_channels + column.channel;
@@ -374,8 +369,8 @@ class ResidentBlock {
     Moments* parts = tables().of_warp[round % 2];
     Mailbox& mailbox = mailboxes_[round % 2];
     if (is_in_cluster()) {
-      if (lane < plan_.cluster.value())
-        mailbox.send(parts + rank_ * kWarps + thread_ / kWarpSize, lane, of_warp);
+      if (lane < plan_.stretches)
+        mailbox.send(parts + stretch_ * warps() + thread_ / kWarpSize, lane, of_warp);
     } else if (lane == 0) {
       parts[thread_ / kWarpSize] = of_warp;
     }
@@ -384,45 +379,58 @@ class ResidentBlock {
       mailbox.wait_for_delivery(round / 2);
       if (thread_ == 0) mailbox.expect(mail_bytes());
     }
-    return warp.merge(parts, plan_.cluster.value() * kWarps);
+    return warp.merge(parts, plan_.stretches * warps());
   }
 
-  // `values` have had the mean subtracted.
-  __device__ __forceinline__ void store(Sums& values, const Unit& unit, int round,
-                                        const GroupStatistics& statistics) const {
-    const ConvProblem& problem = launch_.problem;
-    if (launch_.normalizes) {
-      const ColumnParameters& own = parameters(round)[unit.column_tile];
-      const auto weights = own_entries(own.norm_weight), biases = own_entries(own.norm_bias);
+  __device__ __forceinline__ void normalize(Sums& values, const ColumnParameters& parameters,
+                                            const GroupStatistics& statistics) const {
+    const auto weights = own_entries(parameters.norm_weight), biases = own_entries(parameters.norm_bias);
 #pragma unroll
-      for (int i = 0; i < kSums; ++i) {
-        const ChannelMap map =
-            statistics.map_of({weights.elements[column_of(i)], biases.elements[column_of(i)]});
-        values[i] = fmaf(values[i], map.scale, map.shift);
-      }
-      apply_activation<kExact>(launch_.norm.activation, values);
-    }
+    for (int i = 0; i < kSums; ++i)
+      values[i] =
+          statistics.map_of({weights.elements[column_of(i)], biases.elements[column_of(i)]})(values[i]);
+    apply_activation<kExact>(launch_.norm.activation, values);
+  }
+
+  __device__ __forceinline__ void stage(const Sums& values, const Unit& unit, char* staged) const {
     const auto columns = own_entries(tables().column_offsets + unit.column_tile * kUnitColumns);
-    const uint32_t mask = existing(unit);
-    const auto store_as = [&]<class Out>(Out* output) {
-      output += sample_ * problem.output_strides.outer +
-                (first_round_ + round) * plan_.round_channels * problem.output_strides.channel;
-      char* rows[2];
+    uint32_t rows[2];
 #pragma unroll
-      for (int row = 0; row < 2; ++row) {
-        rows[row] = reinterpret_cast<char*>(output + tables().pixel_offsets[own_pixel(unit, row)]);
-        asm volatile("" : "+l"(rows[row]));  // or each address is summed from its parts again
-      }
+    for (int row = 0; row < 2; ++row) {
+      const Position corner = corner_of(own_pixel(unit, row));
+      rows[row] =
+          fresh(shared_address(staged) +
+                ((corner.y - first_row(stretch_)) * launch_.problem.x.output + corner.x) * output_bytes());
+    }
+    const auto stage_as = [&]<class Out>(Out) {
 #pragma unroll
       for (int i = 0; i < kSums; ++i)
-        store_if(mask & 1u << i, reinterpret_cast<Out*>(rows[row_of(i)] + columns.elements[column_of(i)]),
-                 static_cast<Out>(values[i]));
+        store_shared_if(unit.existing & 1u << i, rows[row_of(i)] + columns.elements[column_of(i)],
+                        static_cast<Out>(values[i]));
     };
-    if (kIsFloat<T> || problem.epilogue.dtype == DType::kFloat32) {
-      store_as(static_cast<float*>(problem.epilogue.output));
-    } else {
-      store_as(static_cast<T*>(problem.epilogue.output));
+    output_bytes() == sizeof(float) ? stage_as(0.0f) : stage_as(T{});
+  }
+
+  // A warp takes a channel. TMA stores its whole 16 bytes, and lanes what is left at either end.
+  __device__ __forceinline__ void store(char* first_target, const char* staged) const {
+    const int bytes =
+        (first_row(stretch_ + 1) - first_row(stretch_)) * launch_.problem.x.output * output_bytes();
+    const int lane = thread_ % kWarpSize;
+#pragma unroll 1
+    for (int channel = uniform_warp_index(); channel < plan_.round_channels; channel += warps()) {
+      char* target = first_target + channel * launch_.problem.output_strides.channel * output_bytes();
+      const char* source = staged + channel * plan_.staged_stride;
+      const int head = min(static_cast<int>(-reinterpret_cast<uintptr_t>(target) % 16), bytes),
+                body = (bytes - head) & -16;
+      if (lane == 0 && body > 0) {
+        ptx::cp_async_bulk(ptx::space_global, ptx::space_shared, target + head, source + head, body);
+        ptx::cp_async_bulk_commit_group();
+      }
+      const int at = 2 * lane + (2 * lane < head ? 0 : body);
+      if (at < bytes)
+        *reinterpret_cast<uint16_t*>(target + at) = *reinterpret_cast<const uint16_t*>(source + at);
     }
+    __syncwarp();
   }
 
   const ResidentLaunch& launch_;
@@ -430,13 +438,13 @@ class ResidentBlock {
   char* memory_;
   Mailbox* mailboxes_;
   uint32_t sample_;
-  int rank_;
+  int stretch_;
   int first_round_;
   unsigned thread_ = threadIdx.x;
 };
 
 template <Arithmetic kArithmetic>
-__global__ void __launch_bounds__(kBlockThreads, 1)
+__global__ void __launch_bounds__(kResidentWarpgroups* kWarpgroupSize, 1)
     resident_conv_kernel(const __grid_constant__ ResidentLaunch launch) {
   extern __shared__ __align__(128) char memory[];
   __shared__ Mailbox mailboxes[2];
@@ -450,15 +458,15 @@ void launch_resident_conv(const ConvProblem& problem, const GroupNormProblem* no
   const ResidentLaunch resident{
       problem, norm ? *norm : GroupNormProblem{}, norm != nullptr, has_chunked_channels(problem), plan,
       packed};
-  const int cluster = plan.cluster.value();
   const int64_t packing_warps = int64_t{plan.rounds} * plan.column_tiles * 2 * plan.steps;
   dispatch_arithmetic(arithmetic_for(problem.dtype, problem.precision), [&]<Arithmetic kArithmetic>() {
     launch<round_packing_kernel<ElementOf<kArithmetic>>>(
         execution, {packing_warps * kWarpSize / kPackThreads, kPackThreads}, resident);
-    launch<resident_conv_kernel<kArithmetic>>(execution,
-                                              {problem.samples * plan.round_ranges.value() * cluster,
-                                               kBlockThreads, plan.shared_bytes(), norm ? cluster : 1},
-                                              resident);
+    launch<resident_conv_kernel<kArithmetic>>(
+        execution,
+        {problem.samples * plan.round_ranges * plan.stretches, dim3(plan.warpgroups * kWarpgroupSize),
+         static_cast<int>(plan.shared_bytes()), norm ? plan.stretches : 1},
+        resident);
   });
 }
 

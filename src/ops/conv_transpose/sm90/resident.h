@@ -1,8 +1,9 @@
-// The plan for a transposed convolution whose samples are small enough to stay on chip.
+// The plan for a transposed convolution whose input stays on chip.
 //
-// A block keeps a stretch of one sample's planes (plan.h) in shared memory, and works through the output
-// channels in rounds. A round is one group of the norm, whose results stay in registers until its moments are
-// known. All phases run over the same shifts of the input, so they are columns of one product.
+// A block keeps a stretch of one sample's planes (plan.h), some whole rows, in shared memory. It works
+// through the output channels in rounds. A round is one group of the norm, whose results stay in registers
+// until its moments are known. All phases run over the same shifts of the input, so they are columns of one
+// product.
 #pragma once
 
 #include "ops/conv_transpose/sm90/plan.h"
@@ -13,8 +14,8 @@ namespace fusewright::sm90 {
 inline constexpr int kUnitPixels = 64;
 inline constexpr int kUnitColumns = 32;
 
-inline constexpr int kResidentWarpgroups = 3;
-inline constexpr int kHeldUnits = 6;  // by each warpgroup: all that its registers allow
+inline constexpr int kResidentWarpgroups = 5;  // at most
+inline constexpr int kHeldUnits = 2;           // by each
 inline constexpr int kResidentUnits = kResidentWarpgroups * kHeldUnits;
 
 inline constexpr int kStepsOfBatch = 4;  // a step is 32 bytes of K
@@ -26,14 +27,12 @@ struct ColumnParameters {
   float norm_bias[kUnitColumns];
 };
 
-// The part of a block's shared memory that has one size. The planes follow, then the weights of two rounds,
-// then the parameters of three.
+// The part of a block's shared memory that has one size. The planes follow, then the weights and parameters
+// of two rounds, then one round's staged output.
 struct alignas(128) ResidentTables {
-  uint64_t weights_landed[2];
+  uint64_t round_landed[2];
   Moments of_warp[2][kMaxCluster * kResidentWarpgroups * 4];
-  int pixel_offsets[kResidentUnits * kUnitPixels];         // in the output
-  uint32_t column_offsets[kResidentUnits * kUnitColumns];  // likewise, in bytes
-  uint16_t existing[kResidentUnits][128];  // which of each thread's sums are part of the output
+  uint32_t column_offsets[kResidentUnits * kUnitColumns];  // in the staged output
 };
 
 struct ResidentPlan {
@@ -51,26 +50,33 @@ struct ResidentPlan {
   int round_channels;
   int rounds;
   int column_tiles;
-  Divisor pixel_tiles;  // of one block
-  int units;
-  int halo;                                   // pixels that it holds ahead of its first
+  int rows;  // of a stretch
+  int pixel_tiles;
+  int warpgroups;
+  int halo;                                   // pixels that a block holds ahead of its first
   int line;                                   // and in all
+  int staged_stride;                          // bytes; modulo 16, the same as that of the output's channels
   uint16_t step_offsets[kMostResidentSteps];  // in the planes, in chunks
 
-  // Block i takes stretch i % cluster of a sample, for some of the rounds.
-  Divisor cluster;
-  Divisor round_ranges;
+  // Block i takes stretch i % stretches of a sample, for some of the rounds. With a norm, a sample's
+  // stretches are a cluster.
+  int stretches;
+  int round_ranges;
   int rounds_of_block;
   double microseconds;  // an estimate
 
+  FUSEWRIGHT_HOST_DEVICE int units() const { return pixel_tiles * column_tiles; }
   FUSEWRIGHT_HOST_DEVICE int input_bytes() const { return chunks * parts * line * 16; }
-  FUSEWRIGHT_HOST_DEVICE int step_bytes() const { return 2 * parts * kUnitColumns * 16; }
-  FUSEWRIGHT_HOST_DEVICE int weight_bytes() const { return column_tiles * steps * step_bytes(); }
-  FUSEWRIGHT_HOST_DEVICE int parameter_bytes() const { return column_tiles * sizeof(ColumnParameters); }
-  FUSEWRIGHT_HOST_DEVICE int round_bytes() const { return weight_bytes() + parameter_bytes(); }
-  int shared_bytes() const {
-    return sizeof(ResidentTables) + input_bytes() + 2 * weight_bytes() + 3 * parameter_bytes();
+  FUSEWRIGHT_HOST_DEVICE int weight_bytes() const {
+    return column_tiles * steps * 2 * parts * kUnitColumns * 16;
   }
+  FUSEWRIGHT_HOST_DEVICE int round_bytes() const {
+    return weight_bytes() + column_tiles * sizeof(ColumnParameters);
+  }
+  FUSEWRIGHT_HOST_DEVICE int staged_offset() const {
+    return sizeof(ResidentTables) + input_bytes() + 2 * round_bytes();
+  }
+  int64_t shared_bytes() const { return staged_offset() + int64_t{round_channels} * staged_stride + 16; }
 };
 
 // No plan if the problem does not fit. `norm` is optional.

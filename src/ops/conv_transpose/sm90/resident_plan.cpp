@@ -10,21 +10,37 @@ namespace {
 
 constexpr int kStaticSharedBytes = 1 << 10;
 
-// Lanes store neighbouring pixels, at offsets of 32 bits.
+// A stretch of each channel is stored as one run of bytes.
 bool suits_output(const ConvProblem& problem) {
   const ImageStrides& strides = problem.output_strides;
-  const double span = static_cast<double>(strides.channel) * problem.out_channels +
-                      static_cast<double>(strides.y) * (problem.y.output + 2 * kConvMaxStride);
-  return strides.x == 1 && span < 1 << 28 && problem.x.output < 1 << 16 && problem.y.output < 1 << 16;
+  return strides.x == 1 && strides.y == problem.x.output && problem.x.output < 1 << 12 &&
+         problem.y.output < 1 << 16;
 }
 
-// In microseconds, on an H200.
-double time_of_block(const ResidentPlan& plan) {
-  constexpr double kProduct = 0.016, kEpilogue = 0.4, kRound = 0.5, kInputBytes = 30e3;
-  const double unit = std::max(plan.steps * (2 * plan.parts - 1) * kProduct, kEpilogue);
-  const int units = round_up(plan.units, kResidentWarpgroups);
-  return 1 + plan.input_bytes() / plan.parts / kInputBytes + plan.rounds_of_block * (units * unit + kRound) +
-         units * kEpilogue / 2;
+// From the cycles of an H200. Blocks that share an SM hide each other's latencies.
+double estimate(const ResidentPlan& plan, const ConvProblem& problem, bool normalizes, const Device& device) {
+  const double products = plan.steps * (2 * plan.parts - 1) * 24.0, epilogue = normalizes ? 400 : 160;
+  const double busy =
+      plan.input_bytes() / plan.parts / 20.0 + plan.rounds_of_block * plan.units() * (products + epilogue);
+  const double latency = 5000 + plan.rounds_of_block * (normalizes ? 1800 : 900);
+  const int cluster = normalizes ? plan.stretches : 1;
+  const int64_t of_sm = ceil_div(problem.samples * plan.round_ranges * plan.stretches / cluster,
+                                 clusters_at_once(device, cluster));
+  const int64_t fitting =
+      std::min<int64_t>(kResidentWarpgroups / plan.warpgroups,
+                        device.shared_bytes_per_block / (plan.shared_bytes() + kStaticSharedBytes));
+  return 3 + (of_sm * busy + ceil_div(of_sm, fitting) * latency) / 1800;
+}
+
+void set_stretches(ResidentPlan& plan, const ConvProblem& problem, int rows, int stretches) {
+  plan.stretches = stretches, plan.rows = ceil_div(rows, stretches);
+  plan.pixel_tiles = ceil_div(plan.rows * plan.pitch.value(), kUnitPixels);
+  plan.warpgroups = plan.units() <= kResidentWarpgroups ? plan.units() : ceil_div(plan.units(), kHeldUnits);
+  plan.line = round_up(plan.pixel_tiles * kUnitPixels + plan.halo, 8);
+  // The padding spreads a warp's channels over the banks.
+  const int bytes = element_bytes(problem.epilogue.dtype);
+  plan.staged_stride = round_up(plan.rows * problem.y.stride * problem.x.output * bytes, 128) + 32 +
+                       static_cast<int>(problem.output_strides.channel * bytes % 16);
 }
 
 }  // namespace
@@ -42,9 +58,8 @@ std::optional<ResidentPlan> plan_resident(const ConvProblem& problem, const Grou
   const int64_t round_channels =
       norm ? norm->group_width() : std::gcd(problem.out_channels, std::lcm(phases, kUnitColumns) / phases);
   const int64_t column_tiles = ceil_div(round_channels * phases, kUnitColumns), pitch = flat_x.pitch.value();
-  const int64_t pixel_tiles = ceil_div(steps_of_phases(y, 0, y.stride).count * pitch, kUnitPixels);
-  if (steps > kMostResidentSteps || pitch > 1 << 12 ||
-      pixel_tiles * column_tiles > kMaxCluster * kResidentUnits)
+  const int rows = steps_of_phases(y, 0, y.stride).count;
+  if (steps > kMostResidentSteps || ceil_div(pitch, kUnitPixels) * column_tiles > kResidentUnits)
     return std::nullopt;
 
   ResidentPlan plan{
@@ -63,19 +78,18 @@ std::optional<ResidentPlan> plan_resident(const ConvProblem& problem, const Grou
       .column_tiles = static_cast<int>(column_tiles),
       .halo = static_cast<int>(flat_y.reach * pitch + flat_x.reach)};
   std::optional<ResidentPlan> best;
-  for (int cluster = knob("CLUSTER", 1); cluster <= kMaxCluster; cluster *= 2) {
-    plan.cluster = cluster, plan.pixel_tiles = ceil_div(pixel_tiles, cluster);
-    plan.units = plan.pixel_tiles.value() * plan.column_tiles;
-    plan.line = round_up(plan.pixel_tiles.value() * kUnitPixels + plan.halo, 8);
-    if (plan.units > kResidentUnits ||
-        plan.shared_bytes() + kStaticSharedBytes > device.shared_bytes_per_block)
-      continue;
-    for (int ranges = 1; ranges < 2 * std::min(plan.rounds, device.multiprocessors); ranges *= 2) {
-      plan.rounds_of_block = ceil_div(plan.rounds, ranges),
+  for (int64_t tiles = kResidentUnits / column_tiles; tiles * kUnitPixels >= pitch; --tiles) {
+    const int stretches = static_cast<int>(ceil_div(rows, tiles * kUnitPixels / pitch));
+    if (norm && stretches > kMaxCluster) break;
+    if (stretches == plan.stretches || stretches != knob("STRETCHES", stretches)) continue;
+    set_stretches(plan, problem, rows, stretches);
+    if (plan.shared_bytes() + kStaticSharedBytes > device.shared_bytes_per_block) continue;
+    const int64_t most_ranges =
+        std::min<int64_t>(plan.rounds, ceil_div(4 * device.multiprocessors, problem.samples * stretches));
+    for (int ranges = 1; ranges < 2 * most_ranges; ranges *= 2) {
+      plan.rounds_of_block = ceil_div(plan.rounds, ranges);
       plan.round_ranges = ceil_div(plan.rounds, plan.rounds_of_block);
-      const int64_t waves =
-          ceil_div(problem.samples * plan.round_ranges.value(), clusters_at_once(device, cluster));
-      plan.microseconds = 4 + static_cast<double>(waves) * time_of_block(plan);
+      plan.microseconds = estimate(plan, problem, norm != nullptr, device);
       if (!best || plan.microseconds < best->microseconds) best = plan;
     }
   }
