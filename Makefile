@@ -57,3 +57,5 @@ $(VENV)/.installed: $(VENV)/.tools $(PACKAGE_FILES)
 $(VENV)/.linters: $(VENV)/.tools requirements-lint.txt
 	$(BIN)/pip install --quiet --requirement requirements-lint.txt
 	touch $@
+
+include tools/wheels.mk

@@ -3,7 +3,9 @@ from contextlib import nullcontext
 
 import pytest
 import torch
+from fusewright._accuracy import tf32_flags
 from fusewright._native import portable_kernels
+from fusewright._swap import _runs
 
 
 def pytest_runtest_setup(item):
@@ -27,4 +29,13 @@ def dtype(request):
 def kernel_set(request):
     """Runs a test on both paths, so that a Hopper card covers what other cards run."""
     with portable_kernels() if request.param == "portable" else nullcontext():
+        yield request.param
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request, monkeypatch):
+    """Swapped parents also fuse on the CPU here, into stock operations, so that CI covers their logic."""
+    if request.param == "cpu":
+        monkeypatch.setattr(_runs, "suits_kernels", lambda weight: True)
+    with tf32_flags(matmul=False, convolution=False):
         yield request.param

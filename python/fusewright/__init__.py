@@ -2,6 +2,7 @@
 
 from fusewright import _native, nn
 from fusewright._routing import Call, record, strict
+from fusewright._swap import SwapReport, register_activation, swap, unswap
 from fusewright.ops._activation import gated_activation, gelu, silu
 from fusewright.ops._conv_transpose import conv_transpose2d, conv_transpose2d_group_norm
 from fusewright.ops._gated_linear import gated_linear
@@ -14,6 +15,7 @@ __version__: str = _native.extension.version()
 
 __all__ = [
     "Call",
+    "SwapReport",
     "conv_transpose2d",
     "conv_transpose2d_group_norm",
     "gated_activation",
@@ -24,8 +26,11 @@ __all__ = [
     "matmul",
     "nn",
     "record",
+    "register_activation",
     "rnn_cell",
     "silu",
     "strict",
+    "swap",
+    "unswap",
     "vanilla_rnn",
 ]

@@ -27,11 +27,11 @@ def is_autocast(tensor: Tensor) -> bool:
     return torch.is_autocast_enabled("cuda") and tensor.is_cuda
 
 
-def lowered(*tensors: Tensor | None) -> tuple[Tensor | None, ...]:
-    """The operands of a product as CUDA autocast would cast them."""
+def lowered(*tensors: Tensor | None, dtype: torch.dtype | None = None) -> tuple[Tensor | None, ...]:
+    """The operands of a product as CUDA autocast would cast them, or cast to `dtype` instead."""
     if not torch.is_autocast_enabled("cuda"):
         return tensors
-    dtype = torch.get_autocast_dtype("cuda")
+    dtype = dtype or torch.get_autocast_dtype("cuda")
     return tuple(
         tensor.to(dtype)
         if tensor is not None

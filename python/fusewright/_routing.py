@@ -113,6 +113,8 @@ def inspect(tensors: Sequence[Tensor | None]) -> tuple[str | None, bool, bool]:
         if tensor.ndim > _MAX_DIMENSIONS:
             return f"a tensor has more than {_MAX_DIMENSIONS} dimensions", False, False
         requires_grad = requires_grad or tensor.requires_grad
+    if is_traced and torch.onnx.is_in_onnx_export():
+        return "ONNX has only stock operations", False, False
     return None, is_traced, requires_grad
 
 
@@ -134,3 +136,14 @@ def runtime_obstacle(tensor: Tensor) -> str | None:
     if _is_jit_tracing():
         return "torch.jit is tracing"
     return None
+
+
+def declines(op: str, tensors: Sequence[Tensor | None]) -> bool:
+    """For a module that has a stock `forward` of its own: whether the call goes there."""
+    reason, is_traced, _ = inspect(tensors)
+    if reason is None and not is_traced:
+        assert tensors[0] is not None
+        reason = runtime_obstacle(tensors[0])
+    if reason is not None:
+        admit_stock(op, reason)
+    return reason is not None

@@ -2,9 +2,10 @@
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from fusewright._precision import matmul_allows_tf32
-from fusewright._routing import capabilities
+from fusewright._routing import capabilities, watchers
 
 _SMALL_WORK = 140_000_000
 """Below this many multiply-adds, latency decides, and one launch of ours wins."""
@@ -12,6 +13,16 @@ _FEW_ROWS = 32
 _HOPPER = (9, 0)
 _FAST_TF32_CARDS = ((8, 0), _HOPPER)
 """By their datasheets, three TF32 products beat plain float32 only on these."""
+
+
+def skips_routing(x: Tensor) -> bool:
+    """For a plain product: whether it is 16-bit, and so bound for stock, and nobody is watching.
+
+    Models make hundreds of these, so they should cost no more than before, and a compiler should see them.
+    """
+    dtype = x.dtype
+    is_half = dtype is torch.bfloat16 or dtype is torch.float16 or torch.is_autocast_enabled("cuda")
+    return is_half and not watchers.strict_depth and not (watchers.recorders and not is_compiling())
 
 
 def product_advantage(rows: Tensor, columns: int, *, is_fused: bool) -> str | None:

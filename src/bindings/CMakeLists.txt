@@ -7,7 +7,7 @@ find_path(FUSEWRIGHT_DLPACK_DIR dlpack/dlpack.h HINTS ${CMAKE_PREFIX_PATH} ${Pyt
 
 pybind11_add_module(_C NO_EXTRAS module.cpp operators.cpp)
 target_include_directories(_C SYSTEM PRIVATE ${FUSEWRIGHT_DLPACK_DIR})
-target_link_libraries(_C PRIVATE fusewright)
+target_link_libraries(_C PRIVATE fusewright::fusewright)
 target_link_options(_C PRIVATE LINKER:--exclude-libs,ALL)
 set_target_properties(_C PROPERTIES INSTALL_RPATH "$ORIGIN/lib")
 install(TARGETS _C LIBRARY DESTINATION .)

@@ -176,8 +176,9 @@ class TestInterface:
                 module.weight_ih_l0.data.mul_(0.5)
 
     @pytest.mark.parametrize("low", [torch.float16, torch.bfloat16])
-    def test_autocast(self, low):
-        modules, x = twins(8, 64), randn(5, 9, 8)
+    @pytest.mark.parametrize("is_lowered", [False, True])
+    def test_autocast(self, low, is_lowered):
+        modules, x = twins(8, 64), randn(5, 9, 8, dtype=low if is_lowered else torch.float32)
         with torch.autocast("cuda", low):
             ours, stock = (module(x)[0] for module in modules[:2])
         _accuracy.assert_accurate(ours, stock, modules[2](x.double())[0])

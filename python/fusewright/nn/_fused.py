@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from fusewright.nn._children import are_plain
+from fusewright.nn._children import is_plain
 from fusewright.nn._drop_in import ConvTranspose2d, GroupNorm, Linear, output_padding_for
 from fusewright.ops._activation import ActivationName, check_activation, stock_activation
 from fusewright.ops._conv_transpose import conv_transpose2d_group_norm
@@ -36,7 +36,7 @@ class LinearActivation(nn.Module):
         self.scale = scale
 
     def forward(self, x: Tensor) -> Tensor:
-        if not are_plain(self.linear):
+        if not is_plain(self.linear, nn.Linear):
             return stock_activation(self.linear(x), self.activation) * self.scale
         return linear(x, self.linear.weight, self.linear.bias, activation=self.activation, scale=self.scale)
 
@@ -81,7 +81,7 @@ class GroupNormActivation(_AroundNorm):
 
     def forward(self, x: Tensor) -> Tensor:
         norm = self.norm
-        if not are_plain(norm):
+        if not is_plain(norm, nn.GroupNorm):
             return self._call_norm(x)
         return group_norm(
             x,
@@ -135,7 +135,9 @@ class ConvTranspose2dGroupNorm(_AroundNorm):
 
     def forward(self, x: Tensor, output_size: list[int] | None = None) -> Tensor:
         conv, norm = self.conv, self.norm
-        if not are_plain(conv, norm) or isinstance(conv.padding, str):
+        if not (is_plain(conv, nn.ConvTranspose2d) and is_plain(norm, nn.GroupNorm)) or isinstance(
+            conv.padding, str
+        ):
             return self._call_norm(conv(x) if output_size is None else conv(x, output_size))
         return conv_transpose2d_group_norm(
             x,
@@ -178,7 +180,7 @@ class VanillaRNN(nn.Module):
         if hidden is None:
             hidden = x.new_zeros((*x.shape[-2:-1], self.hidden_size))
         i2h, h2o = self.i2h, self.h2o
-        if are_plain(i2h, h2o):
+        if is_plain(i2h, nn.Linear) and is_plain(h2o, nn.Linear):
             return vanilla_rnn(x, hidden, i2h.weight, i2h.bias, h2o.weight, h2o.bias)
         outputs = []
         for step in x.unbind(0) if x.ndim == 3 else (x,):

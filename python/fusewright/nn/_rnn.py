@@ -9,6 +9,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from fusewright import _routing
 from fusewright._precision import lowered
+from fusewright.nn._patches import is_patched
 from fusewright.ops._rnn_layer import rnn_layer
 
 
@@ -18,12 +19,13 @@ class RNN(nn.RNN):
         # By name, because a parametrization computes its weight when it is read.
         weights = [getattr(self, name) for name in self._flat_weights_names]
         tensors = input.data if is_packed else input, hx, *weights
-        obstacle, is_traced, _ = _routing.inspect(tensors)
-        if reason := obstacle or (None if is_traced else _routing.runtime_obstacle(weights[0])):
-            _routing.admit_stock("rnn", reason)
+        if is_patched(nn.RNN) or _routing.declines("rnn", tensors):
             return super().forward(input, hx)
 
-        x, hidden, *weights = lowered(*tensors)
+        # Whatever type autocast has, stock runs cuDNN's recurrences in float16.
+        x, hidden, *weights = lowered(
+            *tensors, dtype=torch.float16 if torch._C._get_cudnn_enabled() else None
+        )
         assert x is not None
         if is_packed:
             batch = _packed_batch(input, hx)

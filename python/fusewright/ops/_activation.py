@@ -64,11 +64,6 @@ class _Elementwise(Operation):
         output = stock_activation(x, activation)
         return (output if up is None else output * up,)
 
-    def obstacle(self, x: Tensor, up: Tensor | None, activation: str | None) -> str | None:
-        if up is not None and (up.shape != x.shape or up.dtype != x.dtype):
-            return "gate or up is a scalar"
-        return None
-
     def allocate(self, x: Tensor, up: Tensor | None, activation: str | None) -> Results:
         return (torch.empty_like(x),)
 
@@ -91,6 +86,11 @@ class _Silu(_Elementwise):
 
 class _Gated(_Elementwise):
     name = "gated_activation"
+
+    def obstacle(self, x: Tensor, up: Tensor | None, activation: str | None) -> str | None:
+        if up is not None and (up.shape != x.shape or up.dtype != x.dtype):
+            return "gate or up is a scalar"
+        return None
 
 
 class _Named(_Elementwise):

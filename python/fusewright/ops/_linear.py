@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fusewright._native import extension
 from fusewright._precision import lowered, matmul_allows_tf32
-from fusewright._speed import product_advantage
+from fusewright._speed import product_advantage, skips_routing
 from fusewright.ops._activation import CODES, ActivationName, check_activation, stock_activation
 from fusewright.ops._epilogue_backward import SLOPE_FROM_OUTPUT, epilogue_gradients
 from fusewright.ops._matmul import product, right_gradient
@@ -149,9 +149,11 @@ def linear(
 
     `weight` is (out_features, in_features), and may be a transposed view.
     """
-    check_activation(activation)
     if not isinstance(scale, (int, float)):
         raise TypeError(f"linear: scale must be a number, but is a {type(scale).__name__}")
+    if activation is None and scale == 1.0 and skips_routing(x):
+        return F.linear(x, weight, bias)
+    check_activation(activation)
     keeps_pre_activation = (
         activation is not None
         and needs_gradient(x, weight, bias)

@@ -17,9 +17,9 @@ class Operation:
     """A subclass says what it computes (`stock`), what its results look like (`allocate`) and how to fill
     them (`launch`). Its arguments are tensors first, then options; its results are always a tuple.
 
-    `_body` is the one place that routes and launches. Eager calls reach it directly, through an
-    `autograd.Function` only if a gradient is needed. Traces see the custom op `fusewright::<name>`, which
-    wraps it, because Dynamo can follow neither the extension nor a read of the precision flags.
+    An eager call routes and launches directly, through an `autograd.Function` only if a gradient is needed.
+    Traces see the custom op `fusewright::<name>`, which does the same when it runs, because Dynamo can follow
+    neither the extension nor a read of the precision flags.
     """
 
     name: ClassVar[str]
@@ -33,6 +33,9 @@ class Operation:
         kinds = ["Tensor" in str(argument.type) for argument in parsed.arguments]
         self._tensor_count = [*kinds, False].index(False)
         self._result_count = len(parsed.returns)
+        # Each call that is skipped is a twentieth of a small kernel's cost on the host.
+        self._has_obstacles = type(self).obstacle is not Operation.obstacle
+        self._has_rivals = type(self).stock_advantage is not Operation.stock_advantage
         if not self.decomposes:
             self._custom_op = self._register()
 
@@ -68,28 +71,33 @@ class Operation:
         return differentiate(self.stock, saved, options, needs, grads)
 
     def __call__(self, *args: Any) -> Results:
-        obstacle, is_traced, requires_grad = _routing.inspect(args[: self._tensor_count])
-        reason = obstacle or self.obstacle(*args)
+        reason, is_traced, requires_grad = _routing.inspect(args[: self._tensor_count])
+        if reason is None and self._has_obstacles:
+            reason = self.obstacle(*args)
         if reason is None and is_traced:
             if self.decomposes:
                 return self.stock(*args)
             traced = self._custom_op(*args)
             return (traced,) if self._result_count == 1 else tuple(traced)
-        reason = reason or self._runtime_reason(args)
-        if reason is None and requires_grad and torch.is_grad_enabled():
+        if (
+            reason := reason
+            or _routing.runtime_obstacle(args[0])
+            or (self._rival(args) if self._has_rivals else None)
+        ):
+            return self._on_stock(reason, args)
+        if requires_grad and torch.is_grad_enabled():
             results: Results = _Differentiable.apply(self, *args)  # type: ignore[no-untyped-call]
             return results
-        return self._body(reason, args)
+        return self._on_kernels(args)
 
-    def _runtime_reason(self, args: Sequence[Any]) -> str | None:
-        return _routing.runtime_obstacle(args[0]) or (
-            None if _routing.watchers.strict_depth else self.stock_advantage(*args)
-        )
+    def _rival(self, args: Sequence[Any]) -> str | None:
+        return None if _routing.watchers.strict_depth else self.stock_advantage(*args)
 
-    def _body(self, reason: str | None, args: Sequence[Any]) -> Results:
-        if reason is not None:
-            _routing.admit_stock(self.name, reason)
-            return self.stock(*args)
+    def _on_stock(self, reason: str, args: Sequence[Any]) -> Results:
+        _routing.admit_stock(self.name, reason)
+        return self.stock(*args)
+
+    def _on_kernels(self, args: Sequence[Any]) -> Results:
         results = self.allocate(*args)
         self.launch(*results, *args)
         if _routing.watchers.recorders:
@@ -113,11 +121,13 @@ class Operation:
 
         def run(*args: Any) -> Tensor | Results:
             obstacle, _, _ = _routing.inspect(args[: self._tensor_count])
-            reason = obstacle or self.obstacle(*args) or self._runtime_reason(args)
-            results = self._body(reason, args)
-            if reason is not None:  # the trace has already relied on the strides that `allocate` gives
-                results = tuple(map(_laid_out_as, self.allocate(*args), results))
-            return unwrapped(results)
+            reason = (
+                obstacle or self.obstacle(*args) or _routing.runtime_obstacle(args[0]) or self._rival(args)
+            )
+            if reason is None:
+                return unwrapped(self._on_kernels(args))
+            # The trace has already relied on the strides that `allocate` gives.
+            return unwrapped(tuple(map(_laid_out_as, self.allocate(*args), self._on_stock(reason, args))))
 
         def save(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
             self._save(ctx, inputs, (output,) if self._result_count == 1 else output)
@@ -219,7 +229,7 @@ def _laid_out_as(template: Tensor, result: Tensor) -> Tensor:
 class _Differentiable(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, operation: Operation, *args: Any) -> Results:
-        results = operation._body(None, args)
+        results = operation._on_kernels(args)
         ctx.operation = operation
         operation._save(ctx, args, results)
         return results

@@ -1,0 +1,145 @@
+"""Which modules and functions compute one of our activations."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.overrides import TorchFunctionMode
+
+from fusewright._swap._classes import derivation_of, is_untouched
+from fusewright.nn._children import is_plain
+from fusewright.nn._drop_in import GELU, SWAP_MARK, SiLU
+from fusewright.ops._activation import ActivationName, check_activation, stock_activation
+
+# By their paths, so that their libraries need not be imported.
+_OF_LIBRARIES: dict[str, ActivationName] = {
+    "transformers.activations.GELUActivation": "gelu",
+    "transformers.activations.GELUTanh": "gelu_tanh",
+    "transformers.activations.PytorchGELUTanh": "gelu_tanh",
+    "transformers.activations.NewGELUActivation": "gelu_tanh",
+    "transformers.activations.FastGELUActivation": "gelu_tanh",
+    "transformers.activations.AccurateGELUActivation": "gelu_tanh",
+    "transformers.activations.SiLUActivation": "silu",
+    "timm.layers.activations.GELU": "gelu",
+    "timm.layers.activations.GELUTanh": "gelu_tanh",
+    "timm.layers.activations.Swish": "silu",
+    "timm.layers.activations.Sigmoid": "sigmoid",
+    "timm.layers.activations.Tanh": "tanh",
+    "timm.layers.activations_me.SwishMe": "silu",
+}
+_REGISTERED: dict[type, ActivationName] = {}
+
+FUSED_ONLY: dict[type[nn.Module], ActivationName] = {nn.ReLU: "relu", nn.Tanh: "tanh", nn.Sigmoid: "sigmoid"}
+"""On their own, these gain nothing, and keep their classes."""
+
+_FUNCTIONS: tuple[tuple[Any, ActivationName], ...] = (
+    (F.gelu, "gelu"),
+    (F.silu, "silu"),
+    (F.relu, "relu"),
+    (torch.relu, "relu"),
+    (F.tanh, "tanh"),
+    (torch.tanh, "tanh"),
+    (F.sigmoid, "sigmoid"),
+    (torch.sigmoid, "sigmoid"),
+)
+
+
+def register_activation(cls: type[nn.Module], name: ActivationName) -> None:
+    """Tells `swap` that modules of exactly this class compute the activation `name`.
+
+    `swap` tries each such module on a range of values, and leaves it alone if the results differ.
+    """
+    if not (isinstance(cls, type) and issubclass(cls, nn.Module)):
+        raise TypeError(f"register_activation: cls must be a subclass of nn.Module, but is {cls!r}")
+    check_activation(name, "name")
+    if name is None:
+        raise ValueError("register_activation: name must be an activation, but is None")
+    _REGISTERED[cls] = name
+
+
+def claimed_activation(kind: type) -> ActivationName | None:
+    return _REGISTERED.get(kind) or _OF_LIBRARIES.get(f"{kind.__module__}.{kind.__qualname__}")
+
+
+class _Calls(TorchFunctionMode):
+    def __init__(self) -> None:
+        self.names: set[str] = set()
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        self.names.add(func.__name__.strip("_"))
+        return func(*args, **(kwargs or {}))
+
+
+def examine(module: nn.Module, name: ActivationName) -> dict[str, Any] | None:
+    """The mark for a module that is said to compute `name`, or None if it does not."""
+    if next(module.parameters(), None) is not None or next(module.children(), None) is not None:
+        return None
+    x = torch.linspace(-6, 6, 193, dtype=torch.float64, device="cpu").sinh()
+    given = x.clone()
+    try:
+        with torch.no_grad(), _Calls() as calls:
+            result = type(module).forward(module, given)
+        torch.testing.assert_close(result, stock_activation(x, name), rtol=1e-6, atol=1e-9)
+    except Exception:  # whatever it does instead, it is not for us
+        return None
+    widens = not calls.names.isdisjoint(("pow", "exp", "expm1", "reciprocal", "rdiv", "rtruediv", "softplus"))
+    return {"activation": name, "in_place": not torch.equal(given, x), "widens": widens}
+
+
+class Activation(NamedTuple):
+    name: ActivationName
+    in_place: bool = False
+    widens: bool = False
+    """Whether it is spelled with operations that autocast runs in float32."""
+
+
+def _of_function(function: Any) -> Activation | None:
+    options = {}
+    if isinstance(function, functools.partial) and not function.args:
+        function, options = function.func, function.keywords
+    for known, name in _FUNCTIONS:
+        if function is known:
+            if name == "gelu" and options == {"approximate": "tanh"}:
+                return Activation("gelu_tanh")
+            if not options or (name == "gelu" and options == {"approximate": "none"}):
+                return Activation(name)
+            if (function is F.relu or function is F.silu) and list(options) == ["inplace"]:
+                return Activation(name, options["inplace"])
+    return None
+
+
+def activation_of(step: Any) -> Activation | None:
+    """What a module that `swap` has taken, or a function, computes if nothing intercepts the call."""
+    if not isinstance(step, nn.Module):
+        return _of_function(step)
+    if SWAP_MARK not in step.__dict__:
+        return None
+    kind: Any = type(step)
+    if kind is GELU:
+        return _of_function(functools.partial(F.gelu, approximate=step.approximate))
+    in_place = "inplace" in step.__dict__ and bool(step.inplace)
+    if kind is SiLU or kind in FUSED_ONLY:
+        return Activation("silu" if kind is SiLU else FUSED_ONLY[kind], in_place)
+    derivation, mark = derivation_of(kind), getattr(step, SWAP_MARK)
+    if derivation is None or derivation.role != "activation":
+        return None
+    return Activation(mark["activation"], in_place or mark["in_place"], mark["widens"])
+
+
+def is_ready(step: Any) -> bool:
+    """Whether a step that `swap` has taken may be computed without calling it."""
+    if not isinstance(step, nn.Module):
+        return True
+    kind = type(step)
+    if (derivation := derivation_of(kind)) is not None:
+        return is_untouched(step, derivation)
+    return is_plain(step, kind if kind in FUSED_ONLY else kind.__bases__[0])
+
+
+def in_stock_type(result: torch.Tensor, activation: Activation) -> torch.Tensor:
+    return result.float() if activation.widens and torch.is_autocast_enabled("cuda") else result

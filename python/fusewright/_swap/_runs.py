@@ -1,0 +1,153 @@
+"""Runs neighbouring modules as one operation. Parents ask here on every call whether they may."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from fusewright._routing import KERNEL_DTYPES, PLAIN_TYPES
+from fusewright._swap._activations import Activation, activation_of, in_stock_type, is_ready
+from fusewright._swap._leaves import role_of
+from fusewright.nn._drop_in import (
+    ConvTranspose2d,
+    GroupNorm,
+    Linear,
+    is_left_to_compiler,
+    keeps_channels_last,
+    norm_input,
+)
+from fusewright.ops._conv_transpose import conv_transpose2d, conv_transpose2d_group_norm
+from fusewright.ops._gated_linear import gated_linear
+from fusewright.ops._group_norm import group_norm
+from fusewright.ops._linear import linear
+
+LONGEST_RUN = 4
+
+Fused = Callable[[Tensor], Tensor]
+
+
+class Run(NamedTuple):
+    length: int
+    compute: Fused
+    weighted: tuple[Any, ...]
+    """Those of its steps that may have parameters."""
+
+
+def _is_linear(step: Any) -> bool:
+    return type(step) is Linear or role_of(type(step)) in ("linear", "transposed_linear")
+
+
+def _weight(layer: Any) -> Any:
+    return layer.weight.t() if role_of(type(layer)) == "transposed_linear" else layer.weight
+
+
+def _geometry(conv: Any) -> tuple[Any, ...]:
+    return conv.weight, conv.bias, conv.stride, conv.padding, conv.output_padding, conv.groups, conv.dilation
+
+
+def _run_linear(layer: Any, activation: Activation, x: Tensor) -> Tensor:
+    return in_stock_type(linear(x, _weight(layer), layer.bias, activation=activation.name), activation)
+
+
+def _run_gated(gate: Any, activation: Activation, up: Any, x: Tensor) -> Tensor:
+    product = gated_linear(x, _weight(gate), _weight(up), gate.bias, up.bias, activation=activation.name)
+    return in_stock_type(product, activation)
+
+
+def _run_conv(conv: Any, activation: Activation, x: Tensor) -> Tensor:
+    return in_stock_type(conv_transpose2d(x, *_geometry(conv), activation=activation.name), activation)
+
+
+def _run_norm(conv: Any, before: Any, norm: Any, after: Any, x: Tensor) -> Tensor:
+    activations = {"pre_activation": before, "activation": after}
+    if conv is not None and x.ndim == 4:
+        options = {
+            "num_groups": norm.num_groups,
+            "norm_weight": norm.weight,
+            "norm_bias": norm.bias,
+            "eps": norm.eps,
+        }
+        output = conv_transpose2d_group_norm(x, *_geometry(conv), **options, **activations)
+        return output if keeps_channels_last(norm) else output.contiguous()
+    x = x if conv is None else conv(x)
+    return group_norm(norm_input(norm, x), norm.num_groups, norm.weight, norm.bias, norm.eps, **activations)
+
+
+def longest_run(steps: Sequence[Any]) -> Run | None:
+    """Of those that start `steps`, by their types alone."""
+
+    def activation_at(i: int) -> Activation | None:
+        return activation_of(steps[i]) if i < len(steps) else None
+
+    if _is_linear(steps[0]):
+        after = activation_at(1)
+        return None if after is None else Run(2, partial(_run_linear, steps[0], after), (steps[0],))
+    conv = steps[0] if type(steps[0]) is ConvTranspose2d and steps[0].padding_mode == "zeros" else None
+    before = activation_at(0 if conv is None else 1)
+    if conv is None and before is not None and before.in_place:  # the caller may see what it writes
+        return None
+    at = (conv is not None) + (before is not None)
+    if at == len(steps) or type(steps[at]) is not GroupNorm or is_left_to_compiler(steps[at]):
+        return None if conv is None or before is None else Run(2, partial(_run_conv, conv, before), (conv,))
+    norm, after = steps[at], activation_at(at + 1)
+    if at == 0 and after is None:
+        return None
+    compute = partial(
+        _run_norm, conv, None if before is None else before.name, norm, None if after is None else after.name
+    )
+    return Run(at + 1 + (after is not None), compute, (norm,) if conv is None else (conv, norm))
+
+
+def gated_run(gate: Any, step: Any, up: Any) -> Run | None:
+    """For `step(gate(x)) * up(x)`."""
+    activation = activation_of(step)
+    if activation is None or not (_is_linear(gate) and _is_linear(up)):
+        return None
+    return Run(3, partial(_run_gated, gate, activation, up), (gate, up))
+
+
+def _may_run(run: Run, steps: Sequence[Any]) -> bool:
+    for step in steps[: run.length]:
+        if not is_ready(step):
+            return False
+    # Where no kernel would run, the children give exactly the bits that they did before.
+    for step in run.weighted:
+        weight = step.weight
+        if weight is not None and not (type(weight) in PLAIN_TYPES and suits_kernels(weight)):
+            return False
+    return True
+
+
+def suits_kernels(weight: Tensor) -> bool:
+    return weight.is_cuda and weight.dtype in KERNEL_DTYPES
+
+
+def fuse_chain(*steps: Any) -> Fused | None:
+    run = longest_run(steps)
+    return run.compute if run is not None and run.length == len(steps) and _may_run(run, steps) else None
+
+
+def fuse_gated(gate: Any, step: Any, up: Any) -> Fused | None:
+    run = gated_run(gate, step, up)
+    if run is None or not _may_run(run, (gate, step, up)):
+        return None
+    # A product could also broadcast, or promote its types.
+    is_alike = (
+        type(gate) is type(up)
+        and gate.weight.shape == up.weight.shape
+        and gate.weight.dtype == up.weight.dtype
+    )
+    return run.compute if is_alike else None
+
+
+def run_sequence(sequence: nn.Sequential, input: Any) -> Any:
+    steps, start = list(sequence), 0
+    while start < len(steps):
+        window = steps[start : start + LONGEST_RUN]
+        run = longest_run(window)
+        if run is not None and _may_run(run, window):
+            input, start = run.compute(input), start + run.length
+        else:
+            input, start = window[0](input), start + 1
+    return input

@@ -1,0 +1,45 @@
+"""Finds what users have attached to a module or its class, which we must not bypass.
+
+These are often added long after construction, so they are asked about on every call.
+"""
+
+from typing import Any
+
+from torch import nn
+from torch.nn.modules import module as module_internals
+
+
+def own_forward(kind: type[nn.Module]) -> Any:
+    """The class's `forward`, or None if that comes from another module than the class that has it."""
+    owner = next(base for base in kind.__mro__ if "forward" in vars(base))
+    namespace = getattr(kind.forward, "__globals__", {})
+    return kind.forward if namespace.get("__name__") == owner.__module__ else None
+
+
+_STOCK_FORWARDS = {
+    kind: own_forward(kind)
+    for kind in (
+        *(nn.Linear, nn.GroupNorm, nn.ConvTranspose2d, nn.RNN, nn.RNNCell, nn.Sequential),
+        *(nn.GELU, nn.SiLU, nn.ReLU, nn.Tanh, nn.Sigmoid, nn.Identity),
+    )
+}
+
+
+def is_patched(kind: type[nn.Module]) -> bool:
+    """Whether one of torch's classes has been given another `forward`, as some LoRA loaders do."""
+    return kind.forward is not _STOCK_FORWARDS[kind]
+
+
+def is_intercepted(module: nn.Module) -> bool:
+    """Whether calling it does more than run the `forward` of its class."""
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or "forward" in module.__dict__
+        or module_internals._global_forward_hooks
+        or module_internals._global_forward_pre_hooks
+        or module_internals._global_backward_hooks
+        or module_internals._global_backward_pre_hooks
+    )
