@@ -1,4 +1,4 @@
-// Every operation of the library.
+// Every operation of the library. torch.h adapts them to at::Tensor.
 #pragma once
 
 #include "fusewright/activation.h"

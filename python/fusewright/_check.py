@@ -12,6 +12,9 @@ import fusewright as fw
 from fusewright import _accuracy, _info, _reference
 from fusewright._native import extension, portable_kernels
 
+ARITHMETICS = (torch.float32, False), (torch.float32, True), (torch.float16, False), (torch.bfloat16, False)
+"""A type, and whether TF32 is allowed."""
+
 
 @dataclass(frozen=True)
 class Case:
@@ -102,7 +105,7 @@ def cases(dtype: torch.dtype) -> Iterator[Case]:
             )
 
 
-def _results(function: Callable[..., Any], case: Case, args: tuple[Any, ...]) -> tuple[Tensor, ...]:
+def results_of(function: Callable[..., Any], case: Case, args: tuple[Any, ...]) -> tuple[Tensor, ...]:
     if not case.has_backward:
         return _accuracy.as_tuple(function(*args, **case.kwargs))
     args = _accuracy.map_tensors(lambda t: t.detach().requires_grad_(), args)
@@ -117,10 +120,10 @@ def _results(function: Callable[..., Any], case: Case, args: tuple[Any, ...]) ->
 def _verify(case: Case, unit: float | None, passed: dict[str, int]) -> None:
     stock = getattr(_reference, case.op)
     with fw.strict(), fw.record() as calls, _accuracy.poisoned_memory():
-        ours = _results(getattr(fw, case.op), case, case.args)
+        ours = results_of(getattr(fw, case.op), case, case.args)
     wide = _accuracy.in_float64(case.args)
     magnitude = wide[0].abs() @ wide[1].abs() if case.op == "matmul" else None
-    for results in zip(ours, _results(stock, case, case.args), _results(stock, case, wide), strict=True):
+    for results in zip(ours, results_of(stock, case, case.args), results_of(stock, case, wide), strict=True):
         _accuracy.assert_accurate(*results, unit=unit, magnitude=magnitude)
     for call in calls:
         passed[call.route] = passed.get(call.route, 0) + 1
@@ -134,12 +137,7 @@ def main() -> int:
     torch.manual_seed(0)
     passed: dict[str, int] = {}
     failures = 0
-    for dtype, tf32 in (
-        (torch.float32, False),
-        (torch.float32, True),
-        (torch.float16, False),
-        (torch.bfloat16, False),
-    ):
+    for dtype, tf32 in ARITHMETICS:
         for case in cases(dtype):
             for is_portable in (False, True):
                 try:

@@ -4,6 +4,7 @@
 #include <mutex>
 
 #include "runtime/launch.cuh"
+#include "runtime/unsupported.h"
 
 namespace fusewright {
 namespace {
@@ -14,15 +15,10 @@ __global__ void probe_kernel() {}
 void check_available(cudaError_t error) {
   if (error == cudaSuccess) return;
   cudaGetLastError();
-  if (error == cudaErrorInsufficientDriver || error == cudaErrorNoDevice) {
-    fail(StatusCode::kUnsupportedDevice, "no GPU with a driver for CUDA ", cuda_version(), " was found (",
-         cudaGetErrorString(error), ")");
-  }
-  if (error == cudaErrorNoKernelImageForDevice || error == cudaErrorInvalidDeviceFunction ||
-      error == cudaErrorUnsupportedPtxVersion) {
-    fail(StatusCode::kUnsupportedDevice, "this build holds code for ", architectures(),
-         ", which this GPU and driver cannot run; build from source on this machine");
-  }
+  if (error == cudaErrorNoDevice)
+    fail(StatusCode::kUnsupportedDevice, "no GPU is visible: check CUDA_VISIBLE_DEVICES");
+  if (int driver = 0; error == cudaErrorInsufficientDriver && cudaDriverGetVersion(&driver) == cudaSuccess)
+    fail_for_driver(driver, CUDART_VERSION);
   check_cuda(error);
 }
 
@@ -33,7 +29,14 @@ Device describe(int ordinal) {
     return value;
   };
   cudaFuncAttributes probe;
-  check_available(cudaFuncGetAttributes(&probe, probe_kernel));
+  const cudaError_t error = cudaFuncGetAttributes(&probe, probe_kernel);
+  if (error == cudaErrorNoKernelImageForDevice || error == cudaErrorInvalidDeviceFunction ||
+      error == cudaErrorUnsupportedPtxVersion) {
+    cudaGetLastError();
+    fail_for_card(attribute(cudaDevAttrComputeCapabilityMajor), attribute(cudaDevAttrComputeCapabilityMinor),
+                  architectures());
+  }
+  check_available(error);
   // Code compiled for sm_80 has no dependency wait, even when the driver recompiles it for a newer card.
   const bool built_for_sm90 = probe.ptxVersion >= 90;
   return {

@@ -6,6 +6,7 @@
 #pragma once
 
 #include <algorithm>
+#include <bit>
 #include <cstddef>
 #include <cstdint>
 
@@ -38,6 +39,15 @@ class Execution {
   bool is_live() const { return live_; }
   std::size_t workspace_bytes() const { return peak_; }
   const char* route() const { return route_ ? route_ : "empty"; }
+
+  // Where work that is too large is cut in two. The first part is a power of two, so that its own parts are
+  // equal. If they are also aligned alike, a rehearsal needs only one, and stays quick at any size.
+  static int64_t first_part(int64_t count) {
+    return static_cast<int64_t>(std::bit_floor<uint64_t>(count - 1));
+  }
+  bool needs_second_part(int64_t count) const {
+    return live_ || count != 2 * first_part(count) || count < 16;
+  }
 
   // The first name given stands for the whole call.
   void name_route(const char* route) {

@@ -5,6 +5,7 @@
 #include "fake_gpu.h"
 #include "fusewright/fusewright.h"
 #include "harness.h"
+#include "runtime/unsupported.h"
 
 using namespace fusewright;
 
@@ -132,6 +133,43 @@ TEST(mismatched_recurrences_are_refused) {
                       .new_hidden = fake_tensor({3, 5})})
       .after([](auto& a) { a.hidden = fake_tensor({2, 5}); }, "different batch sizes")
       .after([](auto& a) { a.new_hidden = a.hidden; }, "cannot be hidden itself");
+}
+
+TEST(mismatched_layers_are_refused) {
+  const RnnWeights weights{fake_tensor({5, 4}), fake_tensor({5, 5})};
+  static constexpr int64_t kFalling[] = {3, 2, 1}, kRising[] = {2, 3, 1};
+  Refusals(rnn, {.input = fake_tensor({7, 3, 4}), .forward = weights, .output = fake_tensor({7, 3, 5})})
+      .after([](auto& a) { a.input.sizes[0] = 0; }, "no time steps")
+      .after([](auto& a) { a.nonlinearity = Activation::kGelu; }, "tanh or relu")
+      .after([](auto& a) { a.hidden = fake_tensor({1, 2, 5}); }, "hidden must have shape (1, 3, 5)")
+      .after([](auto& a) { a.reverse = a.forward; }, "output must have shape (7, 3, 10)")
+      .after([](auto& a) { a.reverse.bias_ih = fake_tensor({5}); }, "has no weight_hh");
+  Refusals(rnn_backward, {.batch_sizes = kFalling,
+                          .packed_steps = 3,
+                          .input = fake_tensor({6, 4}),
+                          .forward = weights,
+                          .output = fake_tensor({6, 5})})
+      .after([](RnnBackwardArgs& a) { a.batch_sizes = kRising; }, "must not rise")
+      .after([](auto& a) { a.packed_steps = 2; }, "batch_sizes")
+      .after([](auto& a) { a.grad_forward.weight_ih = fake_tensor({5, 5}); },
+             "weight_ih must have shape (5, 4)");
+}
+
+TEST(an_unsupported_machine_hears_the_cause_and_the_cure) {
+  const auto says = [](auto body, const char* text) {
+    try {
+      body();
+    } catch (const Error& error) {
+      return error.code == StatusCode::kUnsupportedDevice && std::strstr(error.what(), text);
+    }
+    return false;
+  };
+  CHECK(says([] { fail_for_driver(12040, 13000); },
+             "CUDA 12.4, but this build needs CUDA 13: update the driver, or install the +cu12"));
+  CHECK(says([] { fail_for_driver(0, 13000); }, "no NVIDIA driver"));
+  CHECK(says([] { fail_for_card(12, 0, "sm_90a"); },
+             "sm_120, but this build has code only for sm_90a: install"));
+  CHECK(says([] { fail_for_card(7, 5, "sm_80"); }, "need sm_80 or later"));
 }
 
 TEST(a_short_workspace_is_refused_before_any_launch) {

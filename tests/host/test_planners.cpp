@@ -207,11 +207,14 @@ TEST(resident_convolutions_fit_a_block_and_cover_their_output) {
     CHECK(!sm90::plan_resident(problem, nullptr, kRtx5090));
     if (!plan) continue;
     ++planned;
-    CHECK(plan->shared_bytes() < kH100.shared_bytes_per_block && plan->units <= sm90::kResidentUnits);
+    CHECK(plan->shared_bytes() < kH100.shared_bytes_per_block && plan->units() <= sm90::kResidentUnits);
     CHECK(plan->rounds * plan->round_channels == problem.out_channels);
-    CHECK(plan->rounds_of_block * int64_t{plan->round_ranges.value()} >= plan->rounds);
-    CHECK(int64_t{plan->cluster.value()} * plan->units * sm90::kUnitPixels * sm90::kUnitColumns >=
-          int64_t{plan->round_channels} * problem.y.output * problem.x.output);
+    CHECK(plan->rounds_of_block * plan->round_ranges >= plan->rounds);
+    CHECK(plan->warpgroups <= sm90::kResidentWarpgroups &&
+          plan->warpgroups * sm90::kHeldUnits >= plan->units());
+    CHECK(plan->stretches * plan->rows * problem.y.stride >= problem.y.output &&
+          (trial % 2 == 0 || plan->stretches <= kMaxCluster));
+    CHECK(plan->pixel_tiles * sm90::kUnitPixels >= plan->rows * static_cast<int>(plan->pitch.value()));
   }
   CHECK(planned > 2000);
 }

@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 from cmake_projects import build, output_of, pip_cuda_tool
 from fusewright._native import extension
 
@@ -33,20 +34,18 @@ def test_the_extension_links_no_part_of_torch():
     assert not re.search(r"\b(at|c10|torch)::|torch_", undefined)
 
 
-@pytest.fixture(scope="module")
-def consumer_output(tmp_path_factory):
+def test_has_a_soname():
+    assert "[libfusewright.so.1]" in output_of("readelf", "--dynamic", LIBRARY)
+
+
+@pytest.mark.parametrize("project", ["consumer", "torch_consumer"])
+def test_a_downstream_project(project, tmp_path):
+    """Without a GPU it still links, and is refused in good order."""
     cmake_dir = output_of(sys.executable, "-m", "fusewright", "--cmake-dir").strip()
-    definitions = [f"-Dfusewright_DIR={cmake_dir}"]
+    definitions = [f"-Dfusewright_DIR={cmake_dir}", f"-DTORCH_DIR={Path(torch.__file__).parent}"]
     if nvcc := pip_cuda_tool("nvcc"):  # that toolkit has no libcudart.so for CMake to find
         toolkit = nvcc.parent.parent
         definitions += [f"-DCUDAToolkit_ROOT={toolkit}", f"-DCUDA_CUDART={toolkit}/lib/libcudart.so.13"]
-    return output_of(build("consumer", tmp_path_factory.mktemp("consumer"), *definitions) / "consumer")
-
-
-def test_a_plain_program_links_and_gets_errors_as_statuses(consumer_output):
-    assert f"fusewright {extension.version()}" in consumer_output
-
-
-@pytest.mark.gpu
-def test_a_plain_program_runs_kernels(consumer_output):
-    assert "kernels ran and are right" in consumer_output
+    output = output_of(build(project, tmp_path, *definitions) / project)
+    assert f"fusewright {extension.version()}" in output
+    assert ("kernels ran and are right" in output) == torch.cuda.is_available()

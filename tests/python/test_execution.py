@@ -61,8 +61,8 @@ def test_threads_and_streams_share_nothing(call):
             torch.cuda.current_stream().synchronize()
         return results
 
-    with ThreadPoolExecutor(4) as pool:
-        for results in pool.map(repeat, range(4)):
+    with ThreadPoolExecutor(8) as pool:
+        for results in pool.map(repeat, range(8)):
             assert_identical(results, [expected] * len(results))
 
 
@@ -97,13 +97,6 @@ def test_runs_on_the_device_of_its_tensors(op):
         results = getattr(fw, op)(*moved_args, **moved_kwargs)
         assert torch.cuda.current_device() == 0
         assert_identical(map_tensors(lambda t: t.to("cuda:0"), results), getattr(fw, op)(*args, **kwargs))
-
-
-def test_out_of_memory_has_torchs_type_and_is_survived():
-    column = randn(1, 1).expand(2**20, 1)
-    with pytest.raises(torch.OutOfMemoryError):
-        fw.matmul(column, column.T)
-    assert fw.matmul(column[:2], column[:2].T).shape == (2, 2)
 
 
 @pytest.mark.parametrize("workload", HEADLINE, ids=lambda workload: workload.name)

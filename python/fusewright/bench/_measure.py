@@ -1,6 +1,7 @@
 """Checks and times one row."""
 
 import math
+import warnings
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass, field
@@ -12,8 +13,8 @@ from torch import Tensor
 
 import fusewright as fw
 from fusewright import _accuracy, _reference
-from fusewright.bench._timing import ROTATION_BYTES, Replay, call_times, gpu_times
-from fusewright.bench._workloads import Draw, Workload
+from fusewright.bench._builders import Draw, Workload
+from fusewright.bench._timing import ROTATION_BYTES, Replay, call_times, gpu_times, peak_megabytes
 
 
 @dataclass
@@ -37,11 +38,11 @@ class Row:
 
 
 def _with_gradients(forward: Callable[..., Tensor]) -> Callable[..., tuple[Tensor, ...]]:
-    """The last input is the gradient of the output."""
+    """The last input is the gradient of the first output."""
 
     def step(*inputs: Tensor) -> tuple[Tensor, ...]:
         leaves = [tensor.detach().requires_grad_() for tensor in inputs[:-1]]
-        output = forward(*leaves)
+        output = _accuracy.as_tuple(forward(*leaves))[0]
         return output.detach(), *torch.autograd.grad(output, leaves, inputs[-1])
 
     return step
@@ -60,15 +61,7 @@ def _floor(workload: Workload, traffic: int) -> dict[str, Replay]:
     return {"memcpy": Replay(torch.clone, sources), "copy kernel": Replay(torch.neg, sources)}
 
 
-def _peak_megabytes(function: Callable[..., Any], inputs: tuple[Tensor, ...]) -> float:
-    """The most that one call has allocated at a time, its results included."""
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
-    function(*inputs)
-    return (torch.cuda.max_memory_allocated() - before) / 1e6
-
-
-class _Measurement:
+class Measurement:
     def __init__(self, workload: Workload, device: str) -> None:
         self.workload = workload
         self.draw: Draw = lambda *shape: torch.randn(shape, device=device, dtype=workload.dtype)
@@ -82,22 +75,29 @@ class _Measurement:
         inputs = self.workload.inputs(self.draw)
         if not self.workload.trains:
             return inputs
-        return *inputs, self.draw(*self.workload.run(_reference, *inputs).shape)
+        return *inputs, self.draw(*_accuracy.as_tuple(self.workload.run(_reference, *inputs))[0].shape)
+
+    def reference(self, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        with warnings.catch_warnings():
+            warnings.filterwarnings(
+                "ignore", "RNN module weights"
+            )  # the float64 copies are not in one buffer
+            return _accuracy.as_tuple(self.stock(*_accuracy.in_float64(inputs)))
+
+    def unit(self, op: str) -> float | None:
+        workload = self.workload
+        is_tf32 = workload.convolution_tf32 if "conv" in op or op == "rnn" else workload.matmul_tf32
+        return _accuracy.TF32_UNIT if is_tf32 and workload.dtype == torch.float32 else None
 
     def verify(self) -> int:
         """Fills in the errors, and returns the bytes of one call's operands and results."""
-        workload, inputs = self.workload, self.inputs()
+        inputs = self.inputs()
         with self.on_kernels(), fw.record() as calls, _accuracy.poisoned_memory():
             ours = _accuracy.as_tuple(self.ours(*inputs))
         self.row.routes = list(dict.fromkeys(call.route for call in calls))
-        follows_cudnn = "conv" in calls[0].op or calls[0].op == "rnn"
-        is_tf32 = workload.convolution_tf32 if follows_cudnn else workload.matmul_tf32
-        unit = _accuracy.TF32_UNIT if is_tf32 and workload.dtype == torch.float32 else None
-        stock, reference = (
-            _accuracy.as_tuple(self.stock(*args)) for args in (inputs, _accuracy.in_float64(inputs))
-        )
+        stock, reference = _accuracy.as_tuple(self.stock(*inputs)), self.reference(inputs)
         errors = [
-            _accuracy.assert_accurate(*results, unit=unit)
+            _accuracy.assert_accurate(*results, unit=self.unit(calls[0].op))
             for results in zip(ours, stock, reference, strict=True)
         ]
         self.row.error, self.row.stock_error = max(e.ours for e in errors), max(e.stock for e in errors)
@@ -124,7 +124,8 @@ class _Measurement:
 
 
 def measure(workload: Workload, device: str, *, compiles: bool) -> Row:
-    measurement = _Measurement(workload, device)
+    torch.cuda.empty_cache()  # graphs cannot use what earlier rows left there
+    measurement = Measurement(workload, device)
     row = measurement.row
     with _accuracy.tf32_flags(matmul=workload.matmul_tf32, convolution=workload.convolution_tf32):
         try:
@@ -140,6 +141,6 @@ def measure(workload: Workload, device: str, *, compiles: bool) -> Row:
             row.call_us, row.stock_call_us = call_times((measurement.ours, measurement.stock), input_sets)
         if device == "cuda":
             with fw.strict():
-                row.peak_mb = _peak_megabytes(measurement.ours, input_sets[0])
-            row.stock_peak_mb = _peak_megabytes(measurement.stock, input_sets[0])
+                row.peak_mb = peak_megabytes(partial(measurement.ours, *input_sets[0]))
+            row.stock_peak_mb = peak_megabytes(partial(measurement.stock, *input_sets[0]))
     return row

@@ -21,8 +21,9 @@ Packed enqueue_packing(const ConvProblem& problem, const ConvPlan& plan, bool pa
 }
 
 void enqueue_halves(const ConvProblem& problem, const GroupNormProblem* norm, Execution& execution) {
-  const int64_t half = problem.samples / 2;
+  const int64_t half = Execution::first_part(problem.samples);
   for (const auto& [first, count] : {std::pair{int64_t{0}, half}, std::pair{half, problem.samples - half}}) {
+    if (first > 0 && !execution.needs_second_part(problem.samples)) break;
     ConvProblem part = problem;
     part.samples = count;
     part.input = advance(problem.input, problem.dtype, first * problem.input_strides.outer);

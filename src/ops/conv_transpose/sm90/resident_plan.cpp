@@ -21,8 +21,8 @@ bool suits_output(const ConvProblem& problem) {
 double estimate(const ResidentPlan& plan, const ConvProblem& problem, bool normalizes, const Device& device) {
   const double products = plan.steps * (2 * plan.parts - 1) * 24.0, epilogue = normalizes ? 400 : 160;
   const double busy =
-      plan.input_bytes() / plan.parts / 20.0 + plan.rounds_of_block * plan.units() * (products + epilogue);
-  const double latency = 5000 + plan.rounds_of_block * (normalizes ? 1800 : 900);
+      plan.input_bytes() / plan.parts / 20.0 + (products + epilogue) * plan.rounds_of_block * plan.units();
+  const double latency = 5000 + plan.rounds_of_block * (normalizes ? 1800.0 : 900.0);
   const int cluster = normalizes ? plan.stretches : 1;
   const int64_t of_sm = ceil_div(problem.samples * plan.round_ranges * plan.stretches / cluster,
                                  clusters_at_once(device, cluster));

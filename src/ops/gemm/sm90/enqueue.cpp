@@ -50,9 +50,11 @@ GemmProblem shifted(GemmProblem problem, const BatchOffsets& offsets, int64_t ro
 // Halves the batch, or else the operand that needs the most scratch memory. Each half is planned afresh.
 void enqueue_halves(const GemmProblem& problem, const Plan& plan, Execution& execution) {
   GemmProblem first = problem, second;
+  int64_t size;
   if (problem.batch.axes > 0) {
     const int axis = problem.batch.axes - 1;
-    const int64_t size = problem.batch.sizes[axis], half = size / 2;
+    size = problem.batch.sizes[axis];
+    const int64_t half = Execution::first_part(size);
     second = shifted(problem, problem.batch.offsets(problem.batch.count / size * half), 0, 0);
     for (auto [part, part_size] : {std::pair{&first, half}, std::pair{&second, size - half}}) {
       part->batch.count = problem.batch.count / size * part_size;
@@ -63,12 +65,13 @@ void enqueue_halves(const GemmProblem& problem, const Plan& plan, Execution& exe
     const int64_t rows_a = plan.a == Preparation::kNone ? 0 : problem.m;
     const int64_t rows_b = plan.b == Preparation::kNone ? 0 : problem.n;
     int64_t GemmProblem::* extent = rows_a > rows_b ? &GemmProblem::m : &GemmProblem::n;
-    const int64_t half = round_up(problem.*extent / 2, kTileM);
+    size = problem.*extent;
+    const int64_t half = Execution::first_part(size);
     second = rows_a > rows_b ? shifted(problem, {}, half, 0) : shifted(problem, {}, 0, half);
     first.*extent = half, second.*extent -= half;
   }
   fusewright::enqueue(first, execution);
-  fusewright::enqueue(second, execution);
+  if (execution.needs_second_part(size)) fusewright::enqueue(second, execution);
 }
 
 const char* route_name(const GemmProblem& problem, const Plan& plan, bool is_gated) {

@@ -1,0 +1,37 @@
+"""Surrounds our outputs and workspaces with bytes that nothing may write, and fills them with NaN."""
+
+from contextlib import contextmanager
+from unittest import mock
+
+import torch
+
+BAND = 2048  # bytes
+POISON = 0xFF  # NaN in every type
+
+
+@contextmanager
+def guard_bands():
+    """Our operations allocate only through the three functions that this replaces."""
+    bands = []
+
+    def guarded(allocate):
+        def replacement(*args, **kwargs):
+            plain = allocate(*args, **kwargs)
+            size = plain.untyped_storage().nbytes()
+            block = torch.full((size + 2 * BAND,), POISON, dtype=torch.uint8, device=plain.device)
+            bands.extend((block[:BAND], block[BAND + size :]))
+            storage = block.untyped_storage()[BAND : BAND + size]
+            return plain.set_(storage, 0, plain.shape, plain.stride()) if size else plain
+
+        return replacement
+
+    with (
+        mock.patch.object(torch, "empty", guarded(torch.empty)),
+        mock.patch.object(torch, "empty_like", guarded(torch.empty_like)),
+        mock.patch.object(torch.Tensor, "new_empty", guarded(torch.Tensor.new_empty)),
+    ):
+        yield
+    written = (torch.stack(bands) != POISON).nonzero().tolist() if bands else []
+    assert not written, (
+        f"[band, byte] {written[0]} and {len(written) - 1} more were written; even bands lie ahead"
+    )

@@ -1,0 +1,91 @@
+"""Every family when the GPU is busy or full, over many calls, and at sizes past 32 bits."""
+
+import gc
+import resource
+
+import fusewright as fw
+import pytest
+import torch
+from fusewright._accuracy import as_tuple, map_tensors
+from fusewright.bench._workloads import HEADLINE
+from support import OPERATIONS, gradients, randn, sample_call
+
+pytestmark = pytest.mark.gpu
+
+ONE_OF_EACH_FAMILY = ["gelu", "linear", "group_norm", "conv_transpose2d_group_norm", "vanilla_rnn"]
+
+
+def assert_repeats(function):
+    busy, load = torch.cuda.Stream(), randn(1500, 1500, dtype=torch.float16)
+    expected = torch.cat([t.flatten() for t in function()])
+    differs = torch.zeros((), dtype=torch.bool, device="cuda")
+    torch.cuda.synchronize()
+    for _ in range(1000):
+        with torch.cuda.stream(busy):
+            load @ load
+        differs |= (torch.cat([t.flatten() for t in function()]) != expected).any()
+    torch.cuda.synchronize()
+    assert not differs
+
+
+@pytest.mark.parametrize("workload", HEADLINE, ids=lambda workload: workload.name)
+def test_results_repeat_while_another_stream_is_busy(workload):
+    inputs = workload.inputs(randn)
+    with fw.strict():
+        assert_repeats(lambda: as_tuple(workload.run(fw, *inputs)))
+
+
+@pytest.mark.parametrize("op", ONE_OF_EACH_FAMILY)
+def test_gradients_repeat_while_another_stream_is_busy(op):
+    (x, *rest), kwargs = sample_call(op)
+    args = (x.expand(20, -1, -1) if op == "vanilla_rnn" else x, *rest)
+    with fw.strict():
+        _, grads = gradients(getattr(fw, op), args, kwargs)
+        assert_repeats(lambda: gradients(getattr(fw, op), args, kwargs, grads)[0])
+
+
+@pytest.mark.parametrize("op", OPERATIONS)
+def test_out_of_memory_has_torchs_type_and_is_survived(op):
+    args, kwargs = sample_call(op, batch=7)
+    huge = map_tensors(
+        lambda t: t[:1].expand(2**40 // t[0].numel(), *t.shape[1:]) if t.shape[0] == 7 else t, args
+    )
+    with fw.strict():
+        expected = getattr(fw, op)(*args, **kwargs)
+        with pytest.raises(torch.OutOfMemoryError):
+            getattr(fw, op)(*huge, **kwargs)
+        torch.testing.assert_close(getattr(fw, op)(*args, **kwargs), expected, rtol=0, atol=0)
+
+
+def test_a_workspace_that_does_not_fit_is_out_of_memory():
+    x, weights = randn(1, 1, 8).expand(2**20, 2**12, 8), (randn(512, 520), None, randn(1, 512), None)
+    with torch.no_grad(), pytest.raises(torch.OutOfMemoryError):
+        fw.vanilla_rnn(x[: 2**16], randn(2**12, 512), *weights)
+
+
+@pytest.mark.parametrize("op", ONE_OF_EACH_FAMILY)
+def test_100_000_calls_leave_no_memory_behind(op):
+    args, kwargs = sample_call(op, batch=1)
+
+    def usage_after(calls):
+        for _ in range(calls):
+            getattr(fw, op)(*args, **kwargs)
+        gc.collect()
+        with open("/proc/self/statm") as pages:  # noqa: PTH123
+            return torch.cuda.memory_allocated(), int(pages.read().split()[1]) * resource.getpagesize()
+
+    with fw.strict():
+        before, after = usage_after(5000), usage_after(100_000)
+    assert after[0] <= before[0]
+    assert after[1] - before[1] < 16 * 100_000  # the least that one leak a call would take
+
+
+def test_a_sequence_of_more_than_2_31_elements():
+    x, hidden = randn(33, 1, 8, dtype=torch.float16), randn(1, 64, dtype=torch.float16)
+    module = fw.nn.RNN(8, 64, device="cuda", dtype=torch.float16)
+    with fw.strict(), torch.no_grad():
+        states, last = module(x.expand(-1, 2**20, -1), hidden.expand(1, 2**20, -1))
+        torch.testing.assert_close(states[:, -1:], module(x, hidden[None])[0], rtol=0, atol=2**-8)
+    assert states.numel() > 2**31
+    assert torch.equal(states[:, 0], states[:, -1])
+    assert torch.equal(last[0], states[-1])
