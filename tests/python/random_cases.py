@@ -71,7 +71,7 @@ batches = st.sampled_from([()] * 6 + [(3,), (2, 1), (1, 5), (0,)])
 
 class Builder:
     def __init__(self, draw, trains):
-        self.draw = draw
+        self.draw, self.trains = draw, trains
         # Where an argument that was computed lies within rounding of zero, ReLU's slope is chance.
         self.activations = [name for name in ACTIVATIONS if name != "relu" or not trains]
 
@@ -93,6 +93,11 @@ class Builder:
 
     def bias(self, size):
         return self.weight(size) if self.pick(True, True, False) else None
+
+    def affine(self, channels):
+        """Stock's backward fails on a bias without a weight."""
+        weight = self.bias(channels)
+        return weight, None if weight is None and self.trains else self.bias(channels)
 
     def elementwise(self):
         return self.data(*self.draw(batches), self.size(300), self.size(3000))
@@ -139,7 +144,7 @@ class Builder:
             max(min(400, 2_000_000 // (groups * pixels)), 1), 1 if pixels >= 8 else 8
         )
         x = self.data(self.size(max(min(300, 4_000_000 // (channels * pixels)), 1)), channels, *image)
-        return (x, groups, self.bias(channels), self.bias(channels)), self.around_norm()
+        return (x, groups, *self.affine(channels)), self.around_norm()
 
     def conv_transpose2d(self, multiple=1):
         axes = []
@@ -166,13 +171,8 @@ class Builder:
     def conv_transpose2d_group_norm(self):
         groups = self.pick(8, 1, 2, 4)
         args, _ = self.conv_transpose2d(max(2 * groups, 8) * 2)
-        channels = args[1].shape[1] * args[6]
-        return args, {
-            "num_groups": groups,
-            "norm_weight": self.bias(channels),
-            "norm_bias": self.bias(channels),
-            **self.around_norm(),
-        }
+        weight, bias = self.affine(args[1].shape[1] * args[6])
+        return args, {"num_groups": groups, "norm_weight": weight, "norm_bias": bias, **self.around_norm()}
 
     def rnn_cell(self):
         batch, features, width = self.size(300), self.size(1500), self.size(1500)
@@ -184,7 +184,7 @@ class Builder:
             self.bias(width),
             self.bias(width),
         )
-        return args, {"nonlinearity": self.pick("tanh", "relu") if "relu" in self.activations else "tanh"}
+        return args, {"nonlinearity": self.pick("tanh", "relu") if not self.trains else "tanh"}
 
     def vanilla_rnn(self):
         steps = self.pick((), (self.size(12),), (self.size(12),))

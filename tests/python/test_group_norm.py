@@ -148,3 +148,11 @@ def test_more_than_2_31_elements(lay_out):
     stock, reference = _reference.group_norm(pattern, 2), _reference.group_norm(pattern.double(), 2)
     for row in (0, 2**17, -1):
         _accuracy.assert_accurate(output[:, :, row].unsqueeze(2), stock, reference)
+
+
+def test_the_gradients_with_a_bias_but_no_weight():
+    """Stock's backward fails on this."""
+    x, bias, grad = randn(4, 32, 9, 9), randn(32), randn(4, 32, 9, 9)
+    alone, _ = gradients(fw.group_norm, (x, 4, None, bias), {}, [grad])
+    with_ones, _ = gradients(fw.group_norm, (x, 4, torch.ones_like(bias), bias), {}, [grad])
+    assert all(map(torch.equal, alone, with_ones[::2]))

@@ -3,7 +3,7 @@
 import ctypes
 import math
 import os
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 
 import fusewright as fw
 import pytest
@@ -40,53 +40,82 @@ def sensitivities(function, call, grads, reference):
     return found
 
 
-def check(case, device="cuda"):
-    """Returns the routes that the case took."""
-    torch.manual_seed(case.seed)
-    first = case.args[0].make(case.dtype, device, case.non_finite)
-    rest, kwargs = tree_map_only(
-        Operand, lambda operand: operand.make(case.dtype, device), (case.args[1:], case.kwargs)
-    )
-    call, function = ((first, *rest), kwargs), getattr(_reference, case.op)
-    with _accuracy.tf32_flags(matmul=case.tf32, convolution=case.tf32):
-        grads = None
-        if case.grad_layout:
-            grads = [LAYOUTS[case.grad_layout](torch.randn_like(t)) for t in results(function, call, None)]
-        before = [tensor.clone() for tensor in tensors_in((call, grads))]
+class Trial:
+    """One draw of a case's values, and the results of ours, stock and float64 on it."""
+
+    def __init__(self, case, seed, device):
+        torch.manual_seed(seed)
+        self.case, self.function = case, getattr(_reference, case.op)
+        self.first = case.args[0].make(case.dtype, device, case.non_finite)
+        rest, kwargs = tree_map_only(
+            Operand, lambda o: o.make(case.dtype, device), (case.args[1:], case.kwargs)
+        )
+        call, grads = ((self.first, *rest), kwargs), None
+        with _accuracy.tf32_flags(matmul=case.tf32, convolution=case.tf32):
+            if case.grad_layout:
+                grads = [
+                    LAYOUTS[case.grad_layout](torch.randn_like(t)) for t in results(self.function, call, None)
+                ]
+            ours = self.run_ours(call, grads)
+            stock, self.unit = results(self.function, call, grads), unit_for(case.op, case.dtype)
+        self.wide = in_float64((call, grads))
+        if case.non_finite is not None and "conv" in case.op:  # cuDNN multiplies its own padding
+            self.wide = map_tensors(torch.Tensor.cpu, self.wide)
+        self.reference = results(self.function, *self.wide)
+        self.triples = [
+            [
+                tensor.to("cpu" if tensor.numel() < 50_000 else device) for tensor in triple
+            ]  # spares round trips
+            for triple in zip(ours, stock, self.reference, strict=True)
+        ]
+
+    def run_ours(self, call, grads):
+        inputs = tensors_in((call, grads))
+        before = [tensor.clone() for tensor in inputs]
         with (
-            fw.strict() if device == "cuda" else nullcontext(),
-            portable_kernels() if case.is_portable else nullcontext(),
-            fw.record() as calls,
+            fw.strict() if self.first.is_cuda else nullcontext(),
+            portable_kernels() if self.case.is_portable else nullcontext(),
+            fw.record() as self.calls,
             guard_bands(),
         ):
-            ours = results(getattr(fw, case.op), call, grads)
-        stock, unit = results(function, call, grads), unit_for(case.op, case.dtype)
-    changed = [(a != b) & ~b.isnan() for a, b in zip(tensors_in((call, grads)), before, strict=True)]
-    assert not torch.stack([mask.any() for mask in changed]).any(), "an input was written"
+            ours = results(getattr(fw, self.case.op), call, grads)
+        changed = [((a != b) & ~b.isnan()).any() for a, b in zip(inputs, before, strict=True)]
+        assert not torch.stack(changed).any(), "an input was written"
+        return ours
 
-    # cuDNN multiplies its own padding, so it spreads a value that is not finite.
-    wide = in_float64((call, grads))
-    if case.non_finite is not None and "conv" in case.op:
-        wide = map_tensors(torch.Tensor.cpu, wide)
-    reference, magnitudes = results(function, *wide), None
-    for i, triple in enumerate(zip(ours, stock, reference, strict=True)):
-        place = "cpu" if ours[i].numel() < 50_000 else device  # to spare the GPU's round trips
-        triple = [tensor.to(place) for tensor in triple]
+    def magnitude(self, index):
+        bound = sensitivities(self.function, *self.wide, self.reference)[index].cpu()
+        return bound + self.first.abs().cpu() if self.case.op in ELEMENTWISE else bound
+
+
+def check(case, device="cuda"):
+    """Returns the routes that the case took, and "pooled" for each result that one draw could not judge."""
+    trial = Trial(case, case.seed, device)
+    notes = [call.route for call in trial.calls]
+    for index, triple in enumerate(trial.triples):
+        with suppress(_accuracy.AccuracyError):
+            _accuracy.assert_accurate(*triple, unit=trial.unit)
+            continue
+        if triple[0].numel() < _accuracy.FEW_OUTPUTS:
+            with suppress(_accuracy.AccuracyError):
+                _accuracy.assert_accurate(*triple, unit=trial.unit, magnitude=trial.magnitude(index))
+                continue
+        # A few elements can carry all the error, as where an activation saturates. Then the ratio is chance, so
+        # the rule is applied to this draw and more together.
+        draws = [triple, *(Trial(case, case.seed + i, device).triples[index] for i in range(1, 16))]
         try:
-            _accuracy.assert_accurate(*triple, unit=unit)
+            _accuracy.assert_accurate(*map(torch.stack, zip(*draws, strict=True)), unit=trial.unit)
         except _accuracy.AccuracyError as error:
-            if ours[i].numel() >= _accuracy.FEW_OUTPUTS:
-                raise _accuracy.AccuracyError(
-                    f"result {i} of shape {tuple(ours[i].shape)}: {error}"
-                ) from None
-            magnitudes = magnitudes or sensitivities(function, *wide, reference)
-            magnitude = magnitudes[i].cpu() + (first.abs().cpu() if case.op in ELEMENTWISE else 0)
-            _accuracy.assert_accurate(*triple, unit=unit, magnitude=magnitude)
-    if case.op == "matmul" and case.dtype == torch.float32 and unit is None:
+            raise _accuracy.AccuracyError(
+                f"result {index} of shape {tuple(triple[0].shape)}: {error}"
+            ) from None
+        notes.append("pooled")
+    if case.op == "matmul" and case.dtype == torch.float32 and trial.unit is None:
+        ((a, b), _), _ = trial.wide
         _accuracy.assert_accurate_per_element(
-            ours[0], stock[0], reference[0], wide[0][0][0].abs() @ wide[0][0][1].abs()
+            *trial.triples[0], (a.abs() @ b.abs()).to(trial.triples[0][0].device)
         )
-    return [call.route for call in calls]
+    return notes
 
 
 def for_random_cases(op, part, count, body):

@@ -1,6 +1,7 @@
 // From a transposed convolution, and the norm after it, to their launches.
 #include "ops/conv_transpose/plan.h"
 #include "ops/conv_transpose/sm90/plan.h"
+#include "runtime/knob.h"
 
 namespace fusewright {
 
@@ -36,11 +37,22 @@ void enqueue_halves(const ConvProblem& problem, const GroupNormProblem* norm, Ex
   }
 }
 
-void enqueue(const ConvProblem& problem, const GroupNormProblem* norm, Execution& execution) {
-  if (problem.samples == 0) return;
+// So short a sum gains little from TF32, and cuDNN often computes it in full.
+static bool is_shallow(const ConvProblem& problem) {
+  constexpr double kMostTerms = 32;
+  const auto taps = [](const ConvAxis& axis) {
+    return static_cast<double>(ceil_div(axis.kernel, axis.stride));
+  };
+  return problem.in_channels * taps(problem.y) * taps(problem.x) <= kMostTerms;
+}
+
+void enqueue(const ConvProblem& given, const GroupNormProblem* norm, Execution& execution) {
+  if (given.samples == 0) return;
+  ConvProblem problem = given;
+  if (is_shallow(problem)) problem.precision = Precision::kFloat32;
   const ConvPlan plan = plan_conv(problem);
 #if FUSEWRIGHT_HOPPER
-  if (!plan.is_direct && sm90::try_enqueue(problem, norm, execution)) return;
+  if (!plan.is_direct && knob("C", 0) != 3 && sm90::try_enqueue(problem, norm, execution)) return;
 #endif
   const int64_t packed_bytes =
       plan.packs_input ? plan.packed_input_elements(problem) * element_bytes(problem.dtype) : 0;

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <bit>
 
+#include "runtime/knob.h"
+
 namespace fusewright {
 namespace {
 
@@ -199,7 +201,9 @@ GemmPlan plan_gemm(const GemmProblem& problem, const Device& device) {
   };
   GemmPlan best = planned_by(plan_tiled);
   const auto consider = [&](const GemmPlan& plan) {
-    if (plan.microseconds < best.microseconds) best = plan;
+    const int forced = knob("G", 0);  // KNOB
+    if (forced ? forced == 1 + static_cast<int>(plan.kernel) : plan.microseconds < best.microseconds)
+      best = plan;
   };
   if (suits_direct(problem, start)) consider(planned_by(plan_direct));
   if (suits_skinny(problem, start))

@@ -136,8 +136,10 @@ std::optional<GroupNormPlan> plan_single(const GroupNormProblem& problem, const 
                                          const NormGrid& grid) {
   const int64_t bytes = unit_bytes(problem, grid), units = grid.runs * grid.tiles.value();
   const int most = device.hopper ? kMaxCluster : 1;
-  // Merging costs more in channels-last, so there a tensor that fits on chip at once gets few, large slices.
-  const bool is_one_wave = problem.channels_last && units * bytes <= device.multiprocessors * kOneWaveBytes;
+  // A tensor that fits on chip at once gets few, large slices, above all in channels-last, where merging
+  // costs more.
+  const int64_t of_sm = units * bytes / device.multiprocessors;
+  const bool is_one_wave = of_sm <= (problem.channels_last ? kOneWaveBytes : kGoodSliceBytes);
   const int64_t largest = is_one_wave             ? kOneWaveBytes
                           : problem.channels_last ? kGoodSliceBytes
                                                   : kGoodSliceBytes / 2;

@@ -19,7 +19,7 @@ bool try_enqueue(const ConvProblem& problem, const GroupNormProblem* norm, Execu
                                                          : "conv_transpose_sm90_resident");
     Execution::Scratch scratch(execution);
     launch_resident_conv(problem, norm, *resident,
-                         scratch.take<char>(int64_t{resident->rounds} * resident->round_bytes()), execution);
+                         scratch.take<char>(int64_t{resident->rounds} * resident->round_bytes), execution);
     return true;
   }
   const NormFusion fusion = norm ? choose_fusion(problem, *plan) : NormFusion::kNone;

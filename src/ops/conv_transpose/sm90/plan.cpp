@@ -5,7 +5,6 @@
 
 #include "block/operand.h"
 #include "ops/conv_transpose/sm90/weight_gradient.h"
-#include "runtime/knob.h"
 
 namespace fusewright::sm90 {
 namespace {
@@ -22,16 +21,16 @@ bool plan_ring(ConvPlan& plan, bool keeps_weights) {
     const int64_t first = plan.x.taps[phase].count, second = plan.x.taps[phase + 1].count;
     taps = std::max(taps, first + second), taps_of_phase = std::max({taps_of_phase, first, second});
   }
-  for (plan.stage_chunks = knob("CHUNKS", 8) / plan.parts; plan.stage_chunks >= 2; plan.stage_chunks /= 2) {
+  for (plan.stage_chunks = 8 / plan.parts; plan.stage_chunks >= 2; plan.stage_chunks /= 2) {
     if (plan.chunks % plan.stage_chunks != 0) continue;
     if (plan.parts == 2 && 4 * taps_of_phase * plan.stage_chunks > kMostTermsOfSplitSum) continue;
     const int64_t of_stage = taps * plan.stage_chunks * plan.parts * kChunkOfWeights;
     const int64_t slots = keeps_weights ? (kConvRingBytes - plan.weight_bytes) / plan.stage_line_bytes()
                                         : kConvRingBytes / (of_stage + plan.stage_line_bytes());
-    if (slots < kFewestSlots) continue;
+    if (slots < kFewestSlots || (keeps_weights && plan.stage_chunks < std::min(plan.chunks, 4))) continue;
     plan.stage_weight_bytes = static_cast<int>(of_stage),
     plan.stages_of_tap = plan.chunks / plan.stage_chunks;
-    plan.slots = clamp_to(slots, knob("SLOTS", kConvMostSlots)), plan.keeps_weights = keeps_weights;
+    plan.slots = clamp_to(slots, kConvMostSlots), plan.keeps_weights = keeps_weights;
     plan.lines_offset = static_cast<int>(keeps_weights ? plan.weight_bytes : plan.slots * of_stage);
     for (int phase = 1; phase < kConvMaxStride && keeps_weights; ++phase)
       plan.first_stages[phase] =
@@ -96,8 +95,7 @@ std::optional<ConvPlan> plan_conv(const ConvProblem& problem, const Device& devi
 
   plan.input_bytes = int64_t{problem.groups} * plan.chunks * plan.parts * plan.plane * 16;
   plan.weight_bytes = channel_tiles * y.kernel * x.kernel * plan.chunks * plan.parts * kChunkOfWeights;
-  const bool reuses_weights =
-      channel_tiles == 1 && plan.bundles.value() == 1 && plan.tiles > 2 * blocks && knob("KEEP", 1);
+  const bool reuses_weights = channel_tiles == 1 && plan.bundles.value() == 1 && plan.tiles > 2 * blocks;
   if (!(reuses_weights && plan_ring(plan, true)) && !plan_ring(plan, false)) return std::nullopt;
   return plan;
 }

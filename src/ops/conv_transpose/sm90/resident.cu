@@ -5,9 +5,10 @@
 // units. Lane 4 g + t has pixels g and g + 8 of its warp's 16, and columns t, t + 4 and so on. Finished
 // values are staged in shared memory as they lie in the output, and TMA stores them during the next round.
 //
-// Weights come a round ahead by TMA, each slot with an mbarrier. A round has two barriers. The first
-// publishes the warps' moments, which in a cluster cross through two mailboxes, and says that the last
-// round's output has left. The second says that this round's is staged, and frees its slot.
+// Weights come a round ahead by TMA, each slot with an mbarrier, and a round's first products start before
+// the round before is delivered. Warps post their moments behind a barrier or, in a cluster, through two
+// mailboxes. The last warp merges them into each column's map. All warps then wait until that is ready and
+// the staging is free. The last warpgroup waits for them to stage their values, and starts the stores.
 #include "block/cluster.cuh"
 #include "block/sm90/pipeline.cuh"
 #include "math/activation.h"
@@ -21,6 +22,8 @@ namespace {
 
 constexpr int kPackThreads = 128;
 constexpr int kSums = kUnitPixels * kUnitColumns / kWarpgroupSize;
+
+constexpr int kChunkBytes = kUnitColumns * 16;  // of weights
 
 using Sums = float[kSums];
 
@@ -61,11 +64,11 @@ __global__ void __launch_bounds__(kPackThreads)
   const Column column(plan, tile * kUnitColumns + in_tile);
   const bool exists = column.channel < plan.round_channels && shift < plan.shifts;
   const int channel = exists ? round * plan.round_channels + column.channel : problem.out_channels;
-  char* packed = launch.packed + int64_t{round} * plan.round_bytes();
+  char* packed = launch.packed + int64_t{round} * plan.round_bytes;
   wait_for_previous_kernel();
 
   if (position == 0) {
-    auto& parameters = reinterpret_cast<ColumnParameters*>(packed + plan.weight_bytes())[tile];
+    auto& parameters = reinterpret_cast<ColumnParameters*>(packed + plan.weight_bytes)[tile];
     const Affine affine = exists ? Affine::load<T>(launch.norm, channel) : Affine{};
     const int at = table_position(in_tile);
     parameters.bias[at] = exists ? load_channel<T>(problem.epilogue.bias, channel, 0.0f) : 0.0f;
@@ -89,6 +92,7 @@ class ResidentBlock {
     int pixel_tile;
     int column_tile;
     uint32_t existing;  // which of this thread's sums are part of the output
+    int rows[2];        // in the staged output
   };
 
   struct Position {
@@ -101,68 +105,73 @@ class ResidentBlock {
       : launch_(launch), plan_(launch.plan), memory_(memory), mailboxes_(mailboxes), sample_(blockIdx.x) {
     stretch_ = peel(sample_, plan_.stretches);
     first_round_ = peel(sample_, plan_.round_ranges) * plan_.rounds_of_block;
+    rounds_ = min(plan_.rounds_of_block, plan_.rounds - first_round_);
   }
 
   __device__ __forceinline__ void run() {
     if (is_in_cluster()) mailboxes_->open(mail_bytes(), 2);
     if (threadIdx.x < 2) ptx::mbarrier_init(tables().round_landed + threadIdx.x, 1);
-    fill_column_offsets();
-    Unit units[kHeldUnits];
-#pragma unroll
-    for (int i = 0; i < kHeldUnits; ++i) units[i] = unit_at(warpgroup_index() + i * plan_.warpgroups);
+    fill_tables();
     ptx::fence_proxy_async(ptx::space_shared);
     __syncthreads();
     wait_for_previous_kernel();
-    fetch_round(0);
+    fetch_round(0), fetch_round(1);
     load_planes();
     if (is_in_cluster()) mailboxes_->wait_until_all_are_open();
     ptx::fence_proxy_async(ptx::space_shared);
     __syncthreads();
-
-    const int rounds = min(plan_.rounds_of_block, plan_.rounds - first_round_);
-#pragma unroll 1
-    for (int round = 0; round < rounds; ++round) {
-      if (round + 1 < rounds) fetch_round(round + 1);
-      wait_for_phase(tables().round_landed + round % 2, round / 2 % 2);
-      run_round(units, round);
-    }
+    run_rounds();
     ptx::cp_async_bulk_wait_group_read(ptx::n32_t<0>());
   }
 
  private:
-  __device__ __forceinline__ void run_round(Unit (&units)[kHeldUnits], int round) {
-    Sums held[kHeldUnits];
-    RunningMoments running;
-    int count = 0;
-const auto for_each_unit = [&](auto visit) {
-      static_assert(kHeldUnits == 2);
-      visit(held[0], units[0]);
-      if (units[1].column_tile < plan_.column_tiles) visit(held[1], units[1]);
-    };
-    for_each_unit([&](Sums& sums, Unit& unit) __attribute__((always_inline)) {
-      multiply(sums, unit, round);
-      unit.existing = fresh(unit.existing), thread_ = fresh(thread_);  // what follows from them takes registers
-      finish(sums, unit, round);
-      if (launch_.normalizes) measure(running, count, sums, unit.existing);
-    });
-    ptx::cp_async_bulk_wait_group_read(ptx::n32_t<0>());
-    Moments moments{1.0f};
-    launch_.normalizes ? void(moments = merge(running.finish(count), round)) : __syncthreads();
+  __device__ __forceinline__ void run_rounds() {
+    static_assert(kHeldUnits == 2);
+    const Unit first = unit_at(warp_ / 4), second = unit_at(warp_ / 4 + plan_.warpgroups);
+    const bool has_second = second.column_tile < plan_.column_tiles;
+    Sums held[kHeldUnits] = {};
+#pragma unroll 1
+    for (int round = 0;; ++round) {
+      if (round > 0 && launch_.normalizes) merge(round - 1);
+      if (round < rounds_) wait_for_phase(tables().round_landed + round % 2, round / 2 % 2);
+      Sums sums;
+      start_products(sums, first, round, round < rounds_);
+      if (round > 0) {
+        char* target = output_of_round(round - 1);
+        char* staged = memory_ + plan_.staged_offset + reinterpret_cast<uintptr_t>(target) % 16;
+        ptx::cp_async_bulk_wait_group_read(ptx::n32_t<0>());
+        __syncthreads();
+        fetch_round(round + 1);
+        stage(held[0], first, staged);
+        if (has_second) stage(held[1], second, staged);
+        store(target, staged);
+      }
+      wgmma_wait<0>();
+      if (round == rounds_) return;
 
-    const GroupStatistics statistics(moments, launch_.norm.eps);
-    char* target = output_of_round(round);
-    char* staged = memory_ + plan_.staged_offset() + reinterpret_cast<uintptr_t>(target) % 16;
-for_each_unit([&](Sums& values, const Unit& unit) __attribute__((always_inline)) {
-      if (launch_.normalizes) normalize(values, parameters(round)[unit.column_tile], statistics);
-      stage(values, unit, staged);
-    });
-    ptx::fence_proxy_async(ptx::space_shared);
-    __syncthreads();
-    store(target, staged);
+      take_products(held[0], sums, first, round, true);
+      start_products(sums, second, round, has_second);
+      finish(held[0], first, round);
+      RunningMoments running;
+      if (launch_.normalizes) running.pivot = pivot_of(held[0], first), measure(running, held[0], first);
+      wgmma_wait<0>();
+      take_products(held[1], sums, second, round,
+                    has_second);  // even if there is none, to end its old values
+      if (has_second) {
+        finish(held[1], second, round);
+        if (launch_.normalizes && !__any_sync(kAllLanes, first.existing))
+          running.pivot = pivot_of(held[1], second);
+        if (launch_.normalizes) measure(running, held[1], second);
+      }
+      if (launch_.normalizes)
+        post(running, __popc(fresh(first.existing)) + __popc(fresh(second.existing)), round);
+    }
   }
 
   __device__ __forceinline__ bool is_in_cluster() const { return launch_.normalizes && plan_.stretches > 1; }
   __device__ __forceinline__ int warps() const { return plan_.warpgroups * (kWarpgroupSize / kWarpSize); }
+  __device__ __forceinline__ NamedBarrier<1> moments_posted() const { return {warps() * kWarpSize}; }
+  __device__ __forceinline__ NamedBarrier<2> values_staged() const { return {warps() * kWarpSize}; }
   __device__ __forceinline__ int mail_bytes() const { return plan_.stretches * warps() * sizeof(Moments); }
   __device__ __forceinline__ int output_bytes() const {
     return kIsFloat<T> || launch_.problem.epilogue.dtype == DType::kFloat32 ? sizeof(float) : sizeof(T);
@@ -171,10 +180,10 @@ for_each_unit([&](Sums& values, const Unit& unit) __attribute__((always_inline))
     return *reinterpret_cast<ResidentTables*>(memory_);
   }
   __device__ __forceinline__ int slot_offset(int round) const {
-    return sizeof(ResidentTables) + plan_.input_bytes() + round % 2u * plan_.round_bytes();
+    return plan_.rounds_offset + round % 2u * plan_.round_bytes;
   }
   __device__ __forceinline__ const ColumnParameters* parameters(int round) const {
-    return reinterpret_cast<ColumnParameters*>(memory_ + slot_offset(round) + plan_.weight_bytes());
+    return reinterpret_cast<ColumnParameters*>(memory_ + slot_offset(round) + plan_.weight_bytes);
   }
 
   // The row of the output at which a stretch starts.
@@ -190,49 +199,53 @@ for_each_unit([&](Sums& values, const Unit& unit) __attribute__((always_inline))
     return static_cast<char*>(problem.epilogue.output) + offset * output_bytes();
   }
 
-  __device__ __forceinline__ int own_pixel(const Unit& unit, int row) const {
-    return unit.pixel_tile * kUnitPixels + (thread_ & 96) / 2 + (thread_ & 28) / 4 + 8 * row;
-  }
-  __device__ __forceinline__ Column own_column(const Unit& unit, int j) const {
-    return Column(plan_, unit.column_tile * kUnitColumns + 4 * j + thread_ % 4);
-  }
   template <class Value>
-  __device__ __forceinline__ Vector<Value, 8> own_entries(const Value* table) const {
-    return Vector<Value, 8>::load(table + thread_ % 4 * 8);
+  __device__ __forceinline__ Vector<Value, 8> own_entries(const Value* table, int column_tile = 0) const {
+    return Vector<Value, 8>::load(table + column_tile * kUnitColumns + threadIdx.x % 4 * 8);
   }
 
-  // Of a pixel's first phase in the output.
-  __device__ __forceinline__ Position corner_of(int pixel) const {
+  // Where the first phase of one of this thread's pixels lies in the output.
+  __device__ __forceinline__ Position corner_of(const Unit& unit, int row) const {
     const ConvProblem& problem = launch_.problem;
-    uint32_t y = pixel;
+    uint32_t y =
+        unit.pixel_tile * kUnitPixels + warp_ % 4 * 16 + fresh_thread_index() % kWarpSize / 4 + 8 * row;
     const int x = peel(y, plan_.pitch);
     return {(plan_.first_step_y + stretch_ * plan_.rows + static_cast<int>(y)) * problem.y.stride -
                 problem.y.padding,
             (plan_.first_step_x + x) * problem.x.stride - problem.x.padding};
   }
 
-  __device__ __forceinline__ void fill_column_offsets() const {
+  __device__ __forceinline__ void fill_tables() const {
+    constexpr uint32_t kOutside = 0x7fff;
 #pragma unroll 1
-    for (int i = threadIdx.x; i < plan_.column_tiles * kUnitColumns; i += blockDim.x) {
+    for (int i = threadIdx.x; i < kResidentUnits * kUnitColumns; i += blockDim.x) {
       const Column column(plan_, i);
-      tables().column_offsets[i - lane_index() + table_position(lane_index())] =
-          column.channel * plan_.staged_stride +
-          (column.phase_y * launch_.problem.x.output + column.phase_x) * output_bytes();
+      const int at = i - lane_index() + table_position(lane_index());
+      tables().offsets[at] = column.channel * plan_.staged_stride +
+                             (column.phase_y * launch_.problem.x.output + column.phase_x) * output_bytes();
+      tables().phases[at] =
+          column.channel < plan_.round_channels ? column.phase_y << 16 | column.phase_x : kOutside;
     }
   }
 
   __device__ __forceinline__ Unit unit_at(uint32_t index) const {
-    const int pixel_tile = peel(index, plan_.pixel_tiles);
-    Unit unit{uniform(pixel_tile), uniform(index), 0};
+    const int pixel_tile = peel(index, plan_.pixel_tiles), width = launch_.problem.x.output;
+    Unit unit{uniform(pixel_tile), uniform(index)};
+    const auto phases = own_entries(tables().phases, unit.column_tile);
+    const Position corners[] = {corner_of(unit, 0), corner_of(unit, 1)};
 #pragma unroll
     for (int i = 0; i < kSums; ++i) {
-      const Position corner = corner_of(own_pixel(unit, row_of(i)));
-      const Column column = own_column(unit, column_of(i));
-      const bool exists = (column.channel < plan_.round_channels) &
-                          is_inside(corner.y + column.phase_y, first_row(stretch_ + 1)) &
-                          is_inside(corner.x + column.phase_x, launch_.problem.x.output);
-      unit.existing |= exists << i;
+      const Position& corner = corners[row_of(i)];
+      const uint32_t phase = phases.elements[column_of(i)];
+      unit.existing |= (is_inside(corner.y + (phase >> 16), first_row(stretch_ + 1)) &
+                        is_inside(corner.x + (phase & 0xffff), width))
+                       << i;
     }
+#pragma unroll
+    for (int row = 0; row < 2; ++row)
+      unit.rows[row] =
+          fresh(((corners[row].y - first_row(stretch_)) * width + corners[row].x) * output_bytes());
+    unit.existing = fresh(unit.existing);
     return unit;
   }
 
@@ -266,169 +279,196 @@ for_each_unit([&](Sums& values, const Unit& unit) __attribute__((always_inline))
   }
 
   __device__ __forceinline__ void fetch_round(int round) const {
-    if (thread_ != 0) return;
+    if (warp_ != 0 || round >= rounds_ || threadIdx.x != 0) return;
     uint64_t* landed = tables().round_landed + round % 2;
     ptx::mbarrier_arrive_expect_tx(ptx::sem_release, ptx::scope_cta, ptx::space_shared, landed,
-                                   plan_.round_bytes());
+                                   plan_.round_bytes);
     copy_bytes(memory_ + slot_offset(round),
-               launch_.packed + int64_t{first_round_ + round} * plan_.round_bytes(), plan_.round_bytes(),
-               landed);
+               launch_.packed + int64_t{first_round_ + round} * plan_.round_bytes, plan_.round_bytes, landed);
   }
 
-  // Exact float32 is three TF32 products, as in block/sm80/split.cuh.
-  __device__ __forceinline__ void multiply(Sums& sums, const Unit& unit, int round) const {
-    constexpr int kChunkBytes = kUnitColumns * 16, kStepBytes = 2 * kParts * kChunkBytes;
-    const int line_bytes = plan_.line * 16;
-    const OperandBase base(memory_);
-    const uint64_t pixels = base.plain_descriptor(sizeof(ResidentTables) + unit.pixel_tile * kUnitPixels * 16,
-                                                  kParts * line_bytes);
-    uint64_t weights = base.plain_descriptor(slot_offset(round) + unit.column_tile * plan_.steps * kStepBytes,
-                                             kParts * kChunkBytes);
-#pragma unroll
-    for (float& sum : sums) sum = 0.0f;
-    pin(sums);
+  // `visit(add)` issues a batch of steps, by calls of `add(sums, to_pixels, to_weights, keeps)`.
+  template <class Visit>
+  __device__ __forceinline__ void for_each_batch(const Unit& unit, int round, int steps, Visit visit) const {
+    constexpr int kStepBytes = 2 * kParts * kChunkBytes;
+    const uint64_t pixels = OperandBase(memory_ + sizeof(ResidentTables) + unit.pixel_tile * kUnitPixels * 16)
+                                .plain_descriptor(0, kParts * plan_.line * 16);
+    uint64_t weights = OperandBase(memory_ + slot_offset(round) + unit.column_tile * plan_.steps * kStepBytes)
+                           .plain_descriptor(0, kParts * kChunkBytes);
+    steps = uniform(steps);
 #pragma unroll 1
-    for (int first = 0; first < plan_.steps;
-         first += kStepsOfBatch, weights = moved(weights, kStepsOfBatch * kStepBytes)) {
-      const auto add = [&](Sums& target, int to_pixels, int to_weights, bool keeps) {
+    for (int first = 0; first < steps; first += kStepsOfBatch) {
+      visit([&](Sums& sums, int to_pixels, int to_weights, bool keeps) __attribute__((always_inline)) {
 #pragma unroll
         for (int step = 0; step < kStepsOfBatch; ++step) {
-          wgmma<T>(target, moved(pixels, plan_.step_offsets[first + step] * 16 + to_pixels),
+          wgmma<T>(sums, moved(pixels, plan_.step_offsets[first + step] * 16 + to_pixels),
                    moved(weights, step * kStepBytes + to_weights), keeps || step > 0);
         }
-      };
-      if constexpr (kExact) {
+      });
+      weights = moved(weights, kStepsOfBatch * kStepBytes);
+    }
+  }
+
+  // They stay in flight. A branch around them would make the compiler wait for each.
+  __device__ __forceinline__ void start_products(Sums& sums, const Unit& unit, int round, bool exists) const {
+    if constexpr (!kExact) {
+#pragma unroll
+      for (int i = 0; i < kSums; ++i) sums[i] = 0.0f;
+      pin(sums);
+      for_each_batch(unit, round, exists ? plan_.steps : 0, [&](auto add) __attribute__((always_inline)) {
+        wgmma_fence();
+        add(sums, 0, 0, true);
+        wgmma_commit();
+      });
+    }
+  }
+
+  // Adds the bias. Exact float32 is three TF32 products, as in block/sm80/split.cuh, and only starts here.
+  __device__ __forceinline__ void take_products(Sums& values, Sums& sums, const Unit& unit, int round,
+                                                bool exists) const {
+    if constexpr (kExact) {
+#pragma unroll
+      for (int i = 0; i < kSums; ++i) sums[i] = 0.0f;
+      for_each_batch(unit, round, exists ? plan_.steps : 0, [&](auto add) {
         Sums part = {};
         pin(part);
         wgmma_fence();
-        add(part, line_bytes, 0, false), add(part, 0, kChunkBytes, true), add(part, 0, 0, true);
+        add(part, plan_.line * 16, 0, false), add(part, 0, kChunkBytes, true), add(part, 0, 0, true);
         wgmma_commit();
         wgmma_wait<0>();
         pin(part);
 #pragma unroll
         for (int i = 0; i < kSums; ++i) sums[i] += part[i];
-      } else {
-        wgmma_fence();
-        add(sums, 0, 0, true);
-        wgmma_commit();
-      }
+      });
     }
-    wgmma_wait<0>();
     pin(sums);
-
-    const auto bias = own_entries(parameters(round)[unit.column_tile].bias);
+    const auto bias = own_entries(parameters(round)[exists ? unit.column_tile : 0].bias);
 #pragma unroll
-    for (int i = 0; i < kSums; ++i) sums[i] += bias.elements[column_of(i)];
+    for (int i = 0; i < kSums; ++i) values[i] = sums[i] + bias.elements[column_of(i)];
+    pin(values);
   }
 
   // Padding turns an infinity into NaN where the definition has none, and so does splitting a value that is
   // too large or too small. So a NaN is worked out again from the definition.
-  __device__ __forceinline__ void finish(Sums& sums, const Unit& unit, int round) const {
+  __device__ __forceinline__ void finish(Sums& values, const Unit& unit, int round) const {
     float witness = 0.0f;
 #pragma unroll
-    for (int i = 0; i < kSums; i += 2) witness = fmaf(sums[i], sums[i + 1], witness);
+    for (int i = 0; i < kSums; i += 2) witness = fmaf(values[i], values[i + 1], witness);
 #pragma unroll 1
     for (int i = 0; isnan(witness) && i < kSums; ++i) {
       float sum = 0.0f;
 #pragma unroll
-      for (int j = 0; j < kSums; ++j) sum = j == i ? sums[j] : sum;
+      for (int j = 0; j < kSums; ++j) sum = j == i ? values[j] : sum;
       if (!isnan(sum) || !(unit.existing >> i & 1)) continue;
-      const Position corner = corner_of(own_pixel(unit, row_of(i)));
-      const Column column = own_column(unit, column_of(i));
+      const Position corner = corner_of(unit, row_of(i));
+      const Column column(plan_, unit.column_tile * kUnitColumns + 4 * column_of(i) + threadIdx.x % 4);
       const int channel = (first_round_ + round) * plan_.round_channels + column.channel;
       sum = direct_sum<T>(launch_.problem, sample_, 0, channel, corner.y + column.phase_y,
                           corner.x + column.phase_x) +
             load_channel<T>(launch_.problem.epilogue.bias, channel, 0.0f);
+      i = fresh(i);  // or the comparisons above would be kept
 #pragma unroll
-      for (int j = 0; j < kSums; ++j) sums[j] = j == i ? sum : sums[j];
+      for (int j = 0; j < kSums; ++j) values[j] = j == i ? sum : values[j];
     }
     __syncwarp();
-    apply_activation<kExact>(launch_.problem.epilogue.activation, sums);
+    apply_activation<kExact>(launch_.problem.epilogue.activation, values);
   }
 
-  __device__ __forceinline__ static void measure(RunningMoments& running, int& count, const Sums& values,
-                                                 uint32_t mask) {
-    if (count == 0 && mask != 0) {
-      const float share = fast_reciprocal(__popc(mask));
+  // One for the warp: the mean of its first lane that has any values.
+  __device__ __forceinline__ static float pivot_of(const Sums& values, const Unit& unit) {
+    const uint32_t mask = fresh(unit.existing);
+    const float share = fast_reciprocal(__popc(mask));
+    float mean = 0.0f;
 #pragma unroll
-      for (int i = 0; i < kSums; ++i) {
-        if (mask >> i & 1) running.pivot = fmaf(values[i], share, running.pivot);
-      }
+    for (int i = 0; i < kSums; ++i) {
+      if (mask >> i & 1) mean = fmaf(values[i], share, mean);
     }
+    return __shfl_sync(kAllLanes, mean, __ffs(__ballot_sync(kAllLanes, mask)) - 1);
+  }
+
+  __device__ __forceinline__ static void measure(RunningMoments& running, const Sums& values,
+                                                 const Unit& unit) {
+    const uint32_t mask = fresh(unit.existing);
 #pragma unroll
     for (int i = 0; i < kSums; ++i) {
       if (mask >> i & 1) running.add(values[i]);
     }
-    count += __popc(mask);
   }
 
-  __device__ __forceinline__ Moments merge(const Moments& own, int round) const {
-    const Team warp{kWarpSize};
-    const int lane = fresh(thread_) % kWarpSize;
-    const Moments of_warp = warp.merge(own);
+  __device__ __forceinline__ void post(RunningMoments running, int count, int round) const {
+    Team{kWarpSize}.sum_in_warp(running.sum, running.squares);
+    const Moments moments = running.finish(__reduce_add_sync(kAllLanes, count));
     Moments* parts = tables().of_warp[round % 2];
-    Mailbox& mailbox = mailboxes_[round % 2];
     if (is_in_cluster()) {
-      if (lane < plan_.stretches)
-        mailbox.send(parts + stretch_ * warps() + thread_ / kWarpSize, lane, of_warp);
-    } else if (lane == 0) {
-      parts[thread_ / kWarpSize] = of_warp;
+      if (lane_index() < plan_.stretches)
+        mailboxes_[round % 2].send(parts + stretch_ * warps() + warp_, lane_index(), moments);
+      return;
     }
-    __syncthreads();
-    if (is_in_cluster()) {
-      mailbox.wait_for_delivery(round / 2);
-      if (thread_ == 0) mailbox.expect(mail_bytes());
-    }
-    return warp.merge(parts, plan_.stretches * warps());
+    if (lane_index() == 0) parts[warp_] = moments;
+    __syncwarp();
+    warp_ == warps() - 1 ? moments_posted().wait() : moments_posted().arrive();
   }
 
-  __device__ __forceinline__ void normalize(Sums& values, const ColumnParameters& parameters,
-                                            const GroupStatistics& statistics) const {
-    const auto weights = own_entries(parameters.norm_weight), biases = own_entries(parameters.norm_bias);
-#pragma unroll
-    for (int i = 0; i < kSums; ++i)
-      values[i] =
-          statistics.map_of({weights.elements[column_of(i)], biases.elements[column_of(i)]})(values[i]);
-    apply_activation<kExact>(launch_.norm.activation, values);
+  __device__ __forceinline__ void merge(int round) const {
+    if (warp_ != warps() - 1) return;
+    if (is_in_cluster()) {
+      mailboxes_[round % 2].wait_for_delivery(round / 2);
+      __syncwarp();
+      if (lane_index() == 0) mailboxes_[round % 2].expect(mail_bytes());
+    }
+    const GroupStatistics statistics(
+        Team{kWarpSize}.merge(tables().of_warp[round % 2], plan_.stretches * warps()), launch_.norm.eps);
+    if (lane_index() == 0) tables().mean = statistics.mean;
+#pragma unroll 1
+    for (int tile = 0; tile < plan_.column_tiles; ++tile) {
+      const ColumnParameters& own = parameters(round)[tile];
+      const ChannelMap map = statistics.map_of({own.norm_weight[lane_index()], own.norm_bias[lane_index()]});
+      tables().scales[tile * kUnitColumns + lane_index()] = map.scale;
+      tables().shifts[tile * kUnitColumns + lane_index()] = map.shift;
+    }
   }
 
-  __device__ __forceinline__ void stage(const Sums& values, const Unit& unit, char* staged) const {
-    const auto columns = own_entries(tables().column_offsets + unit.column_tile * kUnitColumns);
-    uint32_t rows[2];
+  __device__ __forceinline__ void stage(Sums& values, const Unit& unit, char* staged) const {
+    if (launch_.normalizes) {
+      const auto scales = own_entries(tables().scales, unit.column_tile),
+                 shifts = own_entries(tables().shifts, unit.column_tile);
+      const float mean = tables().mean;
 #pragma unroll
-    for (int row = 0; row < 2; ++row) {
-      const Position corner = corner_of(own_pixel(unit, row));
-      rows[row] =
-          fresh(shared_address(staged) +
-                ((corner.y - first_row(stretch_)) * launch_.problem.x.output + corner.x) * output_bytes());
+      for (int i = 0; i < kSums; ++i)
+        values[i] = ChannelMap{mean, scales.elements[column_of(i)], shifts.elements[column_of(i)]}(values[i]);
+      apply_activation<kExact>(launch_.norm.activation, values);
     }
+    const auto columns = own_entries(tables().offsets, unit.column_tile);
+    const uint32_t mask = fresh(unit.existing), start = shared_address(staged);
     const auto stage_as = [&]<class Out>(Out) {
 #pragma unroll
       for (int i = 0; i < kSums; ++i)
-        store_shared_if(unit.existing & 1u << i, rows[row_of(i)] + columns.elements[column_of(i)],
+        store_shared_if(mask & 1u << i, start + unit.rows[row_of(i)] + columns.elements[column_of(i)],
                         static_cast<Out>(values[i]));
     };
     output_bytes() == sizeof(float) ? stage_as(0.0f) : stage_as(T{});
   }
 
-  // A warp takes a channel. TMA stores its whole 16 bytes, and lanes what is left at either end.
-  __device__ __forceinline__ void store(char* first_target, const char* staged) const {
+  // A warp takes a channel: TMA stores its whole 16 bytes, and lanes what is left at either end.
+  __device__ __forceinline__ void store(char* target, const char* staged) const {
+    ptx::fence_proxy_async(ptx::space_shared);
+    if (warp_ < warps() - 4) return values_staged().arrive();
+    values_staged().wait();
     const int bytes =
         (first_row(stretch_ + 1) - first_row(stretch_)) * launch_.problem.x.output * output_bytes();
-    const int lane = thread_ % kWarpSize;
 #pragma unroll 1
-    for (int channel = uniform_warp_index(); channel < plan_.round_channels; channel += warps()) {
-      char* target = first_target + channel * launch_.problem.output_strides.channel * output_bytes();
+    for (int channel = warp_ % 4; channel < plan_.round_channels; channel += 4) {
+      char* run = target + channel * launch_.problem.output_strides.channel * output_bytes();
       const char* source = staged + channel * plan_.staged_stride;
-      const int head = min(static_cast<int>(-reinterpret_cast<uintptr_t>(target) % 16), bytes),
+      const int head = min(static_cast<int>(-reinterpret_cast<uintptr_t>(run) % 16), bytes),
                 body = (bytes - head) & -16;
-      if (lane == 0 && body > 0) {
-        ptx::cp_async_bulk(ptx::space_global, ptx::space_shared, target + head, source + head, body);
+      if (lane_index() == 0 && body > 0) {
+        ptx::cp_async_bulk(ptx::space_global, ptx::space_shared, run + head, source + head, body);
         ptx::cp_async_bulk_commit_group();
       }
-      const int at = 2 * lane + (2 * lane < head ? 0 : body);
+      const int at = 2 * lane_index() + (2 * lane_index() < head ? 0 : body);
       if (at < bytes)
-        *reinterpret_cast<uint16_t*>(target + at) = *reinterpret_cast<const uint16_t*>(source + at);
+        *reinterpret_cast<uint16_t*>(run + at) = *reinterpret_cast<const uint16_t*>(source + at);
     }
     __syncwarp();
   }
@@ -440,7 +480,8 @@ for_each_unit([&](Sums& values, const Unit& unit) __attribute__((always_inline))
   uint32_t sample_;
   int stretch_;
   int first_round_;
-  unsigned thread_ = threadIdx.x;
+  int rounds_;
+  const unsigned warp_ = uniform_warp_index();
 };
 
 template <Arithmetic kArithmetic>

@@ -32,7 +32,12 @@ struct ColumnParameters {
 struct alignas(128) ResidentTables {
   uint64_t round_landed[2];
   Moments of_warp[2][kMaxCluster * kResidentWarpgroups * 4];
-  uint32_t column_offsets[kResidentUnits * kUnitColumns];  // in the staged output
+  // These are by column. A map is `(value - mean) * scale + shift`.
+  uint32_t offsets[kResidentUnits * kUnitColumns];  // in the staged output
+  uint32_t phases[kResidentUnits * kUnitColumns];   // y << 16 | x
+  float scales[kResidentUnits * kUnitColumns];
+  float shifts[kResidentUnits * kUnitColumns];
+  float mean;
 };
 
 struct ResidentPlan {
@@ -65,18 +70,15 @@ struct ResidentPlan {
   int rounds_of_block;
   double microseconds;  // an estimate
 
-  FUSEWRIGHT_HOST_DEVICE int units() const { return pixel_tiles * column_tiles; }
-  FUSEWRIGHT_HOST_DEVICE int input_bytes() const { return chunks * parts * line * 16; }
-  FUSEWRIGHT_HOST_DEVICE int weight_bytes() const {
-    return column_tiles * steps * 2 * parts * kUnitColumns * 16;
-  }
-  FUSEWRIGHT_HOST_DEVICE int round_bytes() const {
-    return weight_bytes() + column_tiles * sizeof(ColumnParameters);
-  }
-  FUSEWRIGHT_HOST_DEVICE int staged_offset() const {
-    return sizeof(ResidentTables) + input_bytes() + 2 * round_bytes();
-  }
-  int64_t shared_bytes() const { return staged_offset() + int64_t{round_channels} * staged_stride + 16; }
+  // Bytes of shared memory.
+  int weight_bytes;  // of a round, which its parameters follow
+  int round_bytes;
+  int rounds_offset;
+  int staged_offset;
+
+  int units() const { return pixel_tiles * column_tiles; }
+  int input_bytes() const { return chunks * parts * line * 16; }
+  int64_t shared_bytes() const { return staged_offset + int64_t{round_channels} * staged_stride + 16; }
 };
 
 // No plan if the problem does not fit. `norm` is optional.

@@ -1,5 +1,4 @@
 #include <algorithm>
-#include <numeric>
 
 #include "block/operand.h"
 #include "ops/conv_transpose/sm90/resident.h"
@@ -19,10 +18,10 @@ bool suits_output(const ConvProblem& problem) {
 
 // From the cycles of an H200. Blocks that share an SM hide each other's latencies.
 double estimate(const ResidentPlan& plan, const ConvProblem& problem, bool normalizes, const Device& device) {
-  const double products = plan.steps * (2 * plan.parts - 1) * 24.0, epilogue = normalizes ? 400 : 160;
+  const double products = plan.steps * (2 * plan.parts - 1) * 24.0, epilogue = normalizes ? 500 : 200;
   const double busy =
       plan.input_bytes() / plan.parts / 20.0 + (products + epilogue) * plan.rounds_of_block * plan.units();
-  const double latency = 5000 + plan.rounds_of_block * (normalizes ? 1800.0 : 900.0);
+  const double latency = 8000 + plan.rounds_of_block * (normalizes ? 2000.0 : 1500.0);
   const int cluster = normalizes ? plan.stretches : 1;
   const int64_t of_sm = ceil_div(problem.samples * plan.round_ranges * plan.stretches / cluster,
                                  clusters_at_once(device, cluster));
@@ -32,11 +31,25 @@ double estimate(const ResidentPlan& plan, const ConvProblem& problem, bool norma
   return 3 + (of_sm * busy + ceil_div(of_sm, fitting) * latency) / 1800;
 }
 
+// Without a norm, any divisor will do. This one fills its units best.
+int channels_of_round(int channels, int phases) {
+  const auto filling = [&](int count) {
+    return static_cast<double>(count) / ceil_div(count * phases, kUnitColumns);
+  };
+  int best = 1;
+  for (int count = 2; count * phases <= 3 * kUnitColumns && count <= channels; ++count) {
+    if (filling(count) > filling(best) && channels % count == 0) best = count;
+  }
+  return best;
+}
+
 void set_stretches(ResidentPlan& plan, const ConvProblem& problem, int rows, int stretches) {
   plan.stretches = stretches, plan.rows = ceil_div(rows, stretches);
   plan.pixel_tiles = ceil_div(plan.rows * plan.pitch.value(), kUnitPixels);
   plan.warpgroups = plan.units() <= kResidentWarpgroups ? plan.units() : ceil_div(plan.units(), kHeldUnits);
   plan.line = round_up(plan.pixel_tiles * kUnitPixels + plan.halo, 8);
+  plan.rounds_offset = sizeof(ResidentTables) + plan.input_bytes();
+  plan.staged_offset = plan.rounds_offset + 2 * plan.round_bytes;
   // The padding spreads a warp's channels over the banks.
   const int bytes = element_bytes(problem.epilogue.dtype);
   plan.staged_stride = round_up(plan.rows * problem.y.stride * problem.x.output * bytes, 128) + 32 +
@@ -55,8 +68,7 @@ std::optional<ResidentPlan> plan_resident(const ConvProblem& problem, const Grou
   const int phases = y.stride * x.stride,
             chunks = round_up(ceil_div(problem.in_channels, vector_width(problem.dtype)), 2);
   const double steps = (flat_y.reach + 1.0) * (flat_x.reach + 1.0) * (chunks / 2);
-  const int64_t round_channels =
-      norm ? norm->group_width() : std::gcd(problem.out_channels, std::lcm(phases, kUnitColumns) / phases);
+  const int64_t round_channels = norm ? norm->group_width() : channels_of_round(problem.out_channels, phases);
   const int64_t column_tiles = ceil_div(round_channels * phases, kUnitColumns), pitch = flat_x.pitch.value();
   const int rows = steps_of_phases(y, 0, y.stride).count;
   if (steps > kMostResidentSteps || ceil_div(pitch, kUnitPixels) * column_tiles > kResidentUnits)
@@ -77,6 +89,8 @@ std::optional<ResidentPlan> plan_resident(const ConvProblem& problem, const Grou
       .rounds = static_cast<int>(problem.out_channels / round_channels),
       .column_tiles = static_cast<int>(column_tiles),
       .halo = static_cast<int>(flat_y.reach * pitch + flat_x.reach)};
+  plan.weight_bytes = plan.column_tiles * plan.steps * 2 * plan.parts * kUnitColumns * 16;
+  plan.round_bytes = plan.weight_bytes + plan.column_tiles * sizeof(ColumnParameters);
   std::optional<ResidentPlan> best;
   for (int64_t tiles = kResidentUnits / column_tiles; tiles * kUnitPixels >= pitch; --tiles) {
     const int stretches = static_cast<int>(ceil_div(rows, tiles * kUnitPixels / pitch));
@@ -93,7 +107,7 @@ std::optional<ResidentPlan> plan_resident(const ConvProblem& problem, const Grou
       if (!best || plan.microseconds < best->microseconds) best = plan;
     }
   }
-  if (!best || int64_t{best->rounds} * best->round_bytes() > problem.scratch_allowed) return std::nullopt;
+  if (!best || int64_t{best->rounds} * best->round_bytes > problem.scratch_allowed) return std::nullopt;
 
   for (int step = 0; step < steps; ++step) {
     uint32_t shift_y = step;
