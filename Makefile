@@ -10,11 +10,11 @@ export PATH := $(BIN):$(PATH)
 
 # pip's toolkit stands in for a system nvcc that is missing or older than 12.9.
 SYSTEM_CUDA := $(shell (nvcc --version || /usr/local/cuda/bin/nvcc --version) 2>/dev/null | grep -E 'release (12\.9|1[3-9])')
-TOOLKIT := $(if $(SYSTEM_CUDA),,'cuda-toolkit[nvcc,cccl,cudart,crt,nvvm]')
+TOOLKIT := $(if $(SYSTEM_CUDA),,'cuda-toolkit[nvcc,cccl,cudart,crt,nvvm]==13.*')
 NATIVE_FILES = $(shell find include src tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 PACKAGE_FILES := CMakeLists.txt pyproject.toml $(shell find cmake include src python -not -path '*/__pycache__*')
 
-.PHONY: bench test test-gpu lint format install clean
+.PHONY: bench test test-gpu fuzz sanitize lint format install clean
 
 bench: install
 	$(BIN)/python -m fusewright bench $(ARGS)
@@ -25,6 +25,13 @@ test: install
 # As `test`, but a missing GPU is a failure instead of a skip.
 test-gpu: install
 	FUSEWRIGHT_REQUIRE_GPU=1 $(BIN)/python -m pytest $(ARGS)
+
+CASES ?= 22000
+fuzz: install
+	FUSEWRIGHT_REQUIRE_GPU=1 FUSEWRIGHT_CASES=$(CASES) $(BIN)/python -m pytest tests/python/test_properties.py $(ARGS)
+
+sanitize: install
+	$(BIN)/python tests/python/sanitize.py $(ARGS)
 
 lint: $(VENV)/.linters
 	$(BIN)/ruff check .

@@ -1,17 +1,77 @@
+# Builds the wheels and the sdist. A tag also attaches them to a release, and publishes the pip index on Pages.
 name: wheels
 
-on: workflow_dispatch
+on:
+  push:
+    tags: ["v*"]
+  workflow_dispatch:
 
 permissions:
   contents: read
 
 jobs:
-  build:
+  wheels:
+    runs-on: ubuntu-24.04
+    strategy:
+      matrix:
+        flavour: [cu12, cu13]
+    env:
+      FLAVOUR: ${{ matrix.flavour }}
+    steps:
+      - uses: actions/checkout@v4
+      - uses: mamba-org/setup-micromamba@v2
+      - name: Compile the kernels once
+        run: make "library-$FLAVOUR" && rm -r "build/$FLAVOUR/toolchain" "build/$FLAVOUR/objects"
+      - name: Build, audit and test a wheel for each Python
+        run: pipx run 'cibuildwheel>=3.1' --output-dir "build/$FLAVOUR/audited"
+      - run: make "tag-$FLAVOUR"
+      - uses: actions/upload-artifact@v4
+        with:
+          name: release-${{ matrix.flavour }}
+          path: dist/*.whl
+      - if: matrix.flavour == 'cu12'
+        uses: actions/upload-artifact@v4
+        with:
+          name: pypi
+          path: dist/pypi/*.whl
+
+  sdist:
     runs-on: ubuntu-24.04
     steps:
       - uses: actions/checkout@v4
-      - run: pipx run cibuildwheel --output-dir wheelhouse
+      - if: github.ref_type == 'tag'
+        name: The tag is the version
+        run: grep -Fx "version = \"${GITHUB_REF_NAME#v}\"" pyproject.toml
+      - run: pipx run build --sdist
       - uses: actions/upload-artifact@v4
         with:
-          name: wheels
-          path: wheelhouse/*.whl
+          name: release-sdist
+          path: dist/*.tar.gz
+
+  release:
+    if: github.ref_type == 'tag'
+    needs: [wheels, sdist]
+    runs-on: ubuntu-24.04
+    permissions:
+      contents: write
+      pages: write
+      id-token: write
+    environment: github-pages
+    env:
+      GH_TOKEN: ${{ github.token }}
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/download-artifact@v4
+        with:
+          pattern: release-*
+          merge-multiple: true
+          path: dist
+      - run: gh release create "$GITHUB_REF_NAME" dist/* --verify-tag --generate-notes
+      - name: Write the index from all releases
+        run: |
+          gh api --paginate --slurp "repos/$GITHUB_REPOSITORY/releases" > releases.json
+          python3 tools/write_index.py releases.json site
+      - uses: actions/upload-pages-artifact@v3
+        with:
+          path: site
+      - uses: actions/deploy-pages@v4

@@ -23,8 +23,9 @@ class Mailbox {
       asm volatile("mbarrier.init.shared::cta.b64 [%0], 1; fence.mbarrier_init.release.cluster;" ::"r"(
                        shared_address(this + i))
                    : "memory");
-      this[i].expect(bytes);
     }
+    __syncwarp();
+    for (int i = 0; i < count && threadIdx.x == 0; ++i) this[i].expect(bytes);
     __syncwarp();
     if constexpr (kAfterWrites) {
       asm volatile("barrier.cluster.arrive.release;" ::: "memory");

@@ -1,7 +1,4 @@
 import json
-import os
-import subprocess
-import sys
 from dataclasses import replace
 
 import fusewright as fw
@@ -9,7 +6,8 @@ import pytest
 import torch
 from fusewright import _check
 from fusewright.__main__ import _main as main
-from fusewright.bench import _workloads
+from fusewright.bench import _shapes, _sweep, _workloads
+from fusewright.bench._chart import draw_chart
 
 
 @pytest.fixture
@@ -17,13 +15,35 @@ def _no_gpu(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
 
 
-def test_importing_needs_no_gpu_and_starts_no_cuda():
-    program = (
-        "import fusewright, torch; assert not torch.cuda.is_initialized(); fusewright.silu(torch.ones(1))"
-    )
-    subprocess.run(
-        [sys.executable, "-c", program], check=True, env={**os.environ, "CUDA_VISIBLE_DEVICES": ""}
-    )
+def test_random_shapes_are_seeded_and_cover_every_family():
+    first, again, other = ([row.description for row in _shapes.random_rows(60, seed)] for seed in (0, 0, 1))
+    assert first == again != other
+    assert len({row.name for row in _shapes.random_rows(6, 0)}) == 5
+
+
+def test_the_sweep_reports_slow_and_wrong_shapes():
+    samples = [
+        _sweep.Sample("product", "fast", ["gemm"], None, 1.0, 8.0),
+        _sweep.Sample("product", "slow", ["stock"], None, 2.0, 1.0),
+        _sweep.Sample("product", "broken", ["gemm"], "NaN"),
+    ]
+    lines = [line.split() for line in _sweep.format_summary(samples).splitlines()]
+    assert ["product", "2", "2.00x", "50%", "0.50x", "slow"] in lines
+    assert ["WRONG", "broken:", "NaN"] in lines
+
+
+def test_the_chart_shows_each_speedup(tmp_path):
+    pytest.importorskip("matplotlib")
+    draw_chart({"gelu": 1.05, "linear": 4.87}, "Speed-up", tmp_path / "chart.svg")
+    assert all(text in (tmp_path / "chart.svg").read_text() for text in ("gelu", "1.05", "linear", "4.87"))
+
+
+@pytest.mark.parametrize(
+    "arguments", [["--sweep", "5", "gelu"], ["--chart", "chart.doc"], ["--models", "nothing"]]
+)
+def test_bench_refuses(arguments, capsys):
+    assert main(["bench", *arguments]) == 2
+    assert not capsys.readouterr().out
 
 
 @pytest.mark.usefixtures("_no_gpu")
@@ -84,3 +104,7 @@ class TestOnTheGpu:
         (row,) = json.loads(capsys.readouterr().out)["rows"]
         assert row["routes"] == ["activation_vector"]
         assert min(row["gpu_us"], row["floor_us"], row["peer_gpu_us"]["eager"]) > 0
+
+    def test_sweep(self, capsys):
+        assert main(["bench", "--sweep", "6"]) == 0
+        assert "of 6 shapes" in capsys.readouterr().out

@@ -39,8 +39,11 @@ def test_has_a_soname():
 
 
 @pytest.mark.parametrize("project", ["consumer", "torch_consumer"])
-def test_a_downstream_project(project, tmp_path):
+@pytest.mark.parametrize("has_gpu", [False, pytest.param(True, marks=pytest.mark.gpu)])
+def test_a_downstream_project(project, has_gpu, tmp_path, monkeypatch):
     """Without a GPU it still links, and is refused in good order."""
+    if not has_gpu:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     cmake_dir = output_of(sys.executable, "-m", "fusewright", "--cmake-dir").strip()
     definitions = [f"-Dfusewright_DIR={cmake_dir}", f"-DTORCH_DIR={Path(torch.__file__).parent}"]
     if nvcc := pip_cuda_tool("nvcc"):  # that toolkit has no libcudart.so for CMake to find
@@ -48,4 +51,4 @@ def test_a_downstream_project(project, tmp_path):
         definitions += [f"-DCUDAToolkit_ROOT={toolkit}", f"-DCUDA_CUDART={toolkit}/lib/libcudart.so.13"]
     output = output_of(build(project, tmp_path, *definitions) / project)
     assert f"fusewright {extension.version()}" in output
-    assert ("kernels ran and are right" in output) == torch.cuda.is_available()
+    assert ("kernels ran and are right" in output) == has_gpu

@@ -100,8 +100,8 @@ def check(case, device="cuda"):
             with suppress(_accuracy.AccuracyError):
                 _accuracy.assert_accurate(*triple, unit=trial.unit, magnitude=trial.magnitude(index))
                 continue
-        # A few elements can carry all the error, as where an activation saturates. Then the ratio is chance, so
-        # the rule is applied to this draw and more together.
+        # A few elements can carry all the error, as where an activation saturates. Then the ratio is chance,
+        # so the rule is applied to this draw and more together.
         draws = [triple, *(Trial(case, case.seed + i, device).triples[index] for i in range(1, 16))]
         try:
             _accuracy.assert_accurate(*map(torch.stack, zip(*draws, strict=True)), unit=trial.unit)

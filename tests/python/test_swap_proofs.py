@@ -65,6 +65,7 @@ BODIES = {
     "other_function": ("return F.softplus(self.a(x))", ()),
     "unknown_option": ("return F.gelu(self.a(x), approximate=kwargs.get('form', 'tanh'))", ()),
     "shadowed_global": ("F = torch|return F.tanh(self.a(x))", ()),
+    "own_type": ("return self.act(self.a(x)) * (type(self) is Model)", ()),
     "handler": ("try:|    x = self.a(x)|    x = self.act(x)|finally:|    x = x + 1|return x", ()),
 }
 
@@ -96,6 +97,13 @@ def test_a_file_that_has_changed_proves_nothing(tmp_path):
     report = fw.swap(model)
     assert not report.fused
     assert "source" in report.left[""]
+
+
+def test_a_wrapped_forward_is_reported(tmp_path):
+    header = HEADER.replace(
+        "    def forward(self, x, *args", "    @torch.no_grad()\n    def forward(self, x, *args"
+    )
+    assert "forward is wrapped" in fw.swap(load(tmp_path, BODIES["nested"][0], header)[0]).left[""]
 
 
 def test_a_class_that_registers_its_subclasses_hears_of_none(tmp_path):

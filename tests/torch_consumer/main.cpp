@@ -1,5 +1,6 @@
 // Calls the library through fusewright/torch.h, and checks the results against libtorch in float64.
 #include <ATen/Context.h>
+#include <ATen/TensorOperators.h>
 #include <ATen/ops/gelu.h>
 #include <ATen/ops/group_norm.h>
 #include <ATen/ops/linear.h>

@@ -98,16 +98,19 @@ class Activation(NamedTuple):
     """Whether it is spelled with operations that autocast runs in float32."""
 
 
+_GELUS = {"none": Activation("gelu"), "tanh": Activation("gelu_tanh")}
+
+
 def _of_function(function: Any) -> Activation | None:
     options = {}
     if isinstance(function, functools.partial) and not function.args:
         function, options = function.func, function.keywords
     for known, name in _FUNCTIONS:
         if function is known:
-            if name == "gelu" and options == {"approximate": "tanh"}:
-                return Activation("gelu_tanh")
-            if not options or (name == "gelu" and options == {"approximate": "none"}):
+            if not options:
                 return Activation(name)
+            if name == "gelu" and list(options) == ["approximate"]:
+                return _GELUS.get(options["approximate"])
             if (function is F.relu or function is F.silu) and list(options) == ["inplace"]:
                 return Activation(name, options["inplace"])
     return None
@@ -121,7 +124,7 @@ def activation_of(step: Any) -> Activation | None:
         return None
     kind: Any = type(step)
     if kind is GELU:
-        return _of_function(functools.partial(F.gelu, approximate=step.approximate))
+        return _GELUS.get(str(step.approximate))
     in_place = "inplace" in step.__dict__ and bool(step.inplace)
     if kind is SiLU or kind in FUSED_ONLY:
         return Activation("silu" if kind is SiLU else FUSED_ONLY[kind], in_place)

@@ -89,7 +89,7 @@ _BODIES: dict[str, Callable[..., Any]] = {
 
 
 @functools.cache
-def _derived(original: type[nn.Module], role: str, stock: Callable[..., Any]) -> type[nn.Module]:
+def _derived(original: Any, role: str, stock: Callable[..., Any]) -> type[nn.Module]:
     body = _BODIES[role]
 
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
@@ -99,7 +99,7 @@ def _derived(original: type[nn.Module], role: str, stock: Callable[..., Any]) ->
     return derive(original, role, {"forward": forward})
 
 
-def leaf_class(original: type[nn.Module], role: str) -> type[nn.Module] | None:
+def leaf_class(original: Any, role: str) -> type[nn.Module] | None:
     stock = own_forward(original)
     return None if stock is None or obstacle_to_deriving(original) else _derived(original, role, stock)
 

@@ -53,9 +53,7 @@ def _candidates(method: FunctionType) -> tuple[Site, ...] | None:
 
 
 @functools.cache
-def _derived(
-    kind: type[nn.Module], methods: tuple[tuple[str, FunctionType], ...], wanted: frozenset[str]
-) -> Any:
+def _derived(kind: Any, methods: tuple[tuple[str, FunctionType], ...], wanted: frozenset[str]) -> Any:
     rewritten: dict[str, Any] = {}
     sites: list[Site] = []
     for name, method in methods:
@@ -71,11 +69,11 @@ def _derived(
 
 
 @functools.cache
-def _derived_sequence(kind: type[nn.Module]) -> type[nn.Module]:
+def _derived_sequence(kind: Any) -> type[nn.Module]:
     return derive(kind, "parent", {"forward": _runs.run_sequence})
 
 
-def parent_class(kind: type[nn.Module], sites: frozenset[str]) -> type[nn.Module] | None:
+def parent_class(kind: Any, sites: frozenset[str]) -> type[nn.Module] | None:
     if obstacle_to_deriving(kind):
         return None
     return _derived_sequence(kind) if _is_sequence(kind) else _derived(kind, _methods(kind), sites)
@@ -117,6 +115,9 @@ def _sites_in_methods(parent: nn.Module) -> Iterator[str]:
     heads = {name for name, child in taken.items() if activation_of(child) is None}
     for _, method in _methods(type(parent)) if heads else ():
         if heads.isdisjoint(method.__code__.co_names):
+            inner = getattr(inspect.unwrap(method), "__code__", method.__code__)
+            if len(taken) > len(heads) and not heads.isdisjoint(inner.co_names):
+                raise Unswappable(f"only its children were swapped: its {method.__name__} is wrapped")
             continue
         if (candidates := _candidates(method)) is None:
             raise Unswappable(

@@ -19,7 +19,8 @@ from dataclasses import dataclass
 from fusewright._swap._runs import LONGEST_RUN
 from fusewright._swap._source import Source
 
-_SEES_LOCALS = frozenset(("locals", "vars", "eval", "exec", "_getframe", "currentframe"))
+_REFLECTION = frozenset(("locals", "vars", "eval", "exec", "_getframe", "currentframe", "__class__"))
+"""A method that uses these, or `type(self)`, could tell that it or its class has changed."""
 _OWN_SCOPES = (ast.Lambda, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 
 
@@ -93,7 +94,10 @@ class Rewriter(ast.NodeTransformer):
         stored = {
             n.id for n in ast.walk(definition) if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)
         }
-        is_opaque = not self._self or self._self in stored or not _SEES_LOCALS.isdisjoint(code.co_names)
+        reflects = not _REFLECTION.isdisjoint(code.co_names) or f"type({self._self})" in ast.unparse(
+            definition
+        )
+        is_opaque = not self._self or self._self in stored or reflects
         self.body = definition.body if is_opaque else self._block(copy.deepcopy(definition.body))
 
     def _path(self, node: ast.expr) -> tuple[str, ...] | None:
@@ -174,7 +178,7 @@ class Rewriter(ast.NodeTransformer):
     def _merged(self, window: list[ast.stmt]) -> tuple[ast.Assign | ast.Return, list[ast.expr]] | None:
         """The last statement with the others' values for their variables, if nothing else reads those."""
         pending: dict[str, ast.expr] = {}
-        values = []
+        values: list[ast.expr] = []
         window = copy.deepcopy(window)
         for i, statement in enumerate(window):
             if not isinstance(statement, (ast.Assign, ast.Return)) or statement.value is None:

@@ -42,7 +42,7 @@ def _weight(layer: Any) -> Any:
     return layer.weight.t() if role_of(type(layer)) == "transposed_linear" else layer.weight
 
 
-def _geometry(conv: Any) -> tuple[Any, ...]:
+def _geometry(conv: Any) -> tuple[Any, Any, Any, Any, Any, Any, Any]:
     return conv.weight, conv.bias, conv.stride, conv.padding, conv.output_padding, conv.groups, conv.dilation
 
 
@@ -60,18 +60,22 @@ def _run_conv(conv: Any, activation: Activation, x: Tensor) -> Tensor:
 
 
 def _run_norm(conv: Any, before: Any, norm: Any, after: Any, x: Tensor) -> Tensor:
-    activations = {"pre_activation": before, "activation": after}
     if conv is not None and x.ndim == 4:
-        options = {
-            "num_groups": norm.num_groups,
-            "norm_weight": norm.weight,
-            "norm_bias": norm.bias,
-            "eps": norm.eps,
-        }
-        output = conv_transpose2d_group_norm(x, *_geometry(conv), **options, **activations)
+        output = conv_transpose2d_group_norm(
+            x,
+            *_geometry(conv),
+            num_groups=norm.num_groups,
+            norm_weight=norm.weight,
+            norm_bias=norm.bias,
+            eps=norm.eps,
+            pre_activation=before,
+            activation=after,
+        )
         return output if keeps_channels_last(norm) else output.contiguous()
-    x = x if conv is None else conv(x)
-    return group_norm(norm_input(norm, x), norm.num_groups, norm.weight, norm.bias, norm.eps, **activations)
+    x = norm_input(norm, x if conv is None else conv(x))
+    return group_norm(
+        x, norm.num_groups, norm.weight, norm.bias, norm.eps, pre_activation=before, activation=after
+    )
 
 
 def longest_run(steps: Sequence[Any]) -> Run | None:

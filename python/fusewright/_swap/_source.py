@@ -67,7 +67,7 @@ def source_of(function: FunctionType) -> Source | None:
         for node in ast.walk(holder):
             if not isinstance(node, ast.FunctionDef) or node.name != code.co_name:
                 continue
-            if [*node.decorator_list, node][0].lineno != code.co_firstlineno:
+            if (node.decorator_list[0] if node.decorator_list else node).lineno != code.co_firstlineno:
                 continue
             # A file's imports change how calls compile, but a notebook compiles each statement alone.
             in_file = [

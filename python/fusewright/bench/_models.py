@@ -70,8 +70,8 @@ def _errors(swapped: nn.Module, stock: nn.Module, inputs: dict[str, Tensor]) -> 
     return errors.ours, errors.stock
 
 
-def _call_ms(functions: Sequence[Callable[[], object]]) -> Pair:
-    ours, stock = call_times(functions, [()])
+def _call_ms(functions: Sequence[Callable[[], object]], rounds: int = 25) -> Pair:
+    ours, stock = call_times(functions, [()], rounds)
     return ours / 1000, stock / 1000
 
 
@@ -92,7 +92,7 @@ def measure(model: Model, *, compiles: bool) -> ModelRow:
     with fw.record() as calls:
         ours()
     row.stock_share = sum(call.route == "stock" for call in calls) / len(calls)
-    row.call_ms = _call_ms((ours, theirs))
+    row.call_ms = _call_ms((ours, theirs)) if model.task == "forward" else _call_ms((ours, theirs), 7)
     row.peak_mb = peak_megabytes(ours), peak_megabytes(theirs)
     if model.task == "forward":
         row.gpu_ms = busy_time(ours) / 1000, busy_time(theirs) / 1000

@@ -110,7 +110,9 @@ def peak_megabytes(function: Callable[[], object]) -> float:
     return (torch.cuda.max_memory_allocated() - before) / 1e6
 
 
-def call_times(functions: Sequence[Callable[..., Any]], input_sets: InputSets) -> list[float]:
+def call_times(
+    functions: Sequence[Callable[..., Any]], input_sets: InputSets, rounds: int = _ROUNDS
+) -> list[float]:
     """Wall microseconds per call, issued back to back: the median of bursts, in which they take turns."""
 
     def burst(function: Callable[..., Any], calls: int) -> float:
@@ -126,5 +128,5 @@ def call_times(functions: Sequence[Callable[..., Any]], input_sets: InputSets) -
         return max(2, min(500, round(2 * _ROUND_MICROSECONDS / burst(function, 3))))
 
     counts = [calls_per_burst(function) for function in functions]
-    rounds = [list(map(burst, functions, counts)) for _ in range(_ROUNDS)]
-    return [statistics.median(times) for times in zip(*rounds, strict=True)]
+    found = [list(map(burst, functions, counts)) for _ in range(rounds)]
+    return [statistics.median(times) for times in zip(*found, strict=True)]

@@ -16,7 +16,7 @@ def own_forward(kind: type[nn.Module]) -> Any:
     return kind.forward if namespace.get("__name__") == owner.__module__ else None
 
 
-_STOCK_FORWARDS = {
+_STOCK_FORWARDS: dict[type, Any] = {
     kind: own_forward(kind)
     for kind in (
         *(nn.Linear, nn.GroupNorm, nn.ConvTranspose2d, nn.RNN, nn.RNNCell, nn.Sequential),

@@ -5,11 +5,14 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.compiler import is_compiling
 from torch.nn.utils.rnn import PackedSequence
 
 from fusewright import _routing
 from fusewright._precision import lowered
+from fusewright._speed import sequence_advantage
 from fusewright.nn._patches import is_patched
+from fusewright.ops._operation import needs_gradient
 from fusewright.ops._rnn_layer import rnn_layer
 
 
@@ -42,6 +45,11 @@ class RNN(nn.RNN):
             hidden is not None and hidden.shape[1] != batch
         ):
             return super().forward(input, hx)  # for its error messages
+        # cuDNN has no gradient in eval mode and no second derivative, so training stays with us.
+        may_leave = not (_routing.watchers.strict_depth or is_compiling() or needs_gradient(*tensors))
+        if may_leave and (reason := sequence_advantage(x, batch, self.hidden_size)):
+            _routing.admit_stock("rnn", reason)
+            return super().forward(input, hx)
 
         if is_packed:
             hidden = None if hidden is None else self.permute_hidden(hidden, input.sorted_indices)
@@ -85,6 +93,6 @@ def _packed_batch(sequence: PackedSequence, hidden: Tensor | None) -> int:
     """From a shape if there is one, since a trace cannot read `batch_sizes`."""
     if sequence.sorted_indices is not None:
         return sequence.sorted_indices.shape[0]
-    if hidden is not None and hidden.ndim == 3 and torch.compiler.is_compiling():
+    if hidden is not None and hidden.ndim == 3 and is_compiling():
         return hidden.shape[1]
     return int(sequence.batch_sizes[0])

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fusewright._native import extension
 from fusewright._precision import convolution_allows_tf32, lowered
+from fusewright._speed import convolution_advantage, convolution_backward_advantage
 from fusewright.ops._activation import (
     CODES,
     ActivationName,
@@ -93,6 +94,9 @@ class _Conv(Operation):
         *geometry, activation = options
         return (stock_activation(F.conv_transpose2d(x, weight, bias, *geometry), activation),)
 
+    def stock_advantage(self, x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> str | None:
+        return convolution_advantage(x, weight, options[0], options[3], normalizes=False)
+
     def allocate(self, x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> Results:
         return _allocate(x, weight, options[:_GEOMETRY_COUNT], x.dtype)
 
@@ -124,6 +128,9 @@ class _Backward(Operation):
         return tuple(
             gradient if need else x.new_empty(0) for gradient, need in zip(found, needs, strict=True)
         )
+
+    def stock_advantage(self, grad: Tensor, x: Tensor, weight: Tensor, *options: Any) -> str | None:
+        return convolution_backward_advantage(x, weight, options[0], options[3])
 
     def allocate(self, grad: Tensor, x: Tensor, weight: Tensor, *options: Any) -> Results:
         needs = options[-1]
@@ -165,6 +172,9 @@ class _ConvGroupNorm(Operation):
         convolved = F.conv_transpose2d(x, weight, bias, *options[:_GEOMETRY_COUNT])
         output = stock_group_norm(convolved, norm_weight, norm_bias, *options[_GEOMETRY_COUNT:])
         return (output.contiguous(memory_format=memory_format_of(convolved)),)
+
+    def stock_advantage(self, x: Tensor, weight: Tensor, *rest: Any) -> str | None:
+        return convolution_advantage(x, weight, rest[3], rest[6], normalizes=True)
 
     def allocate(self, x: Tensor, weight: Tensor, *rest: Any) -> Results:
         return _allocate(x, weight, rest[3 : 3 + _GEOMETRY_COUNT], torch.float32 if rest[-1] else x.dtype)

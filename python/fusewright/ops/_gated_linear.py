@@ -46,7 +46,7 @@ class _GatedTraining(Operation):
         return projection_obstacle(x, gate_weight, rest[0]) or projection_obstacle(x, up_weight, rest[1])
 
     def stock_advantage(self, x: Tensor, gate_weight: Tensor, *rest: Any) -> str | None:
-        return product_advantage(x, gate_weight.shape[0], is_fused=True)
+        return product_advantage(x, gate_weight, "gate")
 
     def allocate(self, x: Tensor, gate_weight: Tensor, *rest: Any) -> Results:
         return tuple(new_with_width(x, gate_weight.shape[0]) for _ in range(self._result_count))

@@ -69,7 +69,7 @@ class _Linear(Operation):
     def stock_advantage(
         self, x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None, scale: float
     ) -> str | None:
-        return product_advantage(x, weight.shape[0], is_fused=activation is not None or scale != 1.0)
+        return product_advantage(x, weight, "none" if activation is None and scale == 1.0 else "activation")
 
     def allocate(self, x: Tensor, weight: Tensor, *rest: Any) -> Results:
         return (new_with_width(x, weight.shape[0]),)

@@ -22,7 +22,7 @@ class _Matmul(Operation):
         return (torch.matmul(a, b),)
 
     def stock_advantage(self, a: Tensor, b: Tensor) -> str | None:
-        return product_advantage(a, b.shape[-1], is_fused=False)
+        return product_advantage(a, b.mT, "none")
 
     def allocate(self, a: Tensor, b: Tensor) -> Results:
         batch = a.shape[:-2]

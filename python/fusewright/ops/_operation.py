@@ -86,7 +86,7 @@ class Operation:
         ):
             return self._on_stock(reason, args)
         if requires_grad and torch.is_grad_enabled():
-            results: Results = _Differentiable.apply(self, *args)  # type: ignore[no-untyped-call]
+            results: Results = _with_gradient(self, *args)
             return results
         return self._on_kernels(args)
 
@@ -237,3 +237,6 @@ class _Differentiable(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         return None, *ctx.operation._differentiate(ctx, ctx.needs_input_grad[1:], grads)
+
+
+_with_gradient: Callable[..., Results] = _Differentiable.apply

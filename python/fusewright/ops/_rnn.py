@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fusewright._native import extension
 from fusewright._precision import lowered, matmul_allows_tf32
+from fusewright._speed import step_advantage
 from fusewright.ops._activation import CODES
 from fusewright.ops._epilogue_backward import epilogue_gradients
 from fusewright.ops._linear import linear, weight_gradients
@@ -17,6 +18,7 @@ from fusewright.ops._operation import (
     Operation,
     Results,
     differentiate,
+    needs_gradient,
     new_with_width,
     trains_on_gpu,
 )
@@ -37,6 +39,9 @@ class _Cell(Operation):
     def stock(self, *args: Any) -> Results:
         *tensors, nonlinearity = args
         return ((torch.rnn_tanh_cell if nonlinearity == "tanh" else torch.rnn_relu_cell)(*tensors),)
+
+    def stock_advantage(self, x: Tensor, hidden: Tensor, *rest: Any) -> str | None:
+        return step_advantage(x, hidden, trains=needs_gradient(x, hidden, rest[0]))
 
     def allocate(self, x: Tensor, hidden: Tensor, *rest: Any) -> Results:
         return (_new_state(x, hidden),)
@@ -93,6 +98,9 @@ class _Vanilla(Operation):
             hidden = torch.tanh(F.linear(torch.cat((step, hidden), dim=1), i2h_weight, i2h_bias))
             states.append(hidden)
         return F.linear(torch.stack(states) if x.ndim == 3 else hidden, h2o_weight, h2o_bias), hidden
+
+    def stock_advantage(self, x: Tensor, hidden: Tensor, *rest: Any) -> str | None:
+        return step_advantage(x, hidden, trains=False)
 
     def allocate(
         self, x: Tensor, hidden: Tensor, i2h_weight: Tensor, i2h_bias: Any, h2o_weight: Tensor, h2o_bias: Any

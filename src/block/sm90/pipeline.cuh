@@ -38,22 +38,21 @@ struct RingBarriers {
   uint64_t turn[kConsumers];
 };
 
-// A position in a ring of up to kSlots. Producer and consumers each walk their own.
+// A position in the ring. Producer and consumers each walk their own.
 template <int kSlots>
 class Ring {
  public:
-  __device__ __forceinline__ Ring(RingBarriers<kSlots>& barriers, int slots)
-      : barriers_(&barriers), slots_(slots) {}
+  __device__ __forceinline__ explicit Ring(RingBarriers<kSlots>& barriers) : barriers_(&barriers) {}
 
   __device__ __forceinline__ int slot() const { return slot_; }
 
   __device__ __forceinline__ void advance() {
-    if (++slot_ == slots_) slot_ = 0, lap_ ^= 1;
+    if (++slot_ == kSlots) slot_ = 0, lap_ ^= 1;
   }
 
   __device__ __forceinline__ void skip(int slots) {
-    lap_ ^= (slot_ + slots) / slots_ & 1;
-    slot_ = (slot_ + slots) % slots_;
+    lap_ ^= (slot_ + slots) / kSlots & 1;
+    slot_ = (slot_ + slots) % kSlots;
   }
 
   // Producer: waits until the slot is free, and returns the barrier on which `bytes` of copies must complete.
@@ -66,7 +65,7 @@ class Ring {
 
   // Producer: waits until every slot is free.
   __device__ __forceinline__ void drain() {
-    for (int i = 0; i < slots_; ++i, advance()) wait_for_phase(&barriers_->empty[slot_], lap_ ^ 1);
+    for (int i = 0; i < kSlots; ++i, advance()) wait_for_phase(&barriers_->empty[slot_], lap_ ^ 1);
   }
 
   __device__ __forceinline__ void wait_until_full() const { wait_for_phase(&barriers_->full[slot_], lap_); }
@@ -86,7 +85,6 @@ class Ring {
 
  private:
   RingBarriers<kSlots>* barriers_;
-  int slots_;
   int slot_ = 0;
   uint32_t lap_ = 0;
 };
@@ -141,11 +139,11 @@ __device__ __forceinline__ void prefetch_map(const CUtensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
 
-// Runs `produce(ring)` in one thread and `consume(ring, consumer)` in each consumer warpgroup.
-// `reading_warps` of a block release each slot.
-template <int kSlots, class Produce, class Consume>
+// Runs `produce(ring)` in one thread of kProducers warps, and `consume(ring, consumer)` in each consumer
+// warpgroup. `reading_warps` of a block release each slot.
+template <int kProducers = 1, int kSlots, class Produce, class Consume>
 __device__ __forceinline__ void run_roles(RingBarriers<kSlots>& barriers, int reading_warps, Produce produce,
-                                          Consume consume, int slots = kSlots) {
+                                          Consume consume) {
   if (threadIdx.x == 0) {
     for (int slot = 0; slot < kSlots; ++slot) {
       ptx::mbarrier_init(&barriers.full[slot], 1);
@@ -158,16 +156,17 @@ __device__ __forceinline__ void run_roles(RingBarriers<kSlots>& barriers, int re
   if (cluster_size() > 1) asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
   const int warpgroup = warpgroup_index();
   if (warpgroup == kConsumers) {
+    static_assert(kProducers == 1 || kProducers == kWarpgroupSize / kWarpSize);
     shrink_registers<40>();
     wait_for_previous_kernel();
-    if (threadIdx.x != kConsumers * kWarpgroupSize) return;
-    Ring<kSlots> ring(barriers, slots);
+    if (kProducers == 1 ? threadIdx.x != kConsumers * kWarpgroupSize : lane_index() != 0) return;
+    Ring<kSlots> ring(barriers);
     produce(ring);
     ring.drain();
   } else {
     grow_registers<232>();
     wait_for_previous_kernel();
-    consume(Ring<kSlots>(barriers, slots), warpgroup);
+    consume(Ring<kSlots>(barriers), warpgroup);
   }
 }
 

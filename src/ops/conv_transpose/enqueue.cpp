@@ -1,7 +1,6 @@
 // From a transposed convolution, and the norm after it, to their launches.
 #include "ops/conv_transpose/plan.h"
 #include "ops/conv_transpose/sm90/plan.h"
-#include "runtime/knob.h"
 
 namespace fusewright {
 
@@ -52,7 +51,7 @@ void enqueue(const ConvProblem& given, const GroupNormProblem* norm, Execution& 
   if (is_shallow(problem)) problem.precision = Precision::kFloat32;
   const ConvPlan plan = plan_conv(problem);
 #if FUSEWRIGHT_HOPPER
-  if (!plan.is_direct && knob("C", 0) != 3 && sm90::try_enqueue(problem, norm, execution)) return;
+  if (!plan.is_direct && sm90::try_enqueue(problem, norm, execution)) return;
 #endif
   const int64_t packed_bytes =
       plan.packs_input ? plan.packed_input_elements(problem) * element_bytes(problem.dtype) : 0;

@@ -2,13 +2,11 @@
 
 #include <algorithm>
 
-#include "runtime/knob.h"
-
 namespace fusewright {
 namespace {
 
 // In narrower groups, as in a depthwise convolution, a tensor-core tile would be nearly all padding.
-constexpr int64_t kMinChannelPairs = 64;
+constexpr int64_t kMinChannelPairs = 8, kMinChannelPairsInGroups = 64;
 
 int64_t most_steps(const ConvAxis& axis, int bundle) {
   int most = 0;
@@ -42,8 +40,8 @@ ConvPlan plan_conv(const ConvProblem& problem) {
 
   // Packed weights give every phase room for the most taps, which a stride far beyond the kernel would waste.
   const bool is_sparse = static_cast<double>(phases) * most_taps > 16.0 * y.kernel * x.kernel;
-  const bool is_narrow =
-      int64_t{problem.in_channels} * problem.out_channels < knob("PAIRS", kMinChannelPairs);
+  const bool is_narrow = int64_t{problem.in_channels} * problem.out_channels <
+                         (problem.groups > 1 ? kMinChannelPairsInGroups : kMinChannelPairs);
   const bool overflows = phases > 1 << 20 || static_cast<double>(most_taps) * padded_in_channels > 1 << 30;
   if (is_sparse || is_narrow || overflows) return {.is_direct = true};
 

@@ -1,7 +1,6 @@
 // From a planned product to its launches.
 #include "ops/gemm/kernels.h"
 #include "ops/gemm/sm90/plan.h"
-#include "runtime/knob.h"
 
 namespace fusewright {
 namespace {
@@ -61,12 +60,7 @@ void set_batch(GemmProblem& problem, const Tensor& a, const Tensor& b, const Ten
 void enqueue(const GemmProblem& problem, Execution& execution) {
   if (is_empty(problem)) return;
   const GemmPlan plan = plan_gemm(problem, execution.device());
-  if (try_hopper(problem, nullptr,
-                 knob("G", 0) == 4 ? 1e30
-                 : knob("G", 0)    ? 0
-                                   : plan.microseconds,
-                 execution))
-    return;
+  if (try_hopper(problem, nullptr, plan.microseconds, execution)) return;
   execution.name_route(plan.name());
   enqueue_split_k(problem, plan.grid, plan.needs_partials(), execution,
                   [&](const GemmLaunch& launch) { launch_portable(launch, plan, execution); });

@@ -3,13 +3,11 @@
 #include <algorithm>
 #include <bit>
 
-#include "runtime/knob.h"
-
 namespace fusewright {
 namespace {
 
-constexpr Cost kSkinnyCost{1.7, 30e3, 30};
-constexpr Cost kWideSkinnyHalfCost{2.5, 17e3, 30};  // converting 16-bit weights slows the wider tiles
+constexpr Cost kSkinnyCost{1.7, 30e3, 200};
+constexpr Cost kWideSkinnyHalfCost{2.5, 17e3, 120};  // converting 16-bit weights slows the wider tiles
 // These three are by Arithmetic.
 constexpr Cost kDirectCosts[] = {{1.0, 0.15e6, 230}, {1.9, 0.18e6, 60}, {2.3, 0.40e6, 90}, {2.3, 0.40e6, 90}};
 constexpr Cost kSmallTileCosts[] = {
@@ -79,13 +77,14 @@ void plan_skinny(GemmPlan& plan, const GemmProblem& problem, const Device& devic
   plan.grid.split_k(problem.k, wanted, 8 * kSkinnyMaxThreads * width);
 }
 
-// The direct kernel loads whole vectors only, and counts K in 32 bits.
+// The direct kernel loads whole vectors only, and counts K in 32 bits. On a very short K, tiles start sooner.
 bool suits_direct(const GemmProblem& problem, const GemmPlan& plan) {
   const auto is_in_vectors = [&](const OperandLayout& layout, int64_t rows) {
     return layout.in_chunks &&
            (layout.major == Major::kK ? problem.k % vector_width(problem.dtype) : rows % 4) == 0;
   };
-  return is_in_vectors(plan.a, problem.m) && is_in_vectors(plan.b, problem.n) && problem.k <= 1 << 30;
+  return is_in_vectors(plan.a, problem.m) && is_in_vectors(plan.b, problem.n) && problem.k > 64 &&
+         problem.k <= 1 << 30;
 }
 
 void plan_direct(GemmPlan& plan, const GemmProblem& problem, const Device& device) {
@@ -201,9 +200,7 @@ GemmPlan plan_gemm(const GemmProblem& problem, const Device& device) {
   };
   GemmPlan best = planned_by(plan_tiled);
   const auto consider = [&](const GemmPlan& plan) {
-    const int forced = knob("G", 0);  // KNOB
-    if (forced ? forced == 1 + static_cast<int>(plan.kernel) : plan.microseconds < best.microseconds)
-      best = plan;
+    if (plan.microseconds < best.microseconds) best = plan;
   };
   if (suits_direct(problem, start)) consider(planned_by(plan_direct));
   if (suits_skinny(problem, start))

@@ -12,7 +12,7 @@
 namespace fusewright::sm90 {
 namespace {
 
-constexpr int kSlots = kConvMostSlots;
+constexpr int kSlots = kConvSlots;
 
 struct Shared {
   char ring[kConvRingBytes];
@@ -45,6 +45,7 @@ struct ConvKernel {
     return plan.lines_offset + slot * plan.stage_line_bytes();
   }
 
+  // A slot takes many small copies, which one thread cannot issue fast enough. So each has a warp of its own.
   __device__ __forceinline__ void produce(Ring<kSlots>& ring) const {
     uint32_t kept_phases = 0;
 #pragma unroll 1
@@ -53,8 +54,10 @@ struct ConvKernel {
 #pragma unroll 1
       for (int tap = 0; tap < plan.y.taps[tile.phase_y].count; ++tap) {
 #pragma unroll 1
-        for (int step = 0; step < plan.stages_of_tap; ++step, ring.advance())
-          fill_slot(ring, tile, tap, step, kept_phases >> tile.phase_y & 1);
+        for (int step = 0; step < plan.stages_of_tap; ++step, ring.advance()) {
+          if (ring.slot() == warp_index() % kSlots)
+            fill_slot(ring, tile, tap, step, kept_phases >> tile.phase_y & 1);
+        }
       }
       kept_phases |= plan.keeps_weights << tile.phase_y;
     }
@@ -127,7 +130,6 @@ struct ConvKernel {
   template <int kChunks, class Visit>
   __device__ __forceinline__ void for_each_step(const ConvTile& tile, int phase, OperandBase base, int stage,
                                                 int slot, Visit visit) const {
-    constexpr int kTapsOfGroup = kChunks == 2 && kParts == 1 ? 3 : 1;
     const PhaseTaps& taps = taps_x(tile, phase);
     const int weights_apart = kParts * kChunkOfWeights, lines_apart = kParts * plan.line_bytes();
     uint64_t weights = base.plain_descriptor(
@@ -151,7 +153,7 @@ struct ConvKernel {
         wgmma_commit();
       }
     };
-    if constexpr (kTapsOfGroup > 1) issue.template operator()<kTapsOfGroup>();
+    if constexpr (kChunks <= 4 && kParts == 1) issue.template operator()<3>(), issue.template operator()<2>();
     issue.template operator()<1>();
   }
 
@@ -220,9 +222,9 @@ template <Arithmetic kArithmetic, bool kPaired>
 __global__ void __launch_bounds__(kThreads, 1) hopper_conv_kernel(const __grid_constant__ ConvLaunch launch) {
   extern __shared__ __align__(1024) char memory[];
   const ConvKernel<kArithmetic, kPaired> kernel{launch, launch.plan, *reinterpret_cast<Shared*>(memory)};
-  run_roles(
+  run_roles<kSlots>(
       kernel.shared.barriers, kConsumerWarps / kConsumers, [&](auto& ring) { kernel.produce(ring); },
-      [&](auto ring, int consumer) { kernel.consume(ring, consumer); }, launch.plan.slots);
+      [&](auto ring, int consumer) { kernel.consume(ring, consumer); });
 }
 
 }  // namespace

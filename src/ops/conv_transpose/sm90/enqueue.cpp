@@ -1,6 +1,5 @@
 // The passes of Hopper's transposed convolution, with or without a norm after it.
 #include "ops/conv_transpose/sm90/resident.h"
-#include "runtime/knob.h"
 
 namespace fusewright::sm90 {
 
@@ -13,8 +12,8 @@ bool try_enqueue(const ConvProblem& problem, const GroupNormProblem* norm, Execu
   auto plan = plan_conv(problem, execution.device(), norm != nullptr);
   if (!plan) return false;
   if (const auto resident = plan_resident(problem, norm, execution.device());
-      resident && resident->microseconds < knob("RESIDENT", 1) * microseconds(problem, *plan, norm != nullptr,
-                                                                              execution.device())) {
+      resident &&
+      resident->microseconds < microseconds(problem, *plan, norm != nullptr, execution.device())) {
     execution.name_route(norm && resident->stretches > 1 ? "conv_transpose_sm90_resident_cluster"
                                                          : "conv_transpose_sm90_resident");
     Execution::Scratch scratch(execution);
@@ -22,6 +21,7 @@ bool try_enqueue(const ConvProblem& problem, const GroupNormProblem* norm, Execu
                          scratch.take<char>(int64_t{resident->rounds} * resident->round_bytes), execution);
     return true;
   }
+  if (is_faster_portable(problem, *plan, execution.device())) return false;
   const NormFusion fusion = norm ? choose_fusion(problem, *plan) : NormFusion::kNone;
   if (norm && fusion == NormFusion::kNone) plan = plan_conv(problem, execution.device(), false);
   const int64_t pieces_of_sample =

@@ -15,7 +15,6 @@ constexpr int64_t kMaxPlane = int64_t{1} << 30;
 
 // The most chunks of channels that one slot holds, for one vertical tap and all horizontal ones.
 bool plan_ring(ConvPlan& plan, bool keeps_weights) {
-  constexpr int kFewestSlots = 4;
   int64_t taps = 0, taps_of_phase = 0;
   for (int phase = 0; phase < kConvMaxStride; phase += 2) {
     const int64_t first = plan.x.taps[phase].count, second = plan.x.taps[phase + 1].count;
@@ -25,13 +24,13 @@ bool plan_ring(ConvPlan& plan, bool keeps_weights) {
     if (plan.chunks % plan.stage_chunks != 0) continue;
     if (plan.parts == 2 && 4 * taps_of_phase * plan.stage_chunks > kMostTermsOfSplitSum) continue;
     const int64_t of_stage = taps * plan.stage_chunks * plan.parts * kChunkOfWeights;
-    const int64_t slots = keeps_weights ? (kConvRingBytes - plan.weight_bytes) / plan.stage_line_bytes()
-                                        : kConvRingBytes / (of_stage + plan.stage_line_bytes());
-    if (slots < kFewestSlots || (keeps_weights && plan.stage_chunks < std::min(plan.chunks, 4))) continue;
+    const int64_t of_weights = keeps_weights ? plan.weight_bytes : kConvSlots * of_stage;
+    if (of_weights + kConvSlots * plan.stage_line_bytes() > kConvRingBytes) continue;
+    if (keeps_weights && plan.stage_chunks < std::min(plan.chunks, 4))
+      continue;  // short stages cost more than they save
     plan.stage_weight_bytes = static_cast<int>(of_stage),
     plan.stages_of_tap = plan.chunks / plan.stage_chunks;
-    plan.slots = clamp_to(slots, kConvMostSlots), plan.keeps_weights = keeps_weights;
-    plan.lines_offset = static_cast<int>(keeps_weights ? plan.weight_bytes : plan.slots * of_stage);
+    plan.keeps_weights = keeps_weights, plan.lines_offset = static_cast<int>(of_weights);
     for (int phase = 1; phase < kConvMaxStride && keeps_weights; ++phase)
       plan.first_stages[phase] =
           plan.first_stages[phase - 1] + plan.y.taps[phase - 1].count * plan.stages_of_tap;
@@ -111,6 +110,15 @@ WeightGradient plan_weight_gradient(const ConvProblem& adjoint, const ConvPlan& 
   gradient.width = planes.x.pitch, gradient.height = planes.y.pitch, gradient.padded_channels = padded;
   cut_into_pieces(gradient, planes.span, device);
   return gradient;
+}
+
+bool is_faster_portable(const ConvProblem& problem, const ConvPlan& plan, const Device& device) {
+  const ConvAxis &y = problem.y, &x = problem.x;
+  const double depth = static_cast<double>(problem.in_channels) * y.kernel * x.kernel / (y.stride * x.stride);
+  const bool has_ragged_pixels =
+      problem.output_strides.channel == 1 && problem.out_channels % vector_width(problem.epilogue.dtype) != 0;
+  const bool is_thin = problem.out_channels <= kConvTileChannels / 4 && x.stride == 2 && x.kernel % 2 == 0;
+  return plan.tiles >= device.multiprocessors / 2 && ((has_ragged_pixels && depth <= 256) || is_thin);
 }
 
 NormFusion choose_fusion(const ConvProblem& problem, const ConvPlan& by_sample) {

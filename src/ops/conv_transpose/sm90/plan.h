@@ -18,7 +18,7 @@ namespace fusewright::sm90 {
 inline constexpr int kConvTileChannels = 64;
 inline constexpr int kConvTileOutputs = 256;    // of each channel
 inline constexpr int kConvRingBytes = 197'376;  // what the epilogue leaves
-inline constexpr int kConvMostSlots = 8;
+inline constexpr int kConvSlots = 4;
 inline constexpr int kConvMaxStride = 8;
 inline constexpr int kChunkOfWeights = kConvTileChannels * 16;  // bytes
 
@@ -47,7 +47,6 @@ struct ConvPlan {
   int stage_chunks;  // 2, 4 or, with one part, 8
   int stages_of_tap;
   int stage_weight_bytes;
-  int slots;
   // The ring has the weights of each slot, then the lines of each. If all weights fit, it keeps those of each
   // stage instead, which spares L2 most of its traffic.
   bool keeps_weights;
@@ -83,6 +82,9 @@ struct ConvPlan {
 
 // No plan if these kernels cannot take the problem. `by_sample` keeps every tile within one sample.
 std::optional<ConvPlan> plan_conv(const ConvProblem& problem, const Device& device, bool by_sample);
+
+// Where these kernels would multiply mostly padding, or store single elements.
+bool is_faster_portable(const ConvProblem& problem, const ConvPlan& plan, const Device& device);
 
 enum class NormFusion {
   kNone,     // the norm runs on its own

@@ -2,7 +2,6 @@
 
 #include "block/operand.h"
 #include "ops/conv_transpose/sm90/resident.h"
-#include "runtime/knob.h"
 
 namespace fusewright::sm90 {
 namespace {
@@ -95,7 +94,7 @@ std::optional<ResidentPlan> plan_resident(const ConvProblem& problem, const Grou
   for (int64_t tiles = kResidentUnits / column_tiles; tiles * kUnitPixels >= pitch; --tiles) {
     const int stretches = static_cast<int>(ceil_div(rows, tiles * kUnitPixels / pitch));
     if (norm && stretches > kMaxCluster) break;
-    if (stretches == plan.stretches || stretches != knob("STRETCHES", stretches)) continue;
+    if (stretches == plan.stretches) continue;
     set_stretches(plan, problem, rows, stretches);
     if (plan.shared_bytes() + kStaticSharedBytes > device.shared_bytes_per_block) continue;
     const int64_t most_ranges =
