@@ -27,6 +27,8 @@ class Case:
 def _product_cases(draw: Callable[..., Tensor]) -> Iterator[Case]:
     sizes = (
         (2, 300, 1000),
+        (2, 2400, 1000),
+        (4, 1200, 1000),
         (130, 200, 1000),
         (128, 512, 1024),
         (128, 9000, 1000),
@@ -51,7 +53,7 @@ def _product_cases(draw: Callable[..., Tensor]) -> Iterator[Case]:
 
 
 def _gated_cases(draw: Callable[..., Tensor]) -> Iterator[Case]:
-    for m, k, n in ((40, 200, 400), (1500, 256, 1400), (2048, 1536, 2048)):
+    for m, k, n in ((40, 200, 400), (1500, 256, 1400), (2048, 1536, 2048), (4096, 2048, 2048)):
         yield Case(
             "gated_linear",
             (draw(m, k), draw(n, k) / 16, draw(n, k) / 16, draw(n), draw(n)),
@@ -90,7 +92,9 @@ def cases(dtype: torch.dtype) -> Iterator[Case]:
     yield from _product_cases(draw)
     yield from _gated_cases(draw)
     yield from _norm_and_convolution_cases(draw)
-    for width in (96, 400, 900):
+    depthwise = draw(4, 40, 15, 17), draw(40, 1, 3, 3), None, 2, 1, 0, 40
+    yield Case("conv_transpose2d", depthwise, has_backward=True)
+    for width in (32, 96, 200, 400, 900):
         weights = draw(width, 32 + width) * width**-0.5, None, draw(64, width) / 16, None
         yield Case("vanilla_rnn", (draw(9, 12, 32), draw(12, width), *weights), has_backward=True)
     for batch in (8, 200):

@@ -52,7 +52,7 @@ def stock_reason(call):
 class TestOnTheGpu:
     def test_kernels_are_recorded_in_backward_too(self):
         x, weight = randn(64, 64).requires_grad_(), randn(64, 64)
-        with fw.record() as calls:
+        with fw.strict(), fw.record() as calls:
             fw.linear(x, weight, activation="gelu").sum().backward()
         assert [call.op for call in calls] == ["linear_training", "epilogue_backward", "matmul"]
         assert all(call.route != "stock" and not call.reason for call in calls)

@@ -1,6 +1,7 @@
 """torch.compile, torch.export, and fake and meta tensors."""
 
 import io
+from contextlib import nullcontext
 
 import fusewright as fw
 import pytest
@@ -47,7 +48,7 @@ def test_compiles_whole_with_dynamic_shapes(op, device):
     compiled = torch.compile(forward, fullgraph=True, dynamic=True, backend="aot_eager")
     for batch in (40, 24):
         args, kwargs = sample_call(op, device=device, batch=batch)
-        with fw.record() as calls:
+        with fw.record() as calls, fw.strict() if device == "cuda" else nullcontext():
             verify_gradients(op, *args, **kwargs, function=compiled)
         if device == "cuda" and op in CUSTOM_OPERATIONS:
             assert calls

@@ -5,8 +5,10 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
+from torch.compiler import is_compiling
 
 from fusewright._routing import KERNEL_DTYPES, PLAIN_TYPES
+from fusewright._speed import is_half_product
 from fusewright._swap._activations import Activation, activation_of, in_stock_type, is_ready
 from fusewright._swap._leaves import role_of
 from fusewright.nn._drop_in import (
@@ -112,6 +114,7 @@ def gated_run(gate: Any, step: Any, up: Any) -> Run | None:
 
 
 def _may_run(run: Run, steps: Sequence[Any]) -> bool:
+    """A compiler fuses around a 16-bit product nearly as well, and calling us costs it more than we save."""
     for step in steps[: run.length]:
         if not is_ready(step):
             return False
@@ -120,7 +123,7 @@ def _may_run(run: Run, steps: Sequence[Any]) -> bool:
         weight = step.weight
         if weight is not None and not (type(weight) in PLAIN_TYPES and suits_kernels(weight)):
             return False
-    return True
+    return not (is_compiling() and _is_linear(steps[0]) and is_half_product(steps[0].weight))
 
 
 def suits_kernels(weight: Tensor) -> bool:

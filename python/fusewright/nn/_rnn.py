@@ -26,9 +26,8 @@ class RNN(nn.RNN):
             return super().forward(input, hx)
 
         # Whatever type autocast has, stock runs cuDNN's recurrences in float16.
-        x, hidden, *weights = lowered(
-            *tensors, dtype=torch.float16 if torch._C._get_cudnn_enabled() else None
-        )
+        is_cudnn = is_compiling() or torch.backends.cudnn.enabled
+        x, hidden, *weights = lowered(*tensors, dtype=torch.float16 if is_cudnn else None)
         assert x is not None
         if is_packed:
             batch = _packed_batch(input, hx)

@@ -82,7 +82,7 @@ class Operation:
         if (
             reason := reason
             or _routing.runtime_obstacle(args[0])
-            or (self._rival(args) if self._has_rivals else None)
+            or (self.rival(args) if self._has_rivals else None)
         ):
             return self._on_stock(reason, args)
         if requires_grad and torch.is_grad_enabled():
@@ -90,7 +90,8 @@ class Operation:
             return results
         return self._on_kernels(args)
 
-    def _rival(self, args: Sequence[Any]) -> str | None:
+    def rival(self, args: Sequence[Any]) -> str | None:
+        """`stock_advantage`, unless `strict` is active."""
         return None if _routing.watchers.strict_depth else self.stock_advantage(*args)
 
     def _on_stock(self, reason: str, args: Sequence[Any]) -> Results:
@@ -122,7 +123,7 @@ class Operation:
         def run(*args: Any) -> Tensor | Results:
             obstacle, _, _ = _routing.inspect(args[: self._tensor_count])
             reason = (
-                obstacle or self.obstacle(*args) or _routing.runtime_obstacle(args[0]) or self._rival(args)
+                obstacle or self.obstacle(*args) or _routing.runtime_obstacle(args[0]) or self.rival(args)
             )
             if reason is None:
                 return unwrapped(self._on_kernels(args))

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from fusewright._native import extension
 from fusewright._precision import lowered, matmul_allows_tf32
@@ -100,7 +101,7 @@ class _Vanilla(Operation):
         return F.linear(torch.stack(states) if x.ndim == 3 else hidden, h2o_weight, h2o_bias), hidden
 
     def stock_advantage(self, x: Tensor, hidden: Tensor, *rest: Any) -> str | None:
-        return step_advantage(x, hidden, trains=False)
+        return step_advantage(x, hidden, trains=needs_gradient(x, hidden, rest[0]))
 
     def allocate(
         self, x: Tensor, hidden: Tensor, i2h_weight: Tensor, i2h_bias: Any, h2o_weight: Tensor, h2o_bias: Any
@@ -167,6 +168,7 @@ def vanilla_rnn(
         trains_on_gpu(*tensors)
         and hidden.ndim == 2
         and i2h_weight.shape[1:] == (x.shape[-1] + hidden.shape[1],)
+        and (is_compiling() or not _vanilla.rival(tensors))
     )
     output, hidden = (_recur_then_read_out if trains else _vanilla)(*tensors)
     return output, hidden

@@ -141,10 +141,10 @@ OperandLayout layout_of(const GemmProblem& problem, const Operand& operand, int6
   const bool k_major = major_of(operand) == Major::kK;
   const int64_t position_stride = k_major ? operand.k_stride : operand.row_stride;
   const int64_t line_stride = k_major ? operand.row_stride : operand.k_stride;
-  const int64_t lines = k_major ? rows : problem.k;
+  const int64_t lines = k_major ? rows : problem.k, length = k_major ? problem.k : rows;
   const int width = vector_width(problem.dtype);
-  bool in_chunks =
-      position_stride == 1 && (lines == 1 || line_stride % width == 0) && is_aligned(operand.data, 16);
+  bool in_chunks = position_stride == 1 && (lines == 1 ? length : line_stride) % width == 0 &&
+                   is_aligned(operand.data, 16);
   for (int axis = 0; axis < problem.batch.axes; ++axis)
     in_chunks &= problem.batch.strides[axis].*side % width == 0;
   return {k_major ? Major::kK : Major::kRow, in_chunks};
