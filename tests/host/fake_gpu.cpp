@@ -63,6 +63,9 @@ void launch_float_gemm(const GemmLaunch&, const Plan&, const Records&, const Exe
 void launch_plane_packing(const ConvProblem&, const ConvPlan&, const PackedOperands&, const Execution& e) {
   count(e);
 }
+void launch_channel_sums(const ConvPlan&, const PackedOperands&, const Tensor&, const Execution& e) {
+  count(e);
+}
 void launch_conv(const ConvProblem&, const ConvPlan&, const PackedOperands&, const ConvOutlet&,
                  const Execution& e) {
   count(e);

@@ -17,6 +17,7 @@ LAYERS = {
     "to_rgb": ((2, 64, 20, 20), 3, (4, 4), {"stride": 2, "padding": 1}),
     "k3s2": ((3, 64, 17, 19), 64, (3, 3), {"stride": 2, "padding": 1, "output_padding": 1}),
     "k3s1": ((2, 24, 30, 33), 40, (3, 3), {}),
+    "padded_past_the_taps": ((2, 16, 5, 6), 20, (4, 4), {"stride": 2, "output_padding": (0, 1)}),
     "sam": ((1, 256, 12, 12), 64, (2, 2), {"stride": 2}),
     "demucs": ((2, 48, 20, 9), 24, (8, 1), {"stride": (4, 1)}),
     "dilated": (
@@ -152,9 +153,13 @@ def test_gradients(name, lay_out, dtype):
         verify_gradients("conv_transpose2d", lay_out(x), weight, **options)
 
     # Whole numbers, because there are too few biases for a ratio of errors.
-    output = fw.conv_transpose2d(lay_out(x), weight, bias.requires_grad_(), **options)
-    grad = torch.randint_like(output, -2, 3)
-    assert torch.equal(torch.autograd.grad(output, bias, grad)[0], grad.double().sum((0, 2, 3)).to(dtype))
+    for learns_weight in (False, True):
+        leaves = weight.requires_grad_(learns_weight), bias.requires_grad_()
+        with fw.strict():
+            output = fw.conv_transpose2d(lay_out(x), *leaves, **options)
+            output.backward(grad := torch.randint_like(output, -2, 3))
+        assert torch.equal(bias.grad, grad.double().sum((0, 2, 3)).to(dtype))
+        bias.grad = None
 
 
 @pytest.mark.parametrize("name", LAYERS)

@@ -1,6 +1,8 @@
 // The input's gradient is the adjoint convolution, which the forward kernels run. The weight's is a long sum.
 #include "ops/conv_transpose/backward.h"
 
+#include <utility>
+
 #include "ops/conv_transpose/sm90/weight_gradient.h"
 #include "ops/gemm/epilogue_backward.h"
 #include "ops/gemm/kernels.h"
@@ -88,8 +90,14 @@ PackedInput enqueue_input_packing(const ConvProblem& forward, Execution::Scratch
 }
 
 #if FUSEWRIGHT_HOPPER
-// Whether it took the problem. Both gradients read one packed copy of the output's.
-bool try_enqueue_on_planes(const ConvBackwardProblem& problem, const ConvProblem& adjoint,
+// Output padding can add positions that no tap reaches, and that the planes leave out.
+bool holds_all(const sm90::FlatAxis& flat, const ConvAxis& axis) {
+  return int64_t{flat.pitch.value()} * axis.stride - axis.padding >= axis.input;
+}
+
+// Whether it took the problem. Both gradients read one packed copy of the output's. If making that copy also
+// sums the bias's gradient, that is taken off the problem.
+bool try_enqueue_on_planes(ConvBackwardProblem& problem, const ConvProblem& adjoint,
                            const ConvProblem& to_input, const ConvPlan& portable, Execution& execution) {
   const auto planes = sm90::plan_conv(to_input, execution.device(), false);
   const int64_t allowed =
@@ -98,9 +106,13 @@ bool try_enqueue_on_planes(const ConvBackwardProblem& problem, const ConvProblem
 
   execution.name_route("conv_transpose_backward_sm90");
   Execution::Scratch scratch(execution);
-  const sm90::PackedOperands packed{scratch.take<char>(planes->weight_bytes),
-                                    scratch.take<char>(planes->input_bytes)};
+  sm90::PackedOperands packed{scratch.take<char>(planes->weight_bytes),
+                              scratch.take<char>(planes->input_bytes)};
+  const bool sums_bias =
+      is_present(problem.grad_bias) && holds_all(planes->y, adjoint.y) && holds_all(planes->x, adjoint.x);
+  if (sums_bias) packed.sums = scratch.take<float>(problem.grad_bias.sizes[0] * planes->sums_of_channel());
   sm90::launch_plane_packing(to_input, *planes, packed, execution);
+  if (sums_bias) sm90::launch_channel_sums(*planes, packed, std::exchange(problem.grad_bias, {}), execution);
   if (is_present(problem.grad_input)) sm90::launch_conv(to_input, *planes, packed, {}, execution);
   if (!is_present(problem.grad_weight)) return true;
   const PackedInput input = enqueue_input_packing(problem.forward, scratch, execution);
@@ -153,7 +165,7 @@ void cut_into_pieces(WeightGradient& gradient, int64_t pixels, const Device& dev
   gradient.pieces = static_cast<int>(ceil_div(pixels, gradient.piece_pixels));
 }
 
-static void enqueue_input_and_weight(const ConvBackwardProblem& problem, const ConvProblem& adjoint,
+static void enqueue_input_and_weight(ConvBackwardProblem& problem, const ConvProblem& adjoint,
                                      Execution& execution) {
   const ConvProblem& forward = problem.forward;
   const bool wants_input = is_present(problem.grad_input) && forward.samples > 0,
@@ -188,7 +200,7 @@ static void enqueue_input_and_weight(const ConvBackwardProblem& problem, const C
               });
 }
 
-void enqueue(const ConvBackwardProblem& problem, Execution& execution) {
+void enqueue(ConvBackwardProblem problem, Execution& execution) {
   const ConvProblem adjoint = adjoint_of(problem.forward);
   enqueue_input_and_weight(problem, adjoint, execution);
   execution.name_route("conv_transpose_backward_bias");

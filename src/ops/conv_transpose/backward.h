@@ -12,7 +12,7 @@ struct ConvBackwardProblem {
   Tensor grad_bias;
 };
 
-void enqueue(const ConvBackwardProblem& problem, Execution& execution);
+void enqueue(ConvBackwardProblem problem, Execution& execution);
 
 // A sum over the input's pixels for each weight, cut into pieces.
 struct WeightGradient {

@@ -20,6 +20,7 @@ inline constexpr int kConvTileOutputs = 256;    // of each channel
 inline constexpr int kConvRingBytes = 197'376;  // what the epilogue leaves
 inline constexpr int kConvSlots = 4;
 inline constexpr int kConvMaxStride = 8;
+inline constexpr int kPixelsOfPackingBlock = 256;
 inline constexpr int kChunkOfWeights = kConvTileChannels * 16;  // bytes
 
 struct FlatAxis {
@@ -78,6 +79,9 @@ struct ConvPlan {
   FUSEWRIGHT_HOST_DEVICE int pieces_of_channel() const {
     return tiles_of_span.value() * phases_y.value() * bundles.value();
   }
+  FUSEWRIGHT_HOST_DEVICE int sums_of_channel() const {
+    return y.folds.value() * x.folds.value() * static_cast<int>(ceil_div(plane, kPixelsOfPackingBlock));
+  }
 };
 
 // No plan if these kernels cannot take the problem. `by_sample` keeps every tile within one sample.
@@ -109,6 +113,8 @@ struct ConvOutlet {
 struct PackedOperands {
   char* weight;  // (group, channel tile, tap y, tap x, chunk, part, 64 output channels, 16 bytes)
   char* input;   // (group, chunk, part, pixel, 16 bytes)
+  float* sums =
+      nullptr;  // if set, of the input before it is rounded: (group, channel, phase, block of pixels)
 };
 
 // Whether it took the problem. `norm` is optional, and works in place on the output.
@@ -116,6 +122,8 @@ bool try_enqueue(const ConvProblem& problem, const GroupNormProblem* norm, Execu
 
 void launch_plane_packing(const ConvProblem& problem, const ConvPlan& plan, const PackedOperands& packed,
                           const Execution& execution);
+void launch_channel_sums(const ConvPlan& plan, const PackedOperands& packed, const Tensor& totals,
+                         const Execution& execution);
 void launch_conv(const ConvProblem& problem, const ConvPlan& plan, const PackedOperands& packed,
                  const ConvOutlet& outlet, const Execution& execution);
 
