@@ -138,6 +138,14 @@ def runtime_obstacle(tensor: Tensor) -> str | None:
     return None
 
 
+def is_plain_inference(x: Tensor) -> bool:
+    """Whether a call on `x` alone may just launch: nothing objects, traces, records or differentiates."""
+    reason, is_traced, requires_grad = inspect((x,))
+    if reason or is_traced or watchers.recorders or (requires_grad and torch.is_grad_enabled()):
+        return False
+    return runtime_obstacle(x) is None
+
+
 def declines(op: str, tensors: Sequence[Tensor | None]) -> bool:
     """For a module that has a stock `forward` of its own: whether the call goes there."""
     reason, is_traced, _ = inspect(tensors)

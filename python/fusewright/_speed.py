@@ -25,19 +25,14 @@ _FAST_TF32_CARDS = ((8, 0), _HOPPER)
 """By their datasheets, three TF32 products beat plain float32 only on these."""
 
 
-def is_half_product(x: Tensor) -> bool:
-    dtype = x.dtype
-    return dtype is torch.bfloat16 or dtype is torch.float16 or torch.is_autocast_enabled("cuda")
-
-
 def skips_routing(x: Tensor) -> bool:
-    """For a plain product: whether it is 16-bit, and so bound for stock, and nobody is watching.
+    """For a plain product: whether it is not float32, and so bound for stock, and nobody is watching.
 
     Models make hundreds of these, so they should cost no more than before, and a compiler should see them.
     """
-    return (
-        is_half_product(x) and not watchers.strict_depth and not (watchers.recorders and not is_compiling())
-    )
+    if x.dtype is torch.float32 and not torch.is_autocast_enabled("cuda"):
+        return False
+    return not watchers.strict_depth and not (watchers.recorders and not is_compiling())
 
 
 def product_advantage(rows: Tensor, matrix: Tensor, epilogue: Epilogue) -> str | None:

@@ -57,6 +57,16 @@ class TestOnTheGpu:
         assert [call.op for call in calls] == ["linear_training", "epilogue_backward", "matmul"]
         assert all(call.route != "stock" and not call.reason for call in calls)
 
+    def test_an_activation_is_the_same_unwatched(self):
+        x = randn(50, 70).T.requires_grad_()
+        with fw.strict(), fw.record():
+            watched = fw.gelu(x, "tanh")
+        with torch.no_grad():
+            unwatched = fw.gelu(x, "tanh")
+        assert torch.equal(unwatched, watched)
+        assert unwatched.stride() == watched.stride()
+        assert fw.gelu(x).requires_grad
+
     def test_float64(self):
         assert "float64" in stock_reason(lambda: fw.silu(randn(4).double()))[0]
 

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor, nn
+from torch.compiler import is_compiling
 
 from fusewright import _routing
 from fusewright import nn as ours
@@ -45,7 +46,7 @@ _ROLES = {
 
 
 def _activation(module: Any, x: Tensor) -> Tensor | None:
-    activation = _activations.activation_of(module)
+    activation = None if is_compiling() else _activations.activation_of(module)
     if activation is None or activation.in_place or _routing.declines("activation", (x,)):
         return None
     return _activations.in_stock_type(activate(x, activation.name), activation)

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling
 
 from fusewright._routing import KERNEL_DTYPES, PLAIN_TYPES
-from fusewright._speed import is_half_product
+from fusewright._speed import skips_routing
 from fusewright._swap._activations import Activation, activation_of, in_stock_type, is_ready
 from fusewright._swap._leaves import role_of
 from fusewright.nn._drop_in import (
@@ -41,7 +41,7 @@ def _is_linear(step: Any) -> bool:
 
 
 def _weight(layer: Any) -> Any:
-    return layer.weight.t() if role_of(type(layer)) == "transposed_linear" else layer.weight
+    return layer.weight if isinstance(layer, nn.Linear) else layer.weight.t()
 
 
 def _geometry(conv: Any) -> tuple[Any, Any, Any, Any, Any, Any, Any]:
@@ -82,13 +82,13 @@ def _run_norm(conv: Any, before: Any, norm: Any, after: Any, x: Tensor) -> Tenso
 
 def longest_run(steps: Sequence[Any]) -> Run | None:
     """Of those that start `steps`, by their types alone."""
+    if _is_linear(steps[0]):
+        after = activation_of(steps[1]) if len(steps) > 1 else None
+        return None if after is None else Run(2, partial(_run_linear, steps[0], after), (steps[0],))
 
     def activation_at(i: int) -> Activation | None:
         return activation_of(steps[i]) if i < len(steps) else None
 
-    if _is_linear(steps[0]):
-        after = activation_at(1)
-        return None if after is None else Run(2, partial(_run_linear, steps[0], after), (steps[0],))
     conv = steps[0] if type(steps[0]) is ConvTranspose2d and steps[0].padding_mode == "zeros" else None
     before = activation_at(0 if conv is None else 1)
     if conv is None and before is not None and before.in_place:  # the caller may see what it writes
@@ -113,8 +113,18 @@ def gated_run(gate: Any, step: Any, up: Any) -> Run | None:
     return Run(3, partial(_run_gated, gate, activation, up), (gate, up))
 
 
+def _is_left_to_compiler(first: Any) -> bool:
+    """A compiler fuses around a 16-bit product nearly as well, and calling us costs it more than we save.
+
+    This is asked first, because all else that a trace reads becomes a guard on each of its calls.
+    """
+    if not (is_compiling() and _is_linear(first)):
+        return False
+    weight = first._parameters.get("weight")
+    return weight is not None and skips_routing(weight)
+
+
 def _may_run(run: Run, steps: Sequence[Any]) -> bool:
-    """A compiler fuses around a 16-bit product nearly as well, and calling us costs it more than we save."""
     for step in steps[: run.length]:
         if not is_ready(step):
             return False
@@ -123,7 +133,7 @@ def _may_run(run: Run, steps: Sequence[Any]) -> bool:
         weight = step.weight
         if weight is not None and not (type(weight) in PLAIN_TYPES and suits_kernels(weight)):
             return False
-    return not (is_compiling() and _is_linear(steps[0]) and is_half_product(steps[0].weight))
+    return True
 
 
 def suits_kernels(weight: Tensor) -> bool:
@@ -131,12 +141,12 @@ def suits_kernels(weight: Tensor) -> bool:
 
 
 def fuse_chain(*steps: Any) -> Fused | None:
-    run = longest_run(steps)
+    run = None if _is_left_to_compiler(steps[0]) else longest_run(steps)
     return run.compute if run is not None and run.length == len(steps) and _may_run(run, steps) else None
 
 
 def fuse_gated(gate: Any, step: Any, up: Any) -> Fused | None:
-    run = gated_run(gate, step, up)
+    run = None if _is_left_to_compiler(gate) else gated_run(gate, step, up)
     if run is None or not _may_run(run, (gate, step, up)):
         return None
     # A product could also broadcast, or promote its types.
@@ -152,7 +162,7 @@ def run_sequence(sequence: nn.Sequential, input: Any) -> Any:
     steps, start = list(sequence), 0
     while start < len(steps):
         window = steps[start : start + LONGEST_RUN]
-        run = longest_run(window)
+        run = None if _is_left_to_compiler(window[0]) else longest_run(window)
         if run is not None and _may_run(run, window):
             input, start = run.compute(input), start + run.length
         else:

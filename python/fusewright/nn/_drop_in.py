@@ -1,8 +1,10 @@
 """Subclasses that compute exactly what their parents do, with the same arguments and state_dict."""
 
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 
+from fusewright._speed import skips_routing
 from fusewright.nn._patches import is_patched
 from fusewright.ops._activation import gelu, silu
 from fusewright.ops._conv_transpose import conv_transpose2d
@@ -24,7 +26,9 @@ class SiLU(nn.SiLU):
 
 class Linear(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
-        return super().forward(input) if is_patched(nn.Linear) else linear(input, self.weight, self.bias)
+        if is_patched(nn.Linear):
+            return super().forward(input)
+        return (F.linear if skips_routing(input) else linear)(input, self.weight, self.bias)
 
 
 SWAP_MARK = "_fusewright_swap"

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fusewright._native import extension
+from fusewright._routing import is_plain_inference
 from fusewright.ops._operation import Gradients, Operation, Results
 
 ActivationName = Literal["gelu", "gelu_tanh", "silu", "relu", "tanh", "sigmoid"]
@@ -122,9 +123,16 @@ class _Backward(Operation):
 _gelu, _silu, _gated, _named, _backward = _Gelu(), _Silu(), _Gated(), _Named(), _Backward()
 
 
-def activate(x: Tensor, name: str | None) -> Tensor:
+def activate(x: Tensor, name: str | None, operation: Operation = _named) -> Tensor:
     """Any activation, by name."""
-    return x if name is None else _named(x, None, name)[0]
+    if name is None:
+        return x
+    if not is_plain_inference(x):
+        return operation(x, None, name)[0]
+    # The general path would add a fifth to the cost of so short a call.
+    output = torch.empty_like(x)
+    extension.activate(output, x, None, CODES[name])
+    return output
 
 
 def activation_gradient(grad: Tensor | None, x: Tensor, name: str) -> Tensor:
@@ -135,12 +143,12 @@ def gelu(x: Tensor, approximate: str = "none") -> Tensor:
     """`torch.nn.functional.gelu`: the erf form, or the tanh form with `approximate="tanh"`."""
     if approximate not in ("none", "tanh"):
         raise RuntimeError(f"gelu: approximate must be 'none' or 'tanh', but is {approximate!r}")
-    return _gelu(x, None, "gelu" if approximate == "none" else "gelu_tanh")[0]
+    return activate(x, "gelu" if approximate == "none" else "gelu_tanh", _gelu)
 
 
 def silu(x: Tensor) -> Tensor:
     """`x * sigmoid(x)`"""
-    return _silu(x, None, "silu")[0]
+    return activate(x, "silu", _silu)
 
 
 def gated_activation(gate: Tensor, up: Tensor, *, activation: ActivationName | None = "silu") -> Tensor:
