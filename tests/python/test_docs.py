@@ -15,7 +15,7 @@ EXAMPLES = [
 
 @pytest.mark.parametrize("code", EXAMPLES)
 def test_examples_run(code):
-    exec(code, {})
+    exec(code, {"__name__": "__main__"})
 
 
 def test_the_character_model_learns_alike():

@@ -39,7 +39,8 @@ class _Layer(Operation):
         outputs, last_states = [], []
         for direction in range(1 if weights[5] is None else 2):
             weight_ih, weight_hh, bias_ih, bias_hh = weights[4 * direction : 4 * direction + 4]
-            projected = F.linear(x, weight_ih, bias_ih)
+            # As a matrix, because torch 2.10 cannot trace the gradient of a 3-D `linear` here.
+            projected = F.linear(x.flatten(0, -2), weight_ih, bias_ih).unflatten(0, x.shape[:-1])
             steps = projected.unbind(0) if batch_sizes is None else projected.split(batch_sizes.tolist())
             state = x.new_zeros(batch, weight_hh.shape[0]) if hidden is None else hidden[direction]
             order, states = slice(None, None, -1 if direction else 1), []

@@ -24,8 +24,15 @@ struct BackwardLaunch {
   Divisor group_width;
 };
 
+// For sm_80, CUDA 12 cannot fit the largest variants into a third of the registers.
+#if __CUDA_ARCH__ == 800 && __CUDACC_VER_MAJOR__ == 12
+constexpr int kBlocksOfLargest = 2;
+#else
+constexpr int kBlocksOfLargest = 3;
+#endif
+
 template <class T, class Grad, int kWidth, bool kChannelsLast>
-__global__ void __launch_bounds__(kThreads, 3)
+__global__ void __launch_bounds__(kThreads, kChannelsLast && sizeof(Grad) > sizeof(T) ? kBlocksOfLargest : 3)
     norm_backward_kernel(const __grid_constant__ BackwardLaunch launch, bool gathers_sums) {
   constexpr int kRows = norm_batch_rows(kWidth), kValues = kRows * kWidth,
                 kChannels = kChannelsLast ? kWidth : 1;
