@@ -5,6 +5,7 @@ add_library(fusewright SHARED
   ops/group_norm/backward.cu
   ops/rnn/persistent.cu
   ops/gemm/tiled_float32.cu
+  ops/gemm/tiled_plain.cu
   ops/gemm/tiled_tf32.cu
   ops/gemm/tiled_float16.cu
   ops/gemm/tiled_bfloat16.cu
@@ -15,23 +16,31 @@ add_library(fusewright SHARED
   ops/activation/plan.cpp
   ops/conv_transpose/api.cpp
   ops/conv_transpose/backward.cpp
+  ops/conv_transpose/column_spread.cu
+  ops/conv_transpose/columns.cpp
   ops/conv_transpose/direct.cu
   ops/conv_transpose/enqueue.cpp
   ops/conv_transpose/packing.cu
   ops/conv_transpose/plan.cpp
+  ops/gemm/aligned_copy.cu
   ops/gemm/api.cpp
   ops/gemm/backward_api.cpp
+  ops/gemm/choice.cpp
+  ops/gemm/cost.cpp
   ops/gemm/enqueue.cpp
   ops/gemm/epilogue_backward.cu
   ops/gemm/plan.cpp
   ops/gemm/skinny.cu
   ops/gemm/split_reduction.cu
+  ops/gemm/thin.cu
   ops/group_norm/api.cpp
   ops/group_norm/plan.cpp
   ops/rnn/api.cpp
   ops/rnn/layer.cpp
   ops/rnn/layer_api.cpp
+  ops/rnn/narrow.cu
   ops/rnn/recurrence.cpp
+  ops/rnn/stepwise.cpp
   ops/rnn/stepwise.cu
   runtime/core.cpp
   runtime/device.cu
@@ -63,11 +72,13 @@ if(sm_90a IN_LIST built_for)
     ops/conv_transpose/sm90/resident.cu
     ops/conv_transpose/sm90/resident_plan.cpp
     ops/conv_transpose/sm90/weight_gradient.cu
+    ops/gemm/sm90/compact.cu
     ops/gemm/sm90/enqueue.cpp
     ops/gemm/sm90/float.cu
     ops/gemm/sm90/half_bfloat16.cu
     ops/gemm/sm90/half_float16.cu
     ops/gemm/sm90/plan.cpp
+    ops/gemm/sm90/short.cu
     ops/gemm/sm90/split_records.cu
     runtime/tensor_map.cu)
   set_target_properties(fusewright_sm90 PROPERTIES CUDA_ARCHITECTURES 90a-real)

@@ -1,10 +1,11 @@
 import os
+import zlib
 from contextlib import nullcontext
 
 import pytest
 import torch
 from fusewright._accuracy import tf32_flags
-from fusewright._native import portable_kernels
+from fusewright._native import portable_kernels, shuffled_plans
 from fusewright._swap import _runs
 
 
@@ -25,10 +26,11 @@ def dtype(request):
     return request.param
 
 
-@pytest.fixture(params=["fastest", "portable"])
+@pytest.fixture(params=["fastest", "shuffled", "portable"])
 def kernel_set(request):
-    """Runs a test on both paths, so that a Hopper card covers what other cards run."""
-    with portable_kernels() if request.param == "portable" else nullcontext():
+    """Runs a test on the planners' choice, on a random one, and on a random one that other cards have."""
+    seed = 0 if request.param == "fastest" else zlib.crc32(request.node.name.encode())
+    with portable_kernels() if request.param == "portable" else nullcontext(), shuffled_plans(seed):
         yield request.param
 
 

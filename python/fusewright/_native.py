@@ -20,7 +20,7 @@ except ImportError as error:
         "or run `pip install .` in the source tree; the sources alone cannot be imported."
     ) from error
 
-__all__ = ["extension", "portable_kernels", "redo_counters"]
+__all__ = ["extension", "portable_kernels", "redo_counters", "shuffled_plans"]
 
 
 @contextmanager
@@ -31,6 +31,16 @@ def portable_kernels() -> Iterator[None]:
         yield
     finally:
         extension.set_portable(previous)
+
+
+@contextmanager
+def shuffled_plans(seed: int) -> Iterator[None]:
+    """Unless `seed` is 0, planners favour kernels at random, so that small inputs reach them all."""
+    previous = extension.set_shuffle(seed)
+    try:
+        yield
+    finally:
+        extension.set_shuffle(previous)
 
 
 @contextmanager

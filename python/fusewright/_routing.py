@@ -4,6 +4,7 @@ import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, strided
@@ -138,12 +139,12 @@ def runtime_obstacle(tensor: Tensor) -> str | None:
     return None
 
 
-def is_plain_inference(x: Tensor) -> bool:
-    """Whether a call on `x` alone may just launch: nothing objects, traces, records or differentiates."""
-    reason, is_traced, requires_grad = inspect((x,))
+def is_plain_inference(*tensors: Any) -> bool:
+    """Whether a call may just launch: nothing objects, traces, records or differentiates."""
+    reason, is_traced, requires_grad = inspect(tensors)
     if reason or is_traced or watchers.recorders or (requires_grad and torch.is_grad_enabled()):
         return False
-    return runtime_obstacle(x) is None
+    return runtime_obstacle(tensors[0]) is None
 
 
 def declines(op: str, tensors: Sequence[Tensor | None]) -> bool:

@@ -72,7 +72,8 @@ class Call {
   template <class Args>
   void run(Status (*operation)(const Args&, const Context&), const Args& args) const {
     const OnDevice on_device(device_);
-    Context context{.stream = current_stream(), .kernels = kernel_set, .reserved = redo_counters};
+    TestHooks hooks{redo_counters, shuffle};
+    Context context{.stream = current_stream(), .kernels = kernel_set, .reserved = &hooks};
     const auto attempt = [&] {
       const py::gil_scoped_release released;  // a launch blocks while the GPU's queue is full
       return operation(args, context);

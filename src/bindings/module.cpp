@@ -11,8 +11,10 @@ PYBIND11_MODULE(_C, module) {
   module.def("device_problem", [] { return std::string(check_device().message); });
   module.def("set_names_routes", [](bool names) { bindings::names_routes = names; });
   module.def("last_route", [] { return bindings::last_route; });
-  module.def("set_redo_counters",
-             [](std::uintptr_t address) { bindings::redo_counters = reinterpret_cast<void*>(address); });
+  module.def("set_redo_counters", [](std::uintptr_t address) {
+    bindings::redo_counters = reinterpret_cast<RedoCounters*>(address);
+  });
+  module.def("set_shuffle", [](uint32_t seed) { return bindings::shuffle.exchange(seed); });
   module.def("set_portable", [](bool portable) {
     return bindings::kernel_set.exchange(portable ? KernelSet::kPortable : KernelSet::kFastest) ==
            KernelSet::kPortable;

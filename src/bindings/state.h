@@ -3,12 +3,13 @@
 
 #include <atomic>
 
-#include "fusewright/core.h"
+#include "../runtime/test_hooks.h"
 
 namespace fusewright::bindings {
 
 inline std::atomic<KernelSet> kernel_set{KernelSet::kFastest};
-inline std::atomic<void*> redo_counters{nullptr};
+inline std::atomic<RedoCounters*> redo_counters{nullptr};
+inline std::atomic<uint32_t> shuffle{0};
 inline std::atomic<bool> names_routes{false};  // whether calls set last_route
 inline thread_local const char* last_route = "";
 

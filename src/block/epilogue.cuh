@@ -25,6 +25,10 @@ __device__ __forceinline__ void prefetch_bias(const Epilogue& epilogue, int64_t 
 // T is the operands' type. Values come as whole rows, one after the other; several at once hide latency.
 template <class T, int kCount>
 class ColumnWriter {
+  struct Unchanged {
+    __device__ __forceinline__ void operator()(float*) const {}
+  };
+
  public:
   // The columns from `column` on, as far as they lie before `end`.
   __device__ __forceinline__ ColumnWriter(const Epilogue& epilogue, int64_t column, int64_t end)
@@ -47,25 +51,39 @@ class ColumnWriter {
     write_rows(matrix_offset, row, 0, 1, sums);
   }
 
-  template <int kValues>
+  // `after_activation(sums)` may change them once more.
+  template <int kValues, class Change = Unchanged>
   __device__ __forceinline__ void write_rows(int64_t matrix_offset, int64_t first_row, int row_step, int rows,
-                                             float (&sums)[kValues]) const {
+                                             float (&sums)[kValues], Change after_activation = {}) const {
     if (epilogue_->addend) {
       const OutputRows of_addend{first_row * epilogue_->addend_stride, row_step * epilogue_->addend_stride,
                                  rows};
       for_each_element<kValues>(of_addend, 1,
                                 [&](int i, int64_t offset) { sums[i] += epilogue_->addend[offset]; });
     }
-    write({matrix_offset + first_row * epilogue_->row_stride, row_step * epilogue_->row_stride, rows}, sums);
+    write(rows_from(matrix_offset, first_row, row_step, rows), sums, after_activation);
   }
 
-  // For callers that place the rows themselves, as a convolution does its pixels. Takes no addend.
+  __device__ __forceinline__ OutputRows rows_from(int64_t matrix_offset, int64_t first_row, int row_step,
+                                                  int rows) const {
+    return {matrix_offset + first_row * epilogue_->row_stride, row_step * epilogue_->row_stride, rows};
+  }
+
+  // The part of `write` up to the activation.
   template <int kValues>
-  __device__ __forceinline__ void write(const OutputRows& rows, float (&sums)[kValues]) const {
+  __device__ __forceinline__ void add_bias_and_keep(const OutputRows& rows, float (&sums)[kValues]) const {
 #pragma unroll
     for (int i = 0; i < kValues; ++i) sums[i] += static_cast<float>(bias_.elements[i % kCount]);
     if (epilogue_->pre_activation) store(epilogue_->pre_activation, rows, sums);
+  }
+
+  // For callers that place the rows themselves, as a convolution does its pixels. Takes no addend.
+  template <int kValues, class Change = Unchanged>
+  __device__ __forceinline__ void write(const OutputRows& rows, float (&sums)[kValues],
+                                        Change after_activation = {}) const {
+    add_bias_and_keep(rows, sums);
     apply_activation<kIsFloat<T>>(epilogue_->activation, sums);
+    after_activation(sums);
     if (const T* factors = static_cast<const T*>(epilogue_->factors)) {
       for_each_element<kValues>(rows, epilogue_->column_stride, [&](int i, int64_t offset) {
         sums[i] *= static_cast<float>(factors[offset]);

@@ -18,6 +18,17 @@ struct Epilogue {
   DType dtype = DType::kFloat32;  // of the output: the operands' type, or float32
   Activation activation = Activation::kNone;
   float scale = 1.0f;
+
+  bool operator==(const Epilogue&) const = default;
+
+  // One that adds `other_bias` and stores into `target`, which is laid out as the output.
+  Epilogue storing_only(void* target, const ChannelVector& other_bias) const {
+    return {.output = target,
+            .row_stride = row_stride,
+            .column_stride = column_stride,
+            .bias = other_bias,
+            .dtype = dtype};
+  }
 };
 
 }  // namespace fusewright

@@ -9,6 +9,8 @@ struct Operand {
   const void* data = nullptr;
   int64_t row_stride = 0;
   int64_t k_stride = 0;
+
+  bool operator==(const Operand&) const = default;
 };
 
 // Element (row, k) of the matrix that starts `offset` elements on.
@@ -29,6 +31,9 @@ FUSEWRIGHT_HOST_DEVICE constexpr Major major_of(const Operand& operand) {
 
 // How two tiles are multiplied on tensor cores.
 enum class Arithmetic { kSplitFloat32, kTf32, kFloat16, kBFloat16 };
+
+// Up to this many terms, plain float32 makes so few roundings that split float32 is not as accurate.
+inline constexpr int kLongestUnsplitSum = 16;
 
 constexpr Arithmetic arithmetic_for(DType dtype, Precision precision) {
   if (dtype == DType::kFloat16) return Arithmetic::kFloat16;

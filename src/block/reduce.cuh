@@ -29,18 +29,11 @@ __device__ __forceinline__ int fresh(int value) {
   return value;
 }
 
-// Barrier `kName` of the block, for `threads` of which some only arrive and the others wait.
+// As __syncthreads, but warps may come to it from different branches.
 template <int kName>
-struct NamedBarrier {
-  int threads;
-
-  __device__ __forceinline__ void arrive() const {
-    asm volatile("bar.arrive %0, %1;" ::"n"(kName), "r"(threads) : "memory");
-  }
-  __device__ __forceinline__ void wait() const {
-    asm volatile("bar.sync %0, %1;" ::"n"(kName), "r"(threads) : "memory");
-  }
-};
+__device__ __forceinline__ void meet_at_barrier() {
+  asm volatile("barrier.sync %0;" ::"n"(kName) : "memory");
+}
 
 // Every lane gets the sum.
 __device__ __forceinline__ float warp_sum(float value) {

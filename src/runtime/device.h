@@ -1,6 +1,9 @@
 // What planners know about a GPU. It is a plain value, so tests can describe cards that they do not have.
 #pragma once
 
+#include <cmath>
+#include <cstdint>
+
 #include "fusewright/core.h"
 
 namespace fusewright {
@@ -13,6 +16,9 @@ struct Device {
   int shared_bytes_per_block = 0;
   bool dependent_launch = false;  // a kernel may start before the one ahead of it ends
   bool hopper = false;            // the sm_90a kernels can run
+  uint32_t shuffle = 0;           // a seed for `handicap`; zero except in tests
+
+  bool operator==(const Device&) const = default;
 };
 
 // How many clusters run together if each block needs an SM. A cluster stays within one group of 16 or 18 SMs,
@@ -20,6 +26,15 @@ struct Device {
 constexpr int clusters_at_once(const Device& device, int size) {
   const int used = size <= 2 ? 12 : size <= 4 || size == kMaxCluster ? 11 : 10;  // of every 12
   return device.multiprocessors * used / 12 / size + (device.multiprocessors < 2 * size);
+}
+
+// What the estimate of a candidate's time is multiplied by. It is 1, except where a test shuffles the
+// candidates, so that small inputs reach every kernel. Any candidate must give the right result.
+inline double handicap(const Device& device, uint64_t candidate) {
+  if (device.shuffle == 0) return 1;
+  uint64_t hash = candidate << 32 ^ device.shuffle;
+  for (int round = 0; round < 3; ++round) hash = (hash ^ hash >> 31) * 0x9e3779b97f4a7c15;
+  return std::exp2((hash >> 56) / 51.0);  // up to 32
 }
 
 // Describes the current device, or fails with kUnsupportedDevice.

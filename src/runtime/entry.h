@@ -79,7 +79,9 @@ struct Entry {
 
  private:
   static Execution rehearse(const Problem& problem, const Context& context) {
-    Execution rehearsal = Execution::rehearsal(current_device(context.kernels));
+    Device device = current_device(context.kernels);
+    device.shuffle = hooks_of(context).shuffle;
+    Execution rehearsal = Execution::rehearsal(device);
     enqueue(problem, rehearsal);
     return rehearsal;
   }

@@ -12,24 +12,18 @@
 
 #include "math/integer.h"
 #include "runtime/device.h"
+#include "runtime/test_hooks.h"
 
 namespace fusewright {
 
 inline constexpr int kWorkspaceAlignment = 256;
-
-// How often the float32 kernel for Hopper took its slow route. Its tile here is one warp's 16 x 128.
-struct RedoCounters {
-  unsigned long long tiles;
-  unsigned long long redone_tiles;
-  unsigned long long redone_sums;  // single ones, in tiles that were not redone
-};
 
 class Execution {
  public:
   static Execution rehearsal(const Device& device) { return {device, nullptr, kWorkspaceAlignment, false}; }
   static Execution live(const Device& device, const Context& context) {
     Execution execution(device, context.stream, reinterpret_cast<std::uintptr_t>(context.workspace), true);
-    execution.counters_ = static_cast<RedoCounters*>(context.reserved);
+    execution.counters_ = hooks_of(context).counters;
     return execution;
   }
 

@@ -87,6 +87,12 @@ void dispatch_type(DType dtype, Body body) {
   }
 }
 
+// Calls `body.template operator()<kValue>()` with the one of kValues that equals `value`.
+template <auto... kValues, class Value, class Body>
+void dispatch_among(Value value, Body body) {
+  ((value == kValues ? body.template operator()<kValues>() : void()), ...);
+}
+
 template <class Body>
 void dispatch_bool(bool value, Body body) {
   value ? body.template operator()<true>() : body.template operator()<false>();

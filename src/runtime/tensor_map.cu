@@ -7,7 +7,7 @@
 namespace fusewright {
 
 CUtensorMap make_tensor_map(const void* data, DType dtype, const TensorMapShape& shape, int box_lines,
-                            bool fetches_ahead) {
+                            TensorMapOptions options) {
   // Fetched through the runtime, so that loading the library needs no driver.
   static const auto encode = [] {
     void* function = nullptr;
@@ -28,13 +28,16 @@ CUtensorMap make_tensor_map(const void* data, DType dtype, const TensorMapShape&
                                  1};
   const cuuint32_t steps[kRank] = {1, 1, 1, 1};
 
+  const CUtensorMapDataType type = bytes == 2               ? CU_TENSOR_MAP_DATA_TYPE_UINT16
+                                   : options.rounds_to_tf32 ? CU_TENSOR_MAP_DATA_TYPE_TFLOAT32
+                                                            : CU_TENSOR_MAP_DATA_TYPE_UINT32;
   CUtensorMap map;
   const auto try_encode = [&] {
-    return encode(&map, bytes == 4 ? CU_TENSOR_MAP_DATA_TYPE_UINT32 : CU_TENSOR_MAP_DATA_TYPE_UINT16, kRank,
-                  const_cast<void*>(data), sizes, strides + 1, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
-                  CU_TENSOR_MAP_SWIZZLE_128B,
-                  fetches_ahead ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B : CU_TENSOR_MAP_L2_PROMOTION_NONE,
-                  CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+    return encode(
+        &map, type, kRank, const_cast<void*>(data), sizes, strides + 1, box, steps,
+        CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+        options.fetches_ahead ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B : CU_TENSOR_MAP_L2_PROMOTION_NONE,
+        CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   };
   CUresult result = try_encode();
   if (result == CUDA_ERROR_INVALID_CONTEXT) {  // a new thread has none until the runtime needs one

@@ -16,9 +16,13 @@ struct TensorMapShape {
   int64_t strides[kRank];
 };
 
+struct TensorMapOptions {
+  bool fetches_ahead = true;  // L2 loads 256 bytes at a time
+  bool rounds_to_tf32 = false;
+};
+
 // Copies boxes of 128 bytes by `box_lines`, which land in the 128-byte swizzle. Outside the matrix are zeros.
-// With `fetches_ahead`, L2 loads 256 bytes at a time.
 CUtensorMap make_tensor_map(const void* data, DType dtype, const TensorMapShape& shape, int box_lines,
-                            bool fetches_ahead);
+                            TensorMapOptions options);
 
 }  // namespace fusewright

@@ -1,7 +1,7 @@
 #include "fake_gpu.h"
 
 #include "ops/activation/plan.h"
-#include "ops/conv_transpose/backward.h"
+#include "ops/conv_transpose/columns.h"
 #include "ops/conv_transpose/sm90/resident.h"
 #include "ops/conv_transpose/sm90/weight_gradient.h"
 #include "ops/gemm/epilogue_backward.h"
@@ -17,8 +17,13 @@ static void count(const Execution& execution) { fake_launches += execution.is_li
 Device current_device(KernelSet) { return fake_device; }
 
 void launch_activation(const ActivationProblem&, const ElementwisePlan&, const Execution& e) { count(e); }
-void launch_skinny_gemm(const GemmLaunch&, const GemmPlan&, const ExtraTerm&, const Execution& e) {
+void launch_skinny_gemm(const GemmLaunch&, const GemmPlan&, const SecondProduct&, const Execution& e) {
   count(e);
+}
+void launch_thin_gemm(const GemmLaunch&, const GemmPlan&, const Execution& e) { count(e); }
+void launch_plain_gemm(const GemmLaunch&, const GemmPlan&, const Execution& e) { count(e); }
+void launch_aligned_copies(const AlignedCopies& copies, const Execution& e) {
+  if (copies.count > 0) count(e);
 }
 void launch_direct_gemm(const GemmLaunch&, const GemmPlan&, const Execution& e) { count(e); }
 void launch_split_reduction(const GemmProblem&, const float*, int, const Execution& e) { count(e); }
@@ -42,9 +47,13 @@ void launch_tiled_weight_gradient(const WeightGradient&, const PackedInput&, con
 void launch_direct_weight_gradient(const WeightGradient&, const Execution& e) { count(e); }
 void launch_bias_gradient(const WeightGradient&, bool, const Execution& e) { count(e); }
 void launch_persistent(const Recurrence&, const PersistentPlan&, const Execution& e) { count(e); }
+void launch_narrow(const Recurrence&, const Execution& e) { count(e); }
+void launch_padding(void*, int64_t, int64_t, const Execution& e) { count(e); }
 void launch_turn(const Recurrence&, int, const TurnBuffers&, const Execution& e) { count(e); }
 void launch_first_rows(std::span<const int64_t>, int64_t*, const Execution& e) { count(e); }
 void launch_direct_conv(const ConvProblem&, const Execution& e) { count(e); }
+void launch_column_sums(const ConvProblem&, const Columns&, const Execution& e) { count(e); }
+void launch_column_spread(const ConvProblem&, const Columns&, const Execution& e) { count(e); }
 void launch_conv_packing(const ConvProblem&, const ConvPlan&, void*, void*, const Execution& e) { count(e); }
 void launch_tiled_conv(const ConvProblem&, const ConvPlan&, const void*, const PackedInput&,
                        const Execution& e) {
@@ -52,10 +61,13 @@ void launch_tiled_conv(const ConvProblem&, const ConvPlan&, const void*, const P
 }
 
 namespace sm90 {
-void launch_float16_gemm(const GemmLaunch&, const Plan&, const UpProjection*, const Execution& e) {
+void launch_float16_gemm(const GemmLaunch&, const Plan&, const SecondProduct&, const Execution& e) {
   count(e);
 }
-void launch_bfloat16_gemm(const GemmLaunch&, const Plan&, const UpProjection*, const Execution& e) {
+void launch_bfloat16_gemm(const GemmLaunch&, const Plan&, const SecondProduct&, const Execution& e) {
+  count(e);
+}
+void launch_compact_gemm(const GemmLaunch&, const Plan&, const SecondProduct&, const Execution& e) {
   count(e);
 }
 void launch_split_records(const GemmProblem&, const Records&, const Execution& e) { count(e); }

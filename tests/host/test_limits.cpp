@@ -7,6 +7,7 @@
 #include "fake_gpu.h"
 #include "fusewright/fusewright.h"
 #include "harness.h"
+#include "runtime/test_hooks.h"
 
 using namespace fusewright;
 
@@ -36,7 +37,8 @@ void sweep(Draw draw) {
     draw(Dice{largest}, [&](const auto& args) {
       const auto start = std::clock();
       Plan plan;
-      const Status status = query(args, Context{}, plan);
+      TestHooks hooks{.shuffle = static_cast<uint32_t>(trial % 2 * trial)};
+      const Status status = query(args, Context{.reserved = &hooks}, plan);
       if (!status.ok()) std::puts(status.message);
       CHECK(status.ok() || (largest > 1 << 7 && status.code == StatusCode::kInvalidArgument));
       CHECK(plan.workspace_bytes < uint64_t{1} << 56 && std::clock() - start < CLOCKS_PER_SEC);

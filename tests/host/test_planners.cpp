@@ -7,8 +7,7 @@
 #include "ops/activation/plan.h"
 #include "ops/conv_transpose/plan.h"
 #include "ops/conv_transpose/sm90/resident.h"
-#include "ops/gemm/kernels.h"
-#include "ops/gemm/sm90/plan.h"
+#include "ops/gemm/choice.h"
 #include "ops/group_norm/plan.h"
 #include "ops/rnn/recurrence.h"
 
@@ -20,6 +19,7 @@ DType random_dtype() { return static_cast<DType>(random_bits()() % 3); }
 
 GemmProblem random_product(int64_t limit) {
   GemmProblem problem{.dtype = random_dtype(),
+                      .precision = static_cast<Precision>(random_bits()() % 2),
                       .m = random_size(limit),
                       .n = random_size(limit),
                       .k = random_size(limit * 16) - 1};
@@ -34,14 +34,15 @@ GemmProblem random_product(int64_t limit) {
 }  // namespace
 
 TEST(gemm_plans_fit_every_card) {
-  for (const Device& device : kDevices) {
+  for (Device device : kDevices) {
     for (int trial = 0; trial < 20'000; ++trial) {
+      device.shuffle = trial % 2 * trial;
       const GemmProblem problem = random_product(1 << 17);
       const GemmPlan plan = plan_gemm(problem, device);
       CHECK(plan.grid.splits >= 1 && plan.grid.splits * plan.grid.split_depth >= problem.k);
       CHECK(plan.grid.split_depth * element_bytes(problem.dtype) % 16 == 0);
-      CHECK(!plan.in_cluster ||
-            (device.hopper && plan.grid.splits <= kMaxCluster && plan.tile.m % plan.grid.splits == 0));
+      CHECK(std::isfinite(plan.microseconds));
+      CHECK(!plan.in_cluster || (device.hopper && plan.grid.splits <= kMaxCluster));
       const int64_t for_accuracy = (problem.m + problem.n) * problem.k / 5;
       CHECK(!plan.needs_partials() ||
             plan.grid.splits * problem.m * problem.n <= std::max<int64_t>(8 << 20, for_accuracy));
@@ -50,11 +51,31 @@ TEST(gemm_plans_fit_every_card) {
       } else if (plan.kernel == GemmKernel::kDirect) {
         CHECK(plan.threads % 32 == 0 && plan.threads > 0 && plan.threads <= kDirectMaxThreads);
         CHECK(plan.grid.tiles_m * kDirectTile >= problem.m && plan.grid.tiles_n * kDirectTile >= problem.n);
+      } else if (plan.kernel == GemmKernel::kThin) {
+        CHECK(plan.grid.tiles_m * plan.rows >= problem.m && problem.b.row_stride == 1);
       } else {
         CHECK(plan.tile.shared_bytes() <= device.shared_bytes_per_block);
         CHECK(plan.grid.tiles_m * plan.tile.m >= problem.m && plan.grid.tiles_n * plan.tile.n >= problem.n);
       }
     }
+  }
+}
+
+TEST(a_remembered_choice_is_not_given_for_another_alignment_or_card) {
+  const auto address = [](std::uintptr_t value) { return reinterpret_cast<void*>(value); };
+  for (int trial = 0; trial < 100; ++trial) {
+    const bool is_aligned = trial % 2, is_hopper = trial / 2 % 2;
+    const GemmProblem problem{
+        .dtype = DType::kFloat16,
+        .m = 4096,
+        .n = 4096,
+        .k = 4096,
+        .a = {address(4096 * (trial + 1) + (is_aligned ? 0 : 2)), 4096, 1},
+        .b = {address(4096), 4096, 1},
+        .epilogue = {.output = address(4096), .row_stride = 4096, .dtype = DType::kFloat16}};
+    const GemmChoice choice = choose_gemm(problem, {}, is_hopper ? kH100 : kA100);
+    CHECK(choice.portable.a.in_chunks == is_aligned && choice.hopper.has_value() == is_hopper);
+    CHECK(!is_hopper || (choice.hopper->a == sm90::Preparation::kNone) == is_aligned);
   }
 }
 
@@ -95,6 +116,8 @@ TEST(scratch_memory_is_bounded_by_the_operands_and_by_one_gibibyte) {
     if (const auto plan = sm90::plan_gemm(problem, kH100)) {
       ++on_hopper, in_panels += plan->scratch_bytes > sm90::kMaxOperandScratch;
       CHECK((plan->grid.splits - 1) * plan->grid.split_depth < problem.k);  // its kernels take no empty piece
+      CHECK(plan->slots * (plan->tile_m + plan->tile_n) * 128 + 2048 <= kH100.shared_bytes_per_block);
+      CHECK(plan->slots <= sm90::kMostCompactSlots && plan->cluster <= kMaxCluster);
     }
     CHECK(!sm90::plan_gemm(problem, kRtx5090));
   }

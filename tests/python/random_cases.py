@@ -48,6 +48,8 @@ class Case:
     dtype: torch.dtype
     tf32: bool
     is_portable: bool
+    shuffle: int
+    """Zero for the planners' own choice."""
     grad_layout: str | None
     """None for a case without gradients."""
     non_finite: float | None
@@ -203,6 +205,5 @@ def cases(draw, op):
         None if grad_layout else draw(st.sampled_from([None] * 7 + [torch.nan, torch.inf, -torch.inf]))
     )
     tf32, is_portable = draw(st.booleans()), draw(st.sampled_from([False, False, True]))
-    return Case(
-        op, args, kwargs, dtype, tf32, is_portable, grad_layout, non_finite, draw(st.integers(0, 2**31))
-    )
+    shuffle, seed = draw(st.sampled_from([0] * 128 + list(range(1, 257)))), draw(st.integers(0, 2**31))
+    return Case(op, args, kwargs, dtype, tf32, is_portable, shuffle, grad_layout, non_finite, seed)

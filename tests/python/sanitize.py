@@ -1,6 +1,7 @@
 """Runs compute-sanitizer's tools on every kernel: `sanitize.py [--jobs N] [TOOL ...]`.
 
-The tools are slow, so a profile of many calls first finds the smallest one that reaches each kernel.
+The tools are slow, so a profile of many calls first finds the smallest one that reaches each kernel, with and
+without clusters.
 """
 
 import argparse
@@ -12,57 +13,108 @@ import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, nullcontext
-from functools import cache
+from functools import cache, partial
+from itertools import product
 from pathlib import Path
+from typing import NamedTuple
 from unittest import mock
 
 import fusewright as fw
 import torch
 from cmake_projects import cuda_tool, output_of
 from fusewright import _accuracy, _check
-from fusewright._native import extension, portable_kernels
+from fusewright._native import extension, portable_kernels, shuffled_plans
 from random_cases import Operand
-from support import OPERATIONS, tensors_in
+from support import OPERATIONS, randn, tensors_in
 from test_properties import for_random_cases
+from torch.nn.utils.rnn import pack_padded_sequence
 from torch.utils._pytree import tree_map_only
 
 TOOLS = ["memcheck", "racecheck", "synccheck", "initcheck"]
 
 
+def packed_rnn(x):
+    module = fw.nn.RNN(x.shape[-1], 20, bidirectional=True, device=x.device, dtype=x.dtype)
+    return module(pack_padded_sequence(x, [3, 2, 2]))[0].data
+
+
+def small_cases(dtype):
+    """With shuffled plans, these reach what random calls seldom do."""
+    draw = partial(randn, dtype=dtype, scale=0.1)
+    for m, n, k in (
+        (136, 200, 264),
+        (136, 200, 40),
+        (7, 304, 264),
+        (2, 2400, 64),
+        (2, 2400, 65),
+        (4, 1200, 64),
+        (4, 1200, 65),
+    ):
+        for a, b in product((draw(m, k), draw(k, m).T), (draw(k, n), draw(n, k).T)):
+            yield _check.Case("matmul", (a, b))
+    for n in (264, 37):
+        yield _check.Case("gated_linear", (draw(136, 136), *draw(2, n, 136), *draw(2, n)), has_backward=True)
+    for channels in (6, 8):
+        x = draw(2, 5, 7, channels).permute(0, 3, 1, 2)
+        yield _check.Case("group_norm", (x, 2, *draw(2, channels)), has_backward=True)
+    for width in (20, 40, 100, 200):
+        weights = draw(width, 8 + width), None, draw(8, width), None
+        yield _check.Case("vanilla_rnn", (draw(3, 2, 8), draw(2, width), *weights), has_backward=True)
+    yield _check.Case(packed_rnn, (draw(3, 3, 8),), has_backward=True)
+    for inputs, outputs, stride in product((24, 72), (8, 40, 128), (1, 2)):
+        args = draw(2, inputs, 6, 7), draw(inputs, outputs, 2, 2), draw(outputs), stride
+        yield _check.Case("conv_transpose2d", args, has_backward=True)
+    args = draw(16, 8, 32, 32), draw(8, 32, 4, 4), draw(32), 2
+    yield _check.Case("conv_transpose2d", args, has_backward=True)
+    yield _check.Case("conv_transpose2d_group_norm", (args[0][:1], *args[1:]), {"num_groups": 4})
+    yield _check.Case("conv_transpose2d", (draw(2, 4, 6, 7), draw(4, 2, 3, 3), None, 2, 0, 0, 4))
+
+
 @cache
-def cases_of_check(dtype):
-    return list(_check.cases(dtype))
+def listed_cases(source, dtype):
+    return list(source(dtype))
+
+
+class Call(NamedTuple):
+    case: object
+    """A random case, or a source of cases and an index, since tensors are not to be pickled."""
+    dtype: torch.dtype
+    tf32: bool
+    is_portable: bool
+    shuffle: int
+    autocasts: bool
 
 
 def candidates():
-    """(a random case or the index of one of `check`'s, type, TF32, portable, autocast)"""
     drawn = []
     for op in OPERATIONS:
-        for_random_cases(op, 0, 150, drawn.append)
+        for_random_cases(op, 0, 100, drawn.append)
     for case in drawn:
-        yield case, case.dtype, case.tf32, case.is_portable, "norm" in case.op and case.seed % 4 == 0
-    for dtype, tf32 in _check.ARITHMETICS:
-        for index, case in enumerate(cases_of_check(dtype)):
-            for is_portable, autocasts in [(False, False), (True, False), (False, True)][
-                : 2 + ("norm" in case.op)
-            ]:
-                yield index, dtype, tf32, is_portable, autocasts
+        autocasts = "norm" in case.op and case.seed % 4 == 0
+        yield Call(case, case.dtype, case.tf32, case.is_portable, case.shuffle, autocasts)
+    for (dtype, tf32), (source, seeds) in product(_check.ARITHMETICS, ((_check.cases, 1), (small_cases, 16))):
+        for (index, case), shuffle in product(enumerate(listed_cases(source, dtype)), range(seeds)):
+            call = Call((source, index), dtype, tf32, False, shuffle, False)
+            yield from (call, call._replace(is_portable=True))
+            if "norm" in str(case.op):
+                yield call._replace(autocasts=True)
 
 
-def run(case, dtype, tf32, is_portable, autocasts):
+def run(case, dtype, tf32, is_portable, shuffle, autocasts):
     """Returns a measure of the work."""
-    if isinstance(case, int):
-        case = cases_of_check(dtype)[case]
+    if isinstance(case, tuple):
+        case = listed_cases(case[0], dtype)[case[1]]
     else:
         args, kwargs = tree_map_only(Operand, lambda o: o.make(dtype, "cuda"), (case.args, case.kwargs))
         case = _check.Case(case.op, args, kwargs, case.grad_layout is not None)
     with (
         fw.strict(),
         portable_kernels() if is_portable else nullcontext(),
+        shuffled_plans(shuffle),
         torch.autocast("cuda", torch.float16 if dtype == torch.float32 else dtype, autocasts),
         _accuracy.tf32_flags(matmul=tf32, convolution=tf32),
     ):
-        results = _check.results_of(getattr(fw, case.op), case, case.args)
+        results = _check.results_of(case.op if callable(case.op) else getattr(fw, case.op), case, case.args)
     return sum(tensor.numel() for tensor in tensors_in((case.args, results)))
 
 
@@ -71,18 +123,21 @@ def short_name(kernel):
 
 
 def choose_calls():
-    calls, sizes = list(candidates()), []
+    calls, sizes, in_cluster = list(candidates()), [], []
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         for call in calls:
-            sizes.append(run(*call))
+            with fw.record() as seen:
+                sizes.append(run(*call))
+            in_cluster.append(any("cluster" in each.route for each in seen))
             torch.cuda._sleep(1)  # its kernel ends each call's part of the profile
         torch.cuda.synchronize()
     smallest, index = {}, 0
     for event in sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns()):
         index += "spin_kernel" in event.name()
         if "fusewright" in event.name():
-            name = short_name(event.name())
-            smallest[name] = min(smallest.get(name, index), index, key=sizes.__getitem__)
+            key = short_name(event.name()), in_cluster[index]
+            smallest[key] = min(smallest.get(key, index), index, key=sizes.__getitem__)
+    reached = {name for name, _ in smallest}
 
     library = Path(extension.__file__).parent / "lib" / "libfusewright.so.1"
     symbols = set(re.findall(r"Function (\w+):", output_of(cuda_tool("cuobjdump"), "-res-usage", library)))
@@ -90,9 +145,9 @@ def choose_calls():
         short_name(name) for name in output_of("c++filt", *symbols).splitlines() if "probe_kernel" not in name
     }
     chosen = sorted(set(smallest.values()), key=sizes.__getitem__)
-    print(f"{len(chosen)} calls reach {len(smallest)} of {len(built)} kernels.", flush=True)
-    print(*(f"  not reached: {name}\n" for name in sorted(built - set(smallest))), sep="", end="", flush=True)
-    return [calls[index] for index in chosen]
+    print(f"{len(chosen)} calls reach {len(reached)} of {len(built)} kernels.", flush=True)
+    print(*(f"  not reached: {name}\n" for name in sorted(built - reached)), sep="", end="", flush=True)
+    return [calls[index] for index in chosen], built <= reached
 
 
 def run_part(path, tool, part, parts):
@@ -147,10 +202,10 @@ def main():
         return result.returncode
 
     with tempfile.NamedTemporaryFile() as file, ThreadPoolExecutor(options.jobs * len(options.tools)) as pool:
-        Path(file.name).write_bytes(pickle.dumps(choose_calls()))
-        return any(
-            list(pool.map(sanitize, [(tool, part) for tool in options.tools for part in range(options.jobs)]))
-        )
+        calls, reach_all = choose_calls()
+        Path(file.name).write_bytes(pickle.dumps(calls))
+        failures = list(pool.map(sanitize, product(options.tools, range(options.jobs))))
+    return any(failures) or (torch.cuda.get_device_capability() == (9, 0) and not reach_all)
 
 
 if __name__ == "__main__":

@@ -1,9 +1,13 @@
 """Inputs, and the comparison of a public function with its stock spelling."""
 
+import re
+
 import fusewright as fw
+import pytest
 import torch
 from fusewright import _accuracy, _reference
 from fusewright._accuracy import as_tuple, in_float64, map_tensors
+from fusewright._native import shuffled_plans
 from torch.utils._pytree import tree_leaves
 
 ACTIVATIONS = list(_reference.ACTIVATIONS)
@@ -66,6 +70,16 @@ def verify(op, *args, reference_device=None, **kwargs):
     if op == "matmul" and ours.dtype == torch.float32 and unit is None:
         _accuracy.assert_accurate_per_element(ours, stock, reference, magnitude)
     return route
+
+
+def on_route(pattern, call):
+    """A context in which `call()` takes a route that matches, whichever the planners would choose."""
+    for seed in range(300):
+        with shuffled_plans(seed), fw.strict(), fw.record() as calls:
+            call()
+        if any(re.fullmatch(pattern, seen.route) for seen in calls):
+            return shuffled_plans(seed)
+    return pytest.fail(f"no plan takes the route {pattern}")
 
 
 def gradients(function, args, kwargs, grads=None):

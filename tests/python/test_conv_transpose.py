@@ -192,25 +192,6 @@ def test_with_group_norm_on_larger_images(name, tf32):
         )
 
 
-@pytest.mark.parametrize("tf32", [False, True])
-@pytest.mark.parametrize(
-    ("size", "out_channels", "kernel", "options"),
-    [
-        ((32, 32), 16, (4, 4), {"stride": 2}),
-        ((50, 47), 16, (4, 4), {"stride": 2, "padding": 1}),
-        ((19, 23), 40, (3, 3), {"stride": 2, "padding": 1, "output_padding": 1}),
-        ((20, 20), 64, (3, 3), {}),
-    ],
-    ids=["k4s2", "cluster", "k3s2", "k3s1"],
-)
-def test_small_samples_stay_on_chip(size, out_channels, kernel, options, tf32, dtype, kernel_set):
-    args, _ = layer((60, 12, *size), out_channels, kernel, options, dtype)
-    norm = {"num_groups": 2, "norm_weight": torch.randn_like(args[2]), "pre_activation": "gelu"}
-    with tf32_flags(matmul=False, convolution=tf32):
-        route = verify("conv_transpose2d_group_norm", *args, **options, **norm, activation="silu")
-    assert ("resident" in route) == (kernel_set == "fastest" and torch.cuda.get_device_capability() == (9, 0))
-
-
 @pytest.mark.parametrize("value", NON_FINITE)
 def test_a_non_finite_gradient_stays_in_place(value):
     (x, weight, _), options = layer(*LAYERS["k3s2"])
@@ -252,7 +233,8 @@ def test_a_training_step_allocates_less_than_stock():
 
 
 def test_more_than_2_31_outputs():
-    (x, weight, bias), options = layer((1, 8, 512, 512), 64, (2, 2), {"stride": 2}, torch.float16)
+    args, options = layer((1, 8, 512, 512), 64, (2, 2), {"stride": 2}, torch.float16)
+    x, weight, bias = (torch.randint_like(tensor, -4, 5) for tensor in args)  # whose sums are exact
     with fw.strict():
         output = fw.conv_transpose2d(x.expand(33, -1, -1, -1), weight, bias, **options)
         assert torch.equal(output[-1], fw.conv_transpose2d(x, weight, bias, **options)[0])

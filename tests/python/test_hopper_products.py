@@ -1,11 +1,13 @@
 """What only Hopper's product kernels have: the guard's slow route, panels, and each tile schedule."""
 
+from functools import partial
+
 import fusewright as fw
 import pytest
 import torch
 from fusewright import _accuracy
 from fusewright._native import redo_counters
-from support import randn, run, verify
+from support import on_route, randn, run, verify
 
 pytestmark = pytest.mark.gpu
 
@@ -46,8 +48,8 @@ ORDINARY = {
 @pytest.mark.parametrize("kind", ORDINARY)
 def test_ordinary_data_stays_on_the_fast_route(kind, rows, columns, route):
     a, b = ORDINARY[kind](rows, 1024), randn(1024, columns)
-    with redo_counters() as counters:
-        assert verify("matmul", a, b) == "gemm_sm90_float32" + route
+    with on_route("gemm_sm90_float32" + route, lambda: fw.matmul(a, b)), redo_counters() as counters:
+        verify("matmul", a, b)
     tiles, redone_tiles, redone_sums = counters.tolist()
     assert redone_tiles < 0.01 * tiles
     assert redone_sums < 0.01 * rows * columns
@@ -57,7 +59,11 @@ def test_ordinary_data_stays_on_the_fast_route(kind, rows, columns, route):
 def test_the_slow_route_is_taken_only_where_it_is_needed(tf32):
     a, b = randn(2048, 512), randn(512, 2048)
     a[5, 0], b[0] = 1e20, 1e-20
-    with redo_counters() as counters, _accuracy.tf32_flags(matmul=tf32, convolution=False):
+    with (
+        _accuracy.tf32_flags(matmul=tf32, convolution=False),
+        on_route("gemm_sm90_tf32" if tf32 else "gemm_sm90_float32", lambda: fw.matmul(a, b)),
+        redo_counters() as counters,
+    ):
         verify("matmul", a, b)
     tiles, redone_tiles, redone_sums = counters.tolist()
     assert 2048 <= redone_tiles * 2048 + redone_sums <= 0.02 * tiles * 2048
@@ -114,7 +120,8 @@ def test_each_16_bit_schedule_in_each_layout(size, route, dtype):
     m, n, k = size
     for a in (randn(m, k, dtype=dtype), randn(k, m, dtype=dtype).T):
         for b in (randn(k, n, dtype=dtype), randn(n, k, dtype=dtype).T):
-            assert verify("matmul", a, b).startswith(f"gemm_sm90_{route}")
+            with on_route(f"gemm_sm90_{route}", partial(fw.matmul, a, b)):
+                verify("matmul", a, b)
 
 
 def test_repeats_are_bitwise_equal_on_a_busy_gpu(dtype):

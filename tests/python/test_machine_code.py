@@ -63,13 +63,16 @@ def test_every_kernel_waits_for_the_one_before(kernels):
 @pytest.mark.parametrize(
     ("pattern", "wanted"),
     [
-        ("sm80.*gemm_kernel", ["HMMA", "LDGSTS.E.BYPASS.128"]),
+        ("sm80.*gemm_kernel.*Lb0E", ["HMMA", "LDGSTS.E.BYPASS.128"]),
+        ("sm80.*gemm_kernel.*Lb1E", ["FFMA", "LDS.128", "LDGSTS.E.BYPASS.128"]),
+        ("compact_gemm_kernel", ["HGMMA", "UTMALDG"]),
+        ("short_gemm_kernel", ["HGMMA", "LDG.E.128", "STS.128"]),
         ("direct_gemm_kernel", ["HMMA", "LDG.E.*(64|128)"]),
         ("half_gemm_kernel", ["HGMMA", "UTMALDG", "USETMAXREG", "STSM"]),
         ("float_gemm_kernel", ["HGMMA", "UBLKCP", "USETMAXREG"]),
         ("conv_transpose_kernel", ["HMMA", "LDSM", "LDGSTS.E.BYPASS.128"]),
         ("activation_kernel.*Li[48]E.*Formula", ["LDG.E.128", "STG.E.128"]),
-        ("skinny_gemm_kernel.*(Li8ELi|IfLi4E)", ["LDG.E.128"]),
+        ("skinny_gemm_kernel.*Lb1E", ["LDG.E.128"]),
         ("_norm_kernel.*(Li8E|IfLi4E)", ["LDGSTS.E.BYPASS.128", "STG.E.128"]),
         ("resident_conv_kernel", ["HGMMA", "UBLKCP"]),
         ("persistent_rnn_kernel.*Lb1ELi", ["HMMA", "LDGSTS"]),

@@ -10,7 +10,7 @@ import pytest
 import torch
 from fusewright import _accuracy, _reference
 from fusewright._accuracy import as_tuple, in_float64, map_tensors
-from fusewright._native import portable_kernels
+from fusewright._native import portable_kernels, shuffled_plans
 from guard_bands import guard_bands
 from hypothesis import HealthCheck, given, seed, settings
 from random_cases import LAYOUTS, Operand, cases
@@ -75,6 +75,7 @@ class Trial:
         with (
             fw.strict() if self.first.is_cuda else nullcontext(),
             portable_kernels() if self.case.is_portable else nullcontext(),
+            shuffled_plans(self.case.shuffle),
             fw.record() as self.calls,
             guard_bands(),
         ):

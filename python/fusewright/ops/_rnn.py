@@ -10,6 +10,7 @@ from torch.compiler import is_compiling
 
 from fusewright._native import extension
 from fusewright._precision import lowered, matmul_allows_tf32
+from fusewright._routing import is_plain_inference
 from fusewright._speed import step_advantage
 from fusewright.ops._activation import CODES
 from fusewright.ops._epilogue_backward import epilogue_gradients
@@ -68,10 +69,10 @@ def _recur_then_read_out(
     x: Tensor, hidden: Tensor, i2h_weight: Tensor, i2h_bias: Tensor | None, *h2o: Any
 ) -> Results:
     """The training form of `vanilla_rnn`, which keeps the states."""
-    weights = i2h_weight.split((x.shape[-1], hidden.shape[1]), 1)
-    if x.ndim == 2:
-        states = last = _cell(x, hidden, *weights, i2h_bias, None, "tanh")[0]
+    if x.ndim == 2:  # one product, so that the weight's gradient need not be joined from two
+        states = last = linear(torch.cat((x, hidden), 1), i2h_weight, i2h_bias, activation="tanh")
     else:
+        weights = i2h_weight.split((x.shape[-1], hidden.shape[1]), 1)
         options = "tanh", False, None, x.shape[1]
         states, last = rnn_layer(x, hidden.unsqueeze(0), *weights, i2h_bias, *(None,) * 5, *options)
         last = last.squeeze(0)
@@ -163,11 +164,18 @@ def vanilla_rnn(
             f"but their shapes are {tuple(x.shape)} and {tuple(h2o_weight.shape)}"
         )
     tensors: Any = lowered(x, hidden, i2h_weight, i2h_bias, h2o_weight, h2o_bias)
+    if x.ndim == 2 and hidden.ndim == 2 and is_plain_inference(*tensors) and not _vanilla.rival(tensors):
+        # The general path would add a fifth to the cost of so short a call.
+        (batch, width), like = hidden.shape, tensors[0]
+        output, new_hidden = like.new_empty(x.shape[0], h2o_weight.shape[0]), like.new_empty(batch, width)
+        extension.vanilla_rnn(output, new_hidden, *tensors, matmul_allows_tf32())
+        return output, new_hidden
     # Shapes that do not fit are left for the library to name.
     trains = (
         trains_on_gpu(*tensors)
         and hidden.ndim == 2
-        and i2h_weight.shape[1:] == (x.shape[-1] + hidden.shape[1],)
+        and (hidden.shape[0], tensors[1].dtype) == (x.shape[-2], tensors[0].dtype)
+        and i2h_weight.shape == (hidden.shape[1], x.shape[-1] + hidden.shape[1])
         and (is_compiling() or not _vanilla.rival(tensors))
     )
     output, hidden = (_recur_then_read_out if trains else _vanilla)(*tensors)

@@ -9,6 +9,7 @@
 #pragma once
 
 #include "block/sm80/warp_tile.cuh"
+#include "block/sum_tile.cuh"
 
 namespace fusewright::sm80 {
 
@@ -16,20 +17,6 @@ namespace fusewright::sm80 {
 template <TileSize kSize, Arithmetic kArithmetic>
 inline constexpr int kBlocksPerSm =
     kArithmetic == Arithmetic::kSplitFloat32 && kSize != TileSize::kSmall ? 1 : 2;
-
-// A block's finished sums in shared memory. The padding keeps both their writing and their reading free of
-// bank conflicts.
-template <TileShape kShape>
-struct SumTile {
-  static constexpr int kStride = kShape.n + 8;
-
-  float* data;
-
-  __device__ __forceinline__ float* at(int row, int column) const { return data + row * kStride + column; }
-  __device__ __forceinline__ void read(int row, int column, float* sums) const {
-    Vector<float, 4>::load(at(row, column)).to_floats(sums);
-  }
-};
 
 template <TileShape kShape, class LoaderA, class LoaderB, class Consume>
 __device__ __forceinline__ void run_pipeline(char* ring, const LoaderA& a, const LoaderB& b, int stages,
@@ -63,8 +50,8 @@ __device__ __forceinline__ void run_pipeline(char* ring, const LoaderA& a, const
 
 // `ring` holds kShape.shared_bytes(). The whole block calls this, and may read the result at once.
 template <TileShape kShape, Arithmetic kArithmetic, class LoaderA, class LoaderB>
-__device__ __forceinline__ SumTile<kShape> multiply(char* ring, const LoaderA& a, const LoaderB& b,
-                                                    int stages) {
+__device__ __forceinline__ SumTile<kShape.n> multiply(char* ring, const LoaderA& a, const LoaderB& b,
+                                                      int stages) {
   WarpTile<kShape> warp;
   if constexpr (kArithmetic == Arithmetic::kSplitFloat32) {
     RangeGuard guard;
@@ -88,7 +75,7 @@ __device__ __forceinline__ SumTile<kShape> multiply(char* ring, const LoaderA& a
     __syncthreads();
   }
 
-  const SumTile<kShape> sums{reinterpret_cast<float*>(ring)};
+  const SumTile<kShape.n> sums{reinterpret_cast<float*>(ring)};
   warp.for_each_pair([&](int row, int column, float left, float right) {
     *reinterpret_cast<float2*>(sums.at(row, column)) = {left, right};
   });

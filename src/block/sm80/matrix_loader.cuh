@@ -5,7 +5,7 @@
 namespace fusewright::sm80 {
 
 // Fills SharedTiles from a strided matrix, with zeros beyond its edges. Lines that start on 16-byte
-// boundaries are copied a chunk at a time; any other strides and alignment, an element at a time.
+// boundaries are copied a chunk at a time; others a word or an element at a time.
 template <class T, int kRows, Major kMajor>
 class MatrixLoader {
  public:
@@ -15,23 +15,24 @@ class MatrixLoader {
 
   // `rows` and `depth` count what is left of the matrix from `corner` on.
   __device__ __forceinline__ MatrixLoader(const T* corner, int64_t row_stride, int64_t k_stride, int64_t rows,
-                                          int64_t depth, bool in_chunks)
+                                          int64_t depth, bool in_chunks, bool in_words = false)
       : corner_(corner),
         line_stride_(Tile::kIsKMajor ? row_stride : k_stride),
         position_stride_(Tile::kIsKMajor ? k_stride : row_stride),
         depth_(depth),
         rows_(clamp_to(rows, kRows)),
-        in_chunks_(in_chunks) {}
+        in_chunks_(in_chunks),
+        in_words_(in_words) {}
 
   __device__ __forceinline__ void load(Tile tile, int stage) const {
     const int64_t k = int64_t{stage} * Tile::kDepth;
     const int depth = clamp_to(depth_ - k, Tile::kDepth);
     const int lines = Tile::kIsKMajor ? rows_ : depth, length = Tile::kIsKMajor ? depth : rows_;
-    if (in_chunks_) {
-      copy_chunks(tile, corner_ + (Tile::kIsKMajor ? k : k * line_stride_), lines, length);
-    } else {
-      copy_elements(tile, corner_ + k * (Tile::kIsKMajor ? position_stride_ : line_stride_), lines, length);
-    }
+    if (in_chunks_)
+      return copy_chunks(tile, corner_ + (Tile::kIsKMajor ? k : k * line_stride_), lines, length);
+    const T* source = corner_ + k * (Tile::kIsKMajor ? position_stride_ : line_stride_);
+    kIsFloat<T> || in_words_ ? copy_words(tile, source, lines, length)
+                             : copy_halves(tile, source, lines, length);
   }
 
  private:
@@ -50,30 +51,35 @@ class MatrixLoader {
     }
   }
 
-  __device__ __forceinline__ void copy_elements(Tile tile, const T* source, int lines, int length) const {
-    constexpr int kLinesPerPass = kThreads / Tile::kLineLength;
-    constexpr int kBatch = 4;
+  __device__ __forceinline__ void copy_words(Tile tile, const T* source, int lines, int length) const {
+    constexpr int kPerWord = 4 / sizeof(T), kWords = Tile::kLineLength / kPerWord,
+                  kLinesPerPass = kThreads / kWords;
+    const unsigned thread = fresh_thread_index();
+    const int position = thread % kWords * kPerWord;
+    if (position >= length) lines = 0;
+    source += position * position_stride_ + thread / kWords * line_stride_;
+#pragma unroll 4
+    for (int pass = 0; pass < Tile::kLines / kLinesPerPass; ++pass, source += kLinesPerPass * line_stride_) {
+      const int line = thread / kWords + pass * kLinesPerPass;
+      copy_async_4(tile.at(line, position), source, line < lines ? 4 : 0);
+    }
+  }
+
+  // cp.async cannot copy two bytes, so these pass through registers, as many at once as there is room for.
+  __device__ __forceinline__ void copy_halves(Tile tile, const T* source, int lines, int length) const {
+    constexpr int kLinesPerPass = kThreads / Tile::kLineLength, kBatch = kRows == 64 ? 16 : 8;
     const unsigned thread = fresh_thread_index();
     const int position = thread % Tile::kLineLength;
     if (position >= length) lines = 0;
-    source += position * position_stride_;
+    source += position * position_stride_ + thread / Tile::kLineLength * line_stride_;
 #pragma unroll 1
     for (int first = thread / Tile::kLineLength; first < Tile::kLines; first += kBatch * kLinesPerPass) {
-      [[maybe_unused]] T
-          batch[kBatch];  // cp.async cannot copy two bytes, so 16-bit elements pass through here
+      T batch[kBatch];
 #pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        const int line = first + i * kLinesPerPass;
-        if constexpr (kIsFloat<T>) {
-          copy_async_4(tile.at(line, position), source + line * line_stride_, line < lines ? sizeof(T) : 0);
-        } else {
-          batch[i] = line < lines ? source[line * line_stride_] : T(0.0f);
-        }
-      }
-      if constexpr (!kIsFloat<T>) {
+      for (int i = 0; i < kBatch; ++i, source += kLinesPerPass * line_stride_)
+        batch[i] = first + i * kLinesPerPass < lines ? *source : T(0.0f);
 #pragma unroll
-        for (int i = 0; i < kBatch; ++i) *tile.at(first + i * kLinesPerPass, position) = batch[i];
-      }
+      for (int i = 0; i < kBatch; ++i) *tile.at(first + i * kLinesPerPass, position) = batch[i];
     }
   }
 
@@ -83,6 +89,7 @@ class MatrixLoader {
   int64_t depth_;
   int rows_;
   bool in_chunks_;
+  bool in_words_;
 };
 
 }  // namespace fusewright::sm80

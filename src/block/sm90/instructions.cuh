@@ -121,11 +121,16 @@ __device__ __forceinline__ void pin(uint32_t (&registers)[kCount]) {
 template <class T = __half, bool kKMajorA = true, bool kKMajorB = true, int kSums>
 __device__ __forceinline__ void wgmma(float (&d)[kSums], uint64_t a, uint64_t b, bool accumulate) {
 #define FUSEWRIGHT_INPUTS "l"(a), "l"(b), "r"(int{accumulate}), "n"(int{!kKMajorA}), "n"(int{!kKMajorB})
-#define FUSEWRIGHT_WGMMA(types, majors_16, majors_64, majors_128) \
+#define FUSEWRIGHT_WGMMA(types, majors_16, majors_32, majors_64, majors_128) \
   if constexpr (kSums == 16) { \
     asm volatile("{ .reg .pred p; setp.ne.b32 p, %18, 0; wgmma.mma_async.sync.aligned.m64n32" types " {" \
                  FUSEWRIGHT_TEN() "%10, %11, %12, %13, %14, %15}, %16, %17, p, 1, 1" majors_16 "; }" \
                  : FUSEWRIGHT_SUMS_8(0), FUSEWRIGHT_SUMS_8(8) : FUSEWRIGHT_INPUTS); \
+  } else if constexpr (kSums == 32) { \
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %34, 0; wgmma.mma_async.sync.aligned.m64n64" types " {" \
+                 FUSEWRIGHT_TEN() FUSEWRIGHT_TEN(1) FUSEWRIGHT_TEN(2) "%30, %31}, %32, %33, p, 1, 1" majors_32 "; }" \
+                 : FUSEWRIGHT_SUMS_8(0), FUSEWRIGHT_SUMS_8(8), FUSEWRIGHT_SUMS_8(16), FUSEWRIGHT_SUMS_8(24) \
+                 : FUSEWRIGHT_INPUTS); \
   } else if constexpr (kSums == 64) { \
     asm volatile("{ .reg .pred p; setp.ne.b32 p, %66, 0; wgmma.mma_async.sync.aligned.m64n128" types " " \
                  FUSEWRIGHT_LIST_64 ", %64, %65, p, 1, 1" majors_64 "; }" : FUSEWRIGHT_SUMS_64(0) : FUSEWRIGHT_INPUTS); \
@@ -136,11 +141,11 @@ __device__ __forceinline__ void wgmma(float (&d)[kSums], uint64_t a, uint64_t b,
   }
   if constexpr (std::is_same_v<T, float>) {
     static_assert(kKMajorA && kKMajorB);
-    FUSEWRIGHT_WGMMA("k8.f32.tf32.tf32", "", "", "")
+    FUSEWRIGHT_WGMMA("k8.f32.tf32.tf32", "", "", "", "")
   } else if constexpr (std::is_same_v<T, __half>) {
-    FUSEWRIGHT_WGMMA("k16.f32.f16.f16", ", %19, %20", ", %67, %68", ", %131, %132")
+    FUSEWRIGHT_WGMMA("k16.f32.f16.f16", ", %19, %20", ", %35, %36", ", %67, %68", ", %131, %132")
   } else {
-    FUSEWRIGHT_WGMMA("k16.f32.bf16.bf16", ", %19, %20", ", %67, %68", ", %131, %132")
+    FUSEWRIGHT_WGMMA("k16.f32.bf16.bf16", ", %19, %20", ", %35, %36", ", %67, %68", ", %131, %132")
   }
 }
 

@@ -31,6 +31,10 @@ __device__ __forceinline__ void wait_for_phase(uint64_t* barrier, uint32_t parit
   }
 }
 
+__device__ __forceinline__ void arrive(uint64_t* barrier) {
+  static_cast<void>(ptx::mbarrier_arrive(barrier));
+}
+
 template <int kSlots>
 struct RingBarriers {
   uint64_t full[kSlots];
@@ -77,10 +81,12 @@ class Ring {
     return ptx::mbarrier_test_wait_parity(&barriers_->full[next.slot_], next.lap_);
   }
 
-  // Consumer: the calling warp has finished with `slot`.
+  // Consumer: the calling warp has finished with `slot`. Here each lane says so itself, which takes no longer
+  // and lets compute-sanitizer follow.
   __device__ __forceinline__ void release(int slot) const {
     __syncwarp();
-    if (lane_index() < cluster_size()) arrive_in_block(&barriers_->empty[slot], lane_index());
+    arrive(&barriers_->empty[slot]);
+    if (lane_index() == 0 && cluster_size() > 1) arrive_in_block(&barriers_->empty[slot], cluster_rank() ^ 1);
   }
 
  private:
@@ -102,7 +108,7 @@ class Turns {
   }
 
   __device__ __forceinline__ void pass() const {
-    if (lane_index() == 0) static_cast<void>(ptx::mbarrier_arrive(&barriers_[consumer_ ^ 1]));
+    if (lane_index() == 0) arrive(&barriers_[consumer_ ^ 1]);
   }
 
  private:
@@ -147,7 +153,7 @@ __device__ __forceinline__ void run_roles(RingBarriers<kSlots>& barriers, int re
   if (threadIdx.x == 0) {
     for (int slot = 0; slot < kSlots; ++slot) {
       ptx::mbarrier_init(&barriers.full[slot], 1);
-      ptx::mbarrier_init(&barriers.empty[slot], reading_warps * cluster_size());
+      ptx::mbarrier_init(&barriers.empty[slot], reading_warps * (kWarpSize + cluster_size() - 1));
     }
     for (uint64_t& turn : barriers.turn) ptx::mbarrier_init(&turn, kConsumerWarps / kConsumers);
     ptx::fence_mbarrier_init(ptx::sem_release, ptx::scope_cluster);

@@ -3,6 +3,7 @@
 
 #include <utility>
 
+#include "ops/conv_transpose/columns.h"
 #include "ops/conv_transpose/sm90/weight_gradient.h"
 #include "ops/gemm/epilogue_backward.h"
 #include "ops/gemm/kernels.h"
@@ -89,38 +90,65 @@ PackedInput enqueue_input_packing(const ConvProblem& forward, Execution::Scratch
   return enqueue_packing(forward, plan, false, scratch, execution).input;
 }
 
+// Of the gradients that are wanted. `to_input` packs the output's gradient for both.
+double microseconds(const ConvBackwardProblem& problem, Work to_input, const WeightGradient& gradient,
+                    const Device& device) {
+  const ConvProblem& forward = problem.forward;
+  const double bytes = element_bytes(forward.dtype), depth = static_cast<double>(gradient.piece_pixels);
+  const double input_bytes =
+      bytes * forward.samples * forward.groups * forward.in_channels * forward.y.input * forward.x.input;
+  const sm80::TileShape tile = gradient.tile;
+  const Arithmetic arithmetic = arithmetic_for(forward.dtype, forward.precision);
+  const Work to_weight{.kernel = by_arithmetic(CostClass::kGradientSplit, arithmetic),
+                       .blocks = gradient.blocks(),
+                       .resident = arithmetic == Arithmetic::kSplitFloat32 ? 1 : 2,
+                       .steps = depth * bytes / sm80::kStageDepthBytes,
+                       .products = tile.m * tile.n * depth,
+                       .bytes = (tile.m + tile.n) * depth * bytes,
+                       .outputs = static_cast<double>(tile.m * tile.n),
+                       .memory_bytes = input_bytes + output_bytes(forward),
+                       .packed_input_bytes = !has_chunked_channels(forward) * input_bytes +
+                                             !is_present(problem.grad_input) * to_input.packed_input_bytes,
+                       .partial_bytes = 4.0 * gradient.pieces * forward.groups * forward.in_channels *
+                                        forward.out_channels * forward.y.kernel * forward.x.kernel};
+  return (is_present(problem.grad_input) ? microseconds(to_input, device) : 0) +
+         (is_present(problem.grad_weight) ? microseconds(to_weight, device) : 0);
+}
+
 #if FUSEWRIGHT_HOPPER
 // Output padding can add positions that no tap reaches, and that the planes leave out.
 bool holds_all(const sm90::FlatAxis& flat, const ConvAxis& axis) {
   return int64_t{flat.pitch.value()} * axis.stride - axis.padding >= axis.input;
 }
 
-// Whether it took the problem. Both gradients read one packed copy of the output's. If making that copy also
-// sums the bias's gradient, that is taken off the problem.
-bool try_enqueue_on_planes(ConvBackwardProblem& problem, const ConvProblem& adjoint,
-                           const ConvProblem& to_input, const ConvPlan& portable, Execution& execution) {
-  const auto planes = sm90::plan_conv(to_input, execution.device(), false);
+std::optional<sm90::ConvPlan> plan_planes(const ConvProblem& to_input, const ConvPlan& portable,
+                                          const Device& device) {
+  const auto planes = sm90::plan_conv(to_input, device, false);
   const int64_t allowed =
       2 * portable.packed_input_elements(to_input) * element_bytes(to_input.dtype) + (16 << 20);
-  if (!planes || planes->parts > 1 || planes->input_bytes > allowed) return false;
+  return planes && planes->parts == 1 && planes->input_bytes <= allowed ? planes : std::nullopt;
+}
 
+// Both gradients read one packed copy of the output's. If making that copy also sums the bias's gradient,
+// that is taken off the problem.
+void enqueue_on_planes(ConvBackwardProblem& problem, const ConvProblem& adjoint, const ConvProblem& to_input,
+                       const sm90::ConvPlan& planes, Execution& execution) {
   execution.name_route("conv_transpose_backward_sm90");
   Execution::Scratch scratch(execution);
-  sm90::PackedOperands packed{scratch.take<char>(planes->weight_bytes),
-                              scratch.take<char>(planes->input_bytes)};
+  sm90::PackedOperands packed{scratch.take<char>(planes.weight_bytes),
+                              scratch.take<char>(planes.input_bytes)};
   const bool sums_bias =
-      is_present(problem.grad_bias) && holds_all(planes->y, adjoint.y) && holds_all(planes->x, adjoint.x);
-  if (sums_bias) packed.sums = scratch.take<float>(problem.grad_bias.sizes[0] * planes->sums_of_channel());
-  sm90::launch_plane_packing(to_input, *planes, packed, execution);
-  if (sums_bias) sm90::launch_channel_sums(*planes, packed, std::exchange(problem.grad_bias, {}), execution);
-  if (is_present(problem.grad_input)) sm90::launch_conv(to_input, *planes, packed, {}, execution);
-  if (!is_present(problem.grad_weight)) return true;
+      is_present(problem.grad_bias) && holds_all(planes.y, adjoint.y) && holds_all(planes.x, adjoint.x);
+  if (sums_bias) packed.sums = scratch.take<float>(problem.grad_bias.sizes[0] * planes.sums_of_channel());
+  sm90::launch_plane_packing(to_input, planes, packed, execution);
+  if (sums_bias) sm90::launch_channel_sums(planes, packed, std::exchange(problem.grad_bias, {}), execution);
+  if (is_present(problem.grad_input)) sm90::launch_conv(to_input, planes, packed, {}, execution);
+  if (!is_present(problem.grad_weight)) return;
   const PackedInput input = enqueue_input_packing(problem.forward, scratch, execution);
-  enqueue_sum(sm90::plan_weight_gradient(adjoint, *planes, execution.device()), problem.grad_weight,
-              execution, [&](const WeightGradient& gradient) {
-                sm90::launch_weight_gradient(gradient, *planes, packed.input, input, execution);
+  enqueue_sum(sm90::plan_weight_gradient(adjoint, planes, execution.device()), problem.grad_weight, execution,
+              [&](const WeightGradient& gradient) {
+                sm90::launch_weight_gradient(gradient, planes, packed.input, input, execution);
               });
-  return true;
 }
 #endif
 
@@ -185,19 +213,31 @@ static void enqueue_input_and_weight(ConvBackwardProblem& problem, const ConvPro
         [&](const WeightGradient& gradient) { launch_direct_weight_gradient(gradient, execution); });
   }
 
+  const Device& device = execution.device();
+  const WeightGradient tiled = wants_weight ? plan_weight_gradient(adjoint, device, false) : WeightGradient{};
+  const auto columns = plan_columns(problem, device);
+  const double time = microseconds(problem, work_of(to_input, plan), tiled, device);
 #if FUSEWRIGHT_HOPPER
-  if (try_enqueue_on_planes(problem, adjoint, to_input, plan, execution)) return;
+  if (const auto planes = plan_planes(to_input, plan, device)) {
+    const WeightGradient gradient =
+        wants_weight ? sm90::plan_weight_gradient(adjoint, *planes, device) : WeightGradient{};
+    const double spared =
+        is_present(problem.grad_bias) ? 4 + output_bytes(forward) / 3e6 : 0;  // a pass for the bias
+    if (microseconds(problem, sm90::work_of(to_input, *planes), gradient, device) - spared <
+        std::min(time, columns ? columns->microseconds : INFINITY))
+      return enqueue_on_planes(problem, adjoint, to_input, *planes, execution);
+  }
 #endif
+  if (columns && columns->microseconds < time) return enqueue(problem, *columns, execution);
   execution.name_route("conv_transpose_backward_sm80");
   Execution::Scratch scratch(execution);
   const auto [weight, grad] = enqueue_packing(to_input, plan, wants_input, scratch, execution);
   if (wants_input) launch_tiled_conv(to_input, plan, weight, grad, execution);
   if (!wants_weight) return;
   const PackedInput input = enqueue_input_packing(forward, scratch, execution);
-  enqueue_sum(plan_weight_gradient(adjoint, execution.device(), false), problem.grad_weight, execution,
-              [&](const WeightGradient& gradient) {
-                launch_tiled_weight_gradient(gradient, grad, input, execution);
-              });
+  enqueue_sum(tiled, problem.grad_weight, execution, [&](const WeightGradient& gradient) {
+    launch_tiled_weight_gradient(gradient, grad, input, execution);
+  });
 }
 
 void enqueue(ConvBackwardProblem problem, Execution& execution) {

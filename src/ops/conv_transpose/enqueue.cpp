@@ -1,5 +1,5 @@
 // From a transposed convolution, and the norm after it, to their launches.
-#include "ops/conv_transpose/plan.h"
+#include "ops/conv_transpose/columns.h"
 #include "ops/conv_transpose/sm90/plan.h"
 
 namespace fusewright {
@@ -36,23 +36,38 @@ void enqueue_halves(const ConvProblem& problem, const GroupNormProblem* norm, Ex
   }
 }
 
-// So short a sum gains little from TF32, and cuDNN often computes it in full.
-static bool is_shallow(const ConvProblem& problem) {
-  constexpr double kMostTerms = 32;
-  const auto taps = [](const ConvAxis& axis) {
-    return static_cast<double>(ceil_div(axis.kernel, axis.stride));
-  };
-  return problem.in_channels * taps(problem.y) * taps(problem.x) <= kMostTerms;
+// Whether it took the problem. The columns of a few samples at a time may be all that fits.
+static bool try_columns(const ConvProblem& problem, const GroupNormProblem* norm, const ColumnsPlan& plan,
+                        Execution& execution) {
+  Execution rehearsal = Execution::rehearsal(execution.device());
+  enqueue(problem, plan, rehearsal);
+  const auto bytes = static_cast<int64_t>(rehearsal.workspace_bytes());
+  if (bytes / problem.samples > problem.scratch_allowed) return false;
+  if (bytes > problem.scratch_allowed) return enqueue_halves(problem, norm, execution), true;
+  enqueue(problem, plan, execution);
+  if (norm) enqueue(*norm, execution);
+  return true;
 }
+
+// So short a sum gains little from TF32, and cuDNN often computes it in full.
+constexpr double kMostShallowTerms = 32;
 
 void enqueue(const ConvProblem& given, const GroupNormProblem* norm, Execution& execution) {
   if (given.samples == 0) return;
   ConvProblem problem = given;
-  if (is_shallow(problem)) problem.precision = Precision::kFloat32;
-  const ConvPlan plan = plan_conv(problem);
+  if (problem.precision == Precision::kTf32 && most_terms(problem) <= kMostShallowTerms)
+    problem.precision = Precision::kFloat32, problem.is_promoted = true;
+  const bool needs_plain_float32 =
+      problem.dtype == DType::kFloat32 && !problem.is_promoted && most_terms(problem) <= kLongestUnsplitSum;
+  const ConvPlan plan = needs_plain_float32 ? ConvPlan{.is_direct = true} : plan_conv(problem);
+  const double time = microseconds(work_of(problem, plan), execution.device());
+  const auto columns = plan_columns(problem, execution.device());
 #if FUSEWRIGHT_HOPPER
-  if (!plan.is_direct && sm90::try_enqueue(problem, norm, execution)) return;
+  if (!plan.is_direct &&
+      sm90::try_enqueue(problem, norm, columns ? std::min(time, columns->microseconds) : time, execution))
+    return;
 #endif
+  if (columns && columns->microseconds < time && try_columns(problem, norm, *columns, execution)) return;
   const int64_t packed_bytes =
       plan.packs_input ? plan.packed_input_elements(problem) * element_bytes(problem.dtype) : 0;
   if (packed_bytes > problem.scratch_allowed && problem.samples > 1)

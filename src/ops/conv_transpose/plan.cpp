@@ -1,6 +1,7 @@
 #include "ops/conv_transpose/plan.h"
 
 #include <algorithm>
+#include <cmath>
 
 namespace fusewright {
 namespace {
@@ -59,6 +60,46 @@ ConvPlan plan_conv(const ConvProblem& problem) {
   plan.tiles_m = ceil_div(problem.samples * most_steps(y, 1) * most_steps(x, plan.bundle), plan.tile.m);
   plan.tiles_n = ceil_div(plan.columns, plan.tile.n);
   return plan;
+}
+
+Work work_of(const ConvProblem& problem, const ConvPlan& plan) {
+  const double bytes = element_bytes(problem.dtype),
+               outputs = output_bytes(problem) / element_bytes(problem.epilogue.dtype);
+  const double taps =
+      static_cast<double>(problem.y.kernel) * problem.x.kernel / problem.y.phases() / problem.x.phases();
+  const bool is_channels_last = problem.output_strides.channel == 1;
+  if (plan.is_direct) {
+    const int channels = problem.out_channels == 1 ? 1 : kDirectChannels;
+    const double of_block = kDirectThreads * channels, terms = taps * problem.in_channels;
+    return {.kernel = CostClass::kConvDirect,
+            .blocks = static_cast<int64_t>(outputs / problem.out_channels *
+                                           ceil_div(problem.out_channels, channels) / kDirectThreads) +
+                      1,
+            .resident = 3,
+            .steps = most_terms(problem),
+            .products = of_block * terms,
+            .bytes = of_block * taps,
+            .awkward_bytes = is_channels_last * of_block * terms,
+            .outputs = of_block,
+            .memory_bytes = output_bytes(problem)};
+  }
+  const Arithmetic arithmetic = arithmetic_for(problem.dtype, problem.precision);
+  const double depth = taps * plan.padded_in_channels, columns = std::min(plan.columns, plan.tile.n);
+  return {.kernel = by_arithmetic(CostClass::kConvTileSplit, arithmetic),
+          .blocks = plan.tiles_m * plan.tiles_n * plan.products * problem.groups,
+          .resident = arithmetic == Arithmetic::kSplitFloat32 ? 1 : 2,
+          .steps = std::ceil(plan.depth * bytes / sm80::kStageDepthBytes),
+          .products = plan.tile.m * plan.tile.n * depth,
+          .bytes = (plan.tile.m + columns) * depth * bytes,
+          .awkward_bytes =
+              is_channels_last ? 0 : plan.tile.m * columns * bytes * problem.x.phases() / plan.bundle,
+          .outputs = plan.tile.m * columns,
+          .is_ragged = is_channels_last && problem.out_channels % 4 != 0,
+          .activates = problem.epilogue.activation != Activation::kNone,
+          .memory_bytes = output_bytes(problem),
+          .packed_input_bytes = plan.packs_input * plan.packed_input_elements(problem) * bytes *
+                                std::max(1.0, 8.0 / problem.groups / plan.padded_in_channels),
+          .packed_weight_bytes = plan.packed_weight_elements(problem) * bytes};
 }
 
 }  // namespace fusewright

@@ -2,8 +2,12 @@
 
 #include "block/sm80/shapes.h"
 #include "ops/conv_transpose/problem.h"
+#include "ops/gemm/cost.h"
 
 namespace fusewright {
+
+inline constexpr int kDirectThreads = 256;
+inline constexpr int kDirectChannels = 4;  // of a thread, unless there is only one
 
 // Each phase of the output (math/conv_phases.h) is a product: its rows are pixels, its columns output
 // channels and its K the phase's taps times the input channels.
@@ -31,6 +35,8 @@ struct ConvPlan {
 };
 
 ConvPlan plan_conv(const ConvProblem& problem);
+
+Work work_of(const ConvProblem& problem, const ConvPlan& plan);
 
 // An input whose channels are adjacent, in aligned chunks.
 struct PackedInput {

@@ -33,13 +33,25 @@ struct ConvProblem {
   ImageStrides weight_strides;
   int64_t weight_group_stride;
   ImageStrides output_strides;
-  Epilogue epilogue;        // its columns are the output channels
-  int64_t scratch_allowed;  // bytes; beyond it, samples go in panels
+  Epilogue epilogue;         // its columns are the output channels
+  int64_t scratch_allowed;   // bytes; beyond it, samples go in panels
+  bool is_promoted = false;  // from TF32, whose error is all that the caller asks for
 
   FUSEWRIGHT_HOST_DEVICE int64_t output_offset(int64_t sample, int output_y, int output_x) const {
     return sample * output_strides.outer + output_y * output_strides.y + output_x * output_strides.x;
   }
 };
+
+// Of one output's sum.
+inline double most_terms(const ConvProblem& problem) {
+  return static_cast<double>(problem.in_channels) * taps_of_phase(problem.y, 0).count *
+         taps_of_phase(problem.x, 0).count;
+}
+
+inline double output_bytes(const ConvProblem& problem) {
+  return static_cast<double>(problem.samples) * problem.groups * problem.out_channels * problem.y.output *
+         problem.x.output * element_bytes(problem.epilogue.dtype);
+}
 
 // Whether the input's channels are adjacent, in aligned chunks of 16 bytes.
 bool has_chunked_channels(const ConvProblem& problem);

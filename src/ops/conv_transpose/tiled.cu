@@ -84,7 +84,7 @@ __device__ __noinline__ float recheck_nan(const ConvProblem& problem, int64_t sa
 template <class T, TileShape kShape>
 __device__ __forceinline__ void write_tile(const ConvProblem& problem, const ConvPlan& plan,
                                            const Product& product, const Pixel* pixels,
-                                           SumTile<kShape> sums) {
+                                           SumTile<kShape.n> sums) {
   const int first_channel = product.group * problem.out_channels;
   const auto write_rows = [&](int column, int first_row, int row_step) {
     const Quad quad(plan, product, product.tile_column + column);

@@ -8,7 +8,7 @@ namespace fusewright {
 
 struct GatedProblem {
   GemmProblem gate;
-  UpProjection up;
+  SecondProduct up;
 };
 
 static void enqueue(const GatedProblem& problem, Execution& execution) {
@@ -120,7 +120,11 @@ GatedProblem describe_gated(const GatedLinearArgs& args) {
   Argument::required("up_weight", args.up_weight).has_shape(shape(args.gate_weight));
   const GemmProblem up =
       describe_projection(args, {"up_weight", args.up_weight, "up_bias", args.up_bias, "up", args.up});
-  return {gate, {up.b, up.epilogue.bias, up.epilogue.pre_activation}};
+  return {gate,
+          {.role = SecondProduct::Role::kFactor,
+           .b = up.b,
+           .bias = up.epilogue.bias,
+           .pre_activation = up.epilogue.pre_activation}};
 }
 
 constexpr Entry kGatedLinear{"gated_linear", describe_gated};

@@ -18,15 +18,18 @@ EpilogueBackwardPlan plan_epilogue_backward(const EpilogueBackwardProblem& probl
                        allows_vectors(problem.up)
                    ? width
                    : 1;
-  plan.column_tiles = ceil_div(problem.columns, kBackwardLanes * plan.width);
+  plan.lanes =
+      static_cast<int>(std::bit_ceil<uint32_t>(clamp_to(problem.columns / plan.width, kBackwardLanes)));
+  plan.column_tiles = ceil_div(problem.columns, plan.lanes * plan.width);
 
   // A few rounds in one block take less time than the launch that would add slices up.
-  constexpr int kRound = kBackwardThreads / kBackwardLanes * kBackwardRowsInFlight;
-  const int64_t rounds = std::max<int64_t>(ceil_div(problem.rows, kRound), 1);
-  const int64_t wanted = rounds <= 2 ? 1 : ceil_div(16 * device.multiprocessors, plan.column_tiles);
+  const int round = kBackwardThreads / plan.lanes * kBackwardRowsInFlight;
+  const int64_t rounds = std::max<int64_t>(ceil_div(problem.rows, round), 1);
+  const int64_t wanted =
+      rounds <= 2 ? 1 : ceil_div(16 * device.multiprocessors, std::max<int64_t>(plan.column_tiles, 4));
   const int64_t rounds_per_slice = ceil_div(rounds, wanted);
   plan.slices = static_cast<int>(ceil_div(rounds, rounds_per_slice));
-  plan.slice_rows = rounds_per_slice * kRound;
+  plan.slice_rows = rounds_per_slice * round;
   return plan;
 }
 

@@ -1,34 +1,58 @@
 // From a planned product to its launches.
-#include "ops/gemm/kernels.h"
-#include "ops/gemm/sm90/plan.h"
+#include "ops/gemm/choice.h"
 
 namespace fusewright {
 namespace {
+
+constexpr double kMicrosecondsToTakeUp = 2e-6;  // one result of an earlier product, in an epilogue
 
 bool is_empty(const GemmProblem& problem) {
   return problem.m == 0 || problem.n == 0 || problem.batch.count == 0;
 }
 
-void launch_portable(const GemmLaunch& launch, const GemmPlan& plan, const Execution& execution) {
-  if (plan.kernel == GemmKernel::kSkinny) return launch_skinny_gemm(launch, plan, {}, execution);
-  if (plan.kernel == GemmKernel::kDirect) return launch_direct_gemm(launch, plan, execution);
-  dispatch_arithmetic(
-      arithmetic_for(launch.problem.dtype, launch.problem.precision),
-      [&]<Arithmetic kArithmetic>() { launch_tiled_gemm<kArithmetic>(launch, plan, execution); });
+void launch_portable(const GemmLaunch& launch, const GemmPlan& plan, const SecondProduct& second,
+                     const Execution& execution) {
+  switch (plan.kernel) {
+    case GemmKernel::kSkinny: return launch_skinny_gemm(launch, plan, second, execution);
+    case GemmKernel::kThin: return launch_thin_gemm(launch, plan, execution);
+    case GemmKernel::kDirect: return launch_direct_gemm(launch, plan, execution);
+    case GemmKernel::kPlain: return launch_plain_gemm(launch, plan, execution);
+    case GemmKernel::kTiled:
+      return dispatch_arithmetic(
+          arithmetic_for(launch.problem.dtype, launch.problem.precision),
+          [&]<Arithmetic kArithmetic>() { launch_tiled_gemm<kArithmetic>(launch, plan, execution); });
+  }
 }
 
-bool try_hopper([[maybe_unused]] const GemmProblem& problem, [[maybe_unused]] const UpProjection* up,
-                [[maybe_unused]] double time_to_beat, [[maybe_unused]] Execution& execution) {
+void enqueue(GemmProblem problem, const SecondProduct& second, const GemmChoice& choice,
+             Execution& execution) {
+  problem.precision = choice.precision;
 #if FUSEWRIGHT_HOPPER
-
-  if (time_to_beat < sm90::kStartupMicroseconds) return false;
-  if (const auto plan = sm90::plan_gemm(problem, execution.device(), up);
-      plan && plan->microseconds < time_to_beat) {
-    sm90::enqueue(problem, *plan, up, execution);
-    return true;
-  }
+  if (choice.hopper) return sm90::enqueue(problem, *choice.hopper, second, execution);
 #endif
-  return false;
+  const GemmPlan& plan = choice.portable;
+  execution.name_route(plan.name());
+  enqueue_split_k(choice.is_transposed ? transposed(problem) : problem, plan.grid, plan.needs_partials(),
+                  execution,
+                  [&](const GemmLaunch& launch) { launch_portable(launch, plan, second, execution); });
+}
+
+// The second product goes first, and leaves its result where the problem's epilogue takes it up.
+void enqueue_apart(GemmProblem problem, const SecondProduct& second, Execution& execution) {
+  Execution::Scratch scratch(execution);
+  GemmProblem ahead = second.in_place_of(problem);
+  Epilogue& epilogue = problem.epilogue;
+  if (second.is_term()) {
+    float* sums = scratch.take<float>(problem.m * problem.n);
+    ahead.epilogue = {.output = sums, .row_stride = problem.n, .bias = second.bias};
+    epilogue.addend = sums, epilogue.addend_stride = problem.n;
+  } else {
+    ahead.epilogue =
+        epilogue.storing_only(second.pre_activation ? second.pre_activation : epilogue.output, second.bias);
+    epilogue.factors = ahead.epilogue.output;
+  }
+  enqueue(ahead, execution);
+  enqueue(problem, execution);
 }
 
 }  // namespace
@@ -57,47 +81,23 @@ void set_batch(GemmProblem& problem, const Tensor& a, const Tensor& b, const Ten
   }
 }
 
+double microseconds(const GemmProblem& problem, const Device& device) {
+  return is_empty(problem) ? 0 : choose_gemm(problem, {}, device).microseconds();
+}
+
 void enqueue(const GemmProblem& problem, Execution& execution) {
-  if (is_empty(problem)) return;
-  const GemmPlan plan = plan_gemm(problem, execution.device());
-  if (try_hopper(problem, nullptr, plan.microseconds, execution)) return;
-  execution.name_route(plan.name());
-  enqueue_split_k(problem, plan.grid, plan.needs_partials(), execution,
-                  [&](const GemmLaunch& launch) { launch_portable(launch, plan, execution); });
+  if (!is_empty(problem)) enqueue(problem, {}, choose_gemm(problem, {}, execution.device()), execution);
 }
 
-void enqueue(const GemmProblem& gate, const UpProjection& up, Execution& execution) {
-  if (is_empty(gate) ||
-      try_hopper(gate, &up, 2 * plan_gemm(gate, execution.device()).microseconds, execution))
-    return;
-
-  // Two products. The first leaves its result in the output, where the second multiplies it in.
-  GemmProblem first = gate, second = gate;
-  first.b = up.b;
-  first.epilogue.bias = up.bias;
-  first.epilogue.activation = Activation::kNone;
-  first.epilogue.pre_activation = nullptr;
-  if (up.pre_activation) first.epilogue.output = up.pre_activation;
-  second.epilogue.factors = first.epilogue.output;
-  enqueue(first, execution);
-  enqueue(second, execution);
-}
-
-void enqueue(const GemmProblem& problem, const ExtraTerm& extra, Execution& execution) {
+void enqueue(const GemmProblem& problem, const SecondProduct& second, Execution& execution) {
   if (is_empty(problem)) return;
-  if (const auto plan = plan_joint_gemm(problem, extra, execution.device())) {
-    execution.name_route(plan->name());
-    return launch_skinny_gemm({problem, plan->grid}, *plan, extra, execution);
-  }
-
-  Execution::Scratch scratch(execution);
-  float* sums = scratch.take<float>(problem.m * problem.n);
-  GemmProblem first = problem, second = problem;
-  first.k = extra.k, first.a = extra.a, first.b = extra.b;
-  first.epilogue = {.output = sums, .row_stride = problem.n, .bias = extra.bias};
-  second.epilogue.addend = sums, second.epilogue.addend_stride = problem.n;
-  enqueue(first, execution);
-  enqueue(second, execution);
+  const Device& device = execution.device();
+  const GemmChoice joint = choose_gemm(problem, second, device);
+  const double outputs = static_cast<double>(problem.batch.count * problem.m) * problem.n;
+  const double apart = microseconds(problem, device) + microseconds(second.in_place_of(problem), device) +
+                       outputs * kMicrosecondsToTakeUp;
+  joint.microseconds() < apart ? enqueue(problem, second, joint, execution)
+                               : enqueue_apart(problem, second, execution);
 }
 
 }  // namespace fusewright

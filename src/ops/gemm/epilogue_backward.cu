@@ -10,17 +10,18 @@
 namespace fusewright {
 namespace {
 
-constexpr int kRowLanes = kBackwardThreads / kBackwardLanes;
+constexpr int kFewestRowLanes = kBackwardThreads / kBackwardLanes;
 
 template <class T, int kWidth, bool kGated>
 __global__ void __launch_bounds__(kBackwardThreads)
     epilogue_backward_kernel(const __grid_constant__ EpilogueBackwardProblem problem,
                              EpilogueBackwardPlan plan) {
   constexpr int kResults = kGated ? 2 : 1, kRows = kBackwardRowsInFlight / kResults;
-  __shared__ float of_lane[kResults][kRowLanes][kBackwardLanes * kWidth];
+  __shared__ float of_thread[kResults][kBackwardThreads * kWidth];
   uint32_t slice = blockIdx.x;
-  const int64_t tile_column = int64_t{peel(slice, plan.column_tiles)} * kBackwardLanes * kWidth;
-  const int lane = threadIdx.x % kBackwardLanes, row_lane = threadIdx.x / kBackwardLanes;
+  const int64_t tile_column = int64_t{peel(slice, plan.column_tiles)} * plan.lanes * kWidth;
+  const int shift = __ffs(plan.lanes) - 1, row_lanes = kBackwardThreads >> shift;
+  const int lane = threadIdx.x & (plan.lanes - 1), row_lane = threadIdx.x >> shift;
   const int64_t column = tile_column + lane * kWidth;
   const int64_t end = column < problem.columns ? min(problem.rows, (slice + 1) * plan.slice_rows) : 0;
   const auto load = [&](const Operand& matrix, int64_t row) {
@@ -31,13 +32,13 @@ __global__ void __launch_bounds__(kBackwardThreads)
   wait_for_previous_kernel();
 
   float sums[kResults][kWidth] = {};
-  for (int64_t first = slice * plan.slice_rows + row_lane; first < end; first += kRowLanes * kRows) {
+  for (int64_t first = slice * plan.slice_rows + row_lane; first < end; first += row_lanes * kRows) {
     Vector<T, kWidth> grad[kRows], kept[kRows], up[kRows];
 #pragma unroll
     for (int i = 0; i < kRows; ++i) {
-      grad[i] = load(problem.grad, first + i * kRowLanes);
-      kept[i] = load(problem.kept, first + i * kRowLanes);
-      if constexpr (kGated) up[i] = load(problem.up, first + i * kRowLanes);
+      grad[i] = load(problem.grad, first + i * row_lanes);
+      kept[i] = load(problem.kept, first + i * row_lanes);
+      if constexpr (kGated) up[i] = load(problem.up, first + i * row_lanes);
     }
     float values[kResults][kRows][kWidth];
     dispatch_activation<kIsFloat<T>>(problem.activation, [&](auto function) {
@@ -55,7 +56,7 @@ __global__ void __launch_bounds__(kBackwardThreads)
     });
 #pragma unroll
     for (int i = 0; i < kRows; ++i) {
-      const int64_t row = first + i * kRowLanes;
+      const int64_t row = first + i * row_lanes;
       if (row >= end) break;
 #pragma unroll
       for (int result = 0; result < kResults; ++result) {
@@ -72,15 +73,21 @@ __global__ void __launch_bounds__(kBackwardThreads)
 
 #pragma unroll
   for (int i = 0; i < kResults * kWidth; ++i)
-    of_lane[i / kWidth][row_lane][lane * kWidth + i % kWidth] = sums[i / kWidth][i % kWidth];
+    of_thread[i / kWidth][threadIdx.x * kWidth + i % kWidth] = sums[i / kWidth][i % kWidth];
   __syncthreads();
-  if (threadIdx.x >= kBackwardLanes * kWidth) return;
+  if (threadIdx.x >= plan.lanes * kWidth) return;
 #pragma unroll
   for (int result = 0; result < kResults; ++result) {
     if (!problem.grad_bias[result].output) continue;
     float total[1] = {};
+#pragma unroll 1
+    for (int first = 0; first < row_lanes; first += kFewestRowLanes) {
+      float part = 0.0f;
 #pragma unroll
-    for (int i = 0; i < kRowLanes; ++i) total[0] += of_lane[result][i][threadIdx.x];
+      for (int i = 0; i < kFewestRowLanes; ++i)
+        part += of_thread[result][(first + i) * plan.lanes * kWidth + threadIdx.x];
+      total[0] += part;
+    }
     ColumnWriter<T, 1>(problem.grad_bias[result], tile_column + threadIdx.x, problem.columns)
         .write_row(0, slice, total);
   }

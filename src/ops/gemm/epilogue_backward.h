@@ -23,13 +23,14 @@ struct EpilogueBackwardProblem {
 
 void enqueue(const EpilogueBackwardProblem& problem, Execution& execution);
 
-// A block takes kBackwardLanes vectors of columns and one slice of the rows.
+// A block takes up to kBackwardLanes vectors of columns and one slice of the rows.
 inline constexpr int kBackwardThreads = 256;
 inline constexpr int kBackwardLanes = 16;
 inline constexpr int kBackwardRowsInFlight = 4;
 
 struct EpilogueBackwardPlan {
   int width;
+  int lanes;  // a power of two
   int64_t column_tiles;
   int slices;
   int64_t slice_rows;

@@ -29,6 +29,7 @@ struct GemmLaunch {
   GemmGrid grid;
   int64_t partial_stride = 0;
   RedoCounters* counters = nullptr;
+  bool has_aligned_rows = false;  // for four columns at a time
   UnitOrder order{grid};
 
   FUSEWRIGHT_HOST_DEVICE int64_t units() const { return grid.units(problem.batch.count); }
@@ -70,9 +71,10 @@ struct TilePlace {
   int split;
 };
 
-void launch_skinny_gemm(const GemmLaunch& launch, const GemmPlan& plan, const ExtraTerm& extra,
+void launch_skinny_gemm(const GemmLaunch& launch, const GemmPlan& plan, const SecondProduct& second,
                         const Execution& execution);
-
+void launch_thin_gemm(const GemmLaunch& launch, const GemmPlan& plan, const Execution& execution);
+void launch_plain_gemm(const GemmLaunch& launch, const GemmPlan& plan, const Execution& execution);
 void launch_direct_gemm(const GemmLaunch& launch, const GemmPlan& plan, const Execution& execution);
 
 template <Arithmetic kArithmetic>
@@ -87,13 +89,17 @@ void launch_split_reduction(const GemmProblem& problem, const float* partials, i
 template <class LaunchProduct>
 void enqueue_split_k(const GemmProblem& problem, const GemmGrid& grid, bool needs_partials,
                      Execution& execution, LaunchProduct launch_product) {
-  GemmLaunch launch{.problem = problem, .grid = grid, .counters = execution.counters()};
+  GemmLaunch launch{.problem = problem,
+                    .grid = grid,
+                    .counters = execution.counters(),
+                    .has_aligned_rows = has_aligned_rows(problem, 4)};
   if (!needs_partials) return launch_product(launch);
 
   Execution::Scratch scratch(execution);
   launch.partial_stride = problem.m * problem.n;
   float* partials = scratch.take<float>(problem.batch.count * grid.splits * launch.partial_stride);
   launch.problem.epilogue = {.output = partials, .row_stride = problem.n};
+  launch.has_aligned_rows = problem.n % 4 == 0;
   launch_product(launch);
   launch_split_reduction(problem, partials, grid.splits, execution);
 }

@@ -2,137 +2,182 @@
 
 #include <algorithm>
 #include <bit>
+#include <utility>
 
 namespace fusewright {
 namespace {
 
-constexpr Cost kSkinnyCost{1.7, 30e3, 200};
-constexpr Cost kWideSkinnyHalfCost{2.5, 17e3, 120};  // converting 16-bit weights slows the wider tiles
-// These three are by Arithmetic.
-constexpr Cost kDirectCosts[] = {{1.0, 0.15e6, 230}, {1.9, 0.18e6, 60}, {2.3, 0.40e6, 90}, {2.3, 0.40e6, 90}};
-constexpr Cost kSmallTileCosts[] = {
-    {3.5, 0.12e6, 5}, {3.0, 0.21e6, 15}, {3.5, 0.45e6, 40}, {3.5, 0.45e6, 40}};
-constexpr Cost kLargeTileCosts[] = {
-    {3.0, 0.2e6, 50}, {3.0, 0.42e6, 50}, {3.0, 1.15e6, 200}, {3.0, 1.15e6, 200}};
+constexpr int64_t kLongestPlainSum = 48;  // a longer one, added in order, makes too many roundings
 
-constexpr int64_t kSkinnyMaxRows = 32;
-constexpr int kMinSplitStages = 2;     // a shorter piece of K costs more to add up than it saves
-constexpr int kMaxClusterStages = 32;  // with longer pieces, more blocks beat saving a launch
+// Tries each kernel that can take a problem, and keeps the plan with the least time.
+class Planner {
+ public:
+  Planner(const GemmProblem& problem, const SecondProduct& second, const Device& device)
+      : problem_(problem),
+        second_(second),
+        device_(device),
+        arithmetic_(arithmetic_for(problem.dtype, problem.precision)),
+        a_(layout_of(problem, problem.a, problem.m, &BatchOffsets::a)),
+        b_(layout_of(problem, problem.b, problem.n, &BatchOffsets::b)) {}
 
-GemmPlan with_layouts(const GemmProblem& problem) {
-  return {.a = layout_of(problem, problem.a, problem.m, &BatchOffsets::a),
-          .b = layout_of(problem, problem.b, problem.n, &BatchOffsets::b)};
-}
-
-int64_t cover(GemmPlan& plan, const GemmProblem& problem, int tile_m, int tile_n) {
-  plan.grid.tiles_m = ceil_div(problem.m, tile_m);
-  plan.grid.tiles_n = ceil_div(problem.n, tile_n);
-  return plan.grid.tiles_m * plan.grid.tiles_n * problem.batch.count;
-}
-
-bool suits_skinny(const GemmProblem& problem, const GemmPlan& plan) {
-  return problem.m <= kSkinnyMaxRows && plan.b.major == Major::kK;
-}
-
-void estimate(GemmPlan& plan, const GemmProblem& problem, const Device& device) {
-  const auto arithmetic = static_cast<int>(arithmetic_for(problem.dtype, problem.precision));
-  const auto time = [&](const Cost& cost, int area) {
-    return cost.of(plan.grid.tiles_m * plan.grid.tiles_n * problem.batch.count, area, problem.k,
-                   plan.grid.splits, device);
-  };
-  plan.microseconds =
-      plan.kernel == GemmKernel::kSkinny
-          ? time(plan.skinny_rows < 8 && problem.dtype != DType::kFloat32 ? kWideSkinnyHalfCost : kSkinnyCost,
-                 kSkinnySums)
-      : plan.kernel == GemmKernel::kDirect
-          ? time(kDirectCosts[arithmetic], kDirectTile * kDirectTile)
-          : time((plan.tile == sm80::kLargeTile ? kLargeTileCosts : kSmallTileCosts)[arithmetic],
-                 plan.tile.m * plan.tile.n);
-  if (!plan.in_cluster) plan.microseconds += partials_time(problem, plan.grid);
-}
-
-void plan_skinny(GemmPlan& plan, const GemmProblem& problem, const Device& device, int64_t extra_k) {
-  plan.kernel = GemmKernel::kSkinny;
-
-  const auto is_vectorised = [&](const OperandLayout& layout) {
-    return layout.major == Major::kK && layout.in_chunks && problem.k % vector_width(problem.dtype) == 0;
-  };
-  plan.a.in_chunks = plan.b.in_chunks = is_vectorised(plan.a) && is_vectorised(plan.b);
-  const int width = plan.a.in_chunks ? vector_width(problem.dtype) : 1;
-
-  // Fewer rows leave room for more weights in flight, as long as every SM still gets a block.
-  for (const int rows : {4, 2}) {
-    if (width > 1 && problem.m <= rows &&
-        cover(plan, problem, rows, kSkinnySums / rows) >= device.multiprocessors)
-      plan.skinny_rows = rows;
+  GemmPlan plan() {
+    if (problem_.m <= kMostSkinnyRows && b_.major == Major::kK && !second_.is_factor()) try_skinny();
+    if (second_.exists()) return best_;
+    if (problem_.m <= kMostSkinnyRows && b_.major == Major::kRow && problem_.b.row_stride == 1) try_thin();
+    if (!is_half() && problem_.k <= kLongestPlainSum) try_tiles(GemmKernel::kPlain);
+    if (needs_plain_float32(problem_)) return best_;
+    if (suits_direct()) try_direct();
+    try_tiles(GemmKernel::kTiled);
+    return best_;
   }
-  const int64_t blocks = cover(plan, problem, plan.skinny_rows, kSkinnySums / plan.skinny_rows);
 
-  // With few blocks, latency is all: a thread for each vector. With many, each thread takes several.
-  const bool is_crowded = blocks > 4 * device.multiprocessors;
-  const int64_t vectors = ceil_div(problem.k + extra_k, width * (is_crowded ? 4 : 1));
-  plan.threads =
-      static_cast<int>(std::clamp<int64_t>(round_up(vectors, 32), 32, is_crowded ? 128 : kSkinnyMaxThreads));
-  const int64_t wanted = extra_k > 0 ? 1 : 2 * device.multiprocessors / blocks;
-  plan.grid.split_k(problem.k, wanted, 8 * kSkinnyMaxThreads * width);
-}
+ private:
+  bool is_half() const { return problem_.dtype != DType::kFloat32; }
 
-// The direct kernel loads whole vectors only, and counts K in 32 bits. On a very short K, tiles start sooner.
-bool suits_direct(const GemmProblem& problem, const GemmPlan& plan) {
-  const auto is_in_vectors = [&](const OperandLayout& layout, int64_t rows) {
-    return layout.in_chunks &&
-           (layout.major == Major::kK ? problem.k % vector_width(problem.dtype) : rows % 4) == 0;
-  };
-  return is_in_vectors(plan.a, problem.m) && is_in_vectors(plan.b, problem.n) && problem.k > 64 &&
-         problem.k <= 1 << 30;
-}
+  CostClass by_type(CostClass first) const { return CostClass(static_cast<int>(first) + is_half()); }
 
-void plan_direct(GemmPlan& plan, const GemmProblem& problem, const Device& device) {
-  constexpr int kMaxWarps = kDirectMaxThreads / 32;
-  plan.kernel = GemmKernel::kDirect;
-
-  const int grain = kDirectTurnBytes / element_bytes(problem.dtype);
-  const int64_t tiles = cover(plan, problem, kDirectTile, kDirectTile), turns = ceil_div(problem.k, grain);
-
-  // As many warps a tile as the card holds at once. If that is too few to go round, short blocks even out
-  // best.
-  const int64_t fitting =
-      direct_warps_per_sm(arithmetic_for(problem.dtype, problem.precision)) * device.multiprocessors / tiles;
-  const int64_t warps = std::max<int64_t>(fitting > 2 ? std::min(fitting, turns) : turns / 2, 1);
-  plan.threads = 32 * static_cast<int>(std::bit_floor<uint64_t>(std::min<int64_t>(warps, kMaxWarps)));
-
-  const int64_t blocks = std::min(fitting, turns) / kMaxWarps;
-  const int64_t cluster = std::bit_floor(static_cast<uint64_t>(std::clamp<int64_t>(blocks, 1, kMaxCluster)));
-  plan.in_cluster =
-      device.hopper && cluster > 1 && (blocks < 2 * kMaxCluster || turns <= cluster * kMaxWarps * 8);
-  plan.grid.split_k(problem.k, plan.in_cluster ? cluster : std::min(blocks, turns / (4 * kMaxWarps)), grain);
-  if (plan.in_cluster) plan.grid.splits = static_cast<int>(cluster);  // a piece past the end of K adds zeros
-}
-
-void plan_tiled(GemmPlan& plan, const GemmProblem& problem, const Device& device) {
-  const int grain = sm80::kStageDepthBytes / element_bytes(problem.dtype);
-  const int64_t stages = ceil_div(problem.k, grain);
-  const int sms = device.multiprocessors;
-
-  // Large tiles do twice the work per byte loaded. They pay once they, or long pieces of them, fill the card.
-  const int64_t large_tiles = cover(plan, problem, sm80::kLargeTile.m, sm80::kLargeTile.n);
-  const bool is_large = std::min(problem.m, problem.n) > sm80::kSmallTile.m &&
-                        3 * large_tiles * std::max<int64_t>(stages / 16, 1) >= 2 * sms;
-  plan.tile = is_large ? sm80::kLargeTile : sm80::kSmallTile;
-  const int64_t tiles = cover(plan, problem, plan.tile.m, plan.tile.n);
-
-  int64_t wanted = std::min(sms / tiles, stages / kMinSplitStages);
-  const int64_t cluster = std::bit_floor(static_cast<uint64_t>(std::clamp<int64_t>(wanted, 1, kMaxCluster)));
-  plan.in_cluster = device.hopper && !is_large && cluster > 1 && stages <= cluster * kMaxClusterStages;
-  if (plan.in_cluster) {
-    plan.grid.split_k(problem.k, cluster, grain);
-    plan.grid.splits = static_cast<int>(cluster);  // a piece past the end of K adds zeros
-    return;
+  GemmPlan cover(GemmKernel kernel, int rows, int columns) const {
+    return {.kernel = kernel,
+            .rows = rows,
+            .a = a_,
+            .b = b_,
+            .grid = {ceil_div(problem_.m, rows), ceil_div(problem_.n, columns)}};
   }
-  if (!is_large && stages >= 16 * std::max<int64_t>(wanted, 1))
-    wanted = 2 * sms / tiles;  // two blocks fit an SM
-  plan.grid.split_k(problem.k, wanted, grain);
-}
+
+  int64_t tiles_of(const GemmPlan& plan) const {
+    return plan.grid.tiles_m * plan.grid.tiles_n * problem_.batch.count;
+  }
+
+  // Elements that lie apart each take a sector of their own.
+  double awkwardness(const Operand& operand, const OperandLayout& layout) const {
+    if (layout.in_chunks) return 0;
+    return operand.k_stride != 1 && operand.row_stride != 1 ? 4 : layout.in_words && is_half() ? 0.4 : 1;
+  }
+
+  void consider(GemmPlan plan, const Tiling& tiling) {
+    plan.microseconds = microseconds(work_of(problem_, second_, plan.grid, plan.in_cluster, tiling), device_);
+    if (plan.microseconds < best_.microseconds) best_ = plan;
+  }
+
+  void consider_splits(GemmPlan plan, const Tiling& tiling, bool allows_cluster) {
+    if (least_microseconds(tiling.kernel) > best_.microseconds) return;
+    for_each_split(problem_, plan.grid, ceil_div(problem_.k, tiling.step), tiling.step,
+                   allows_cluster && device_.hopper, device_, [&](const GemmGrid& grid, bool in_cluster) {
+                     plan.grid = grid, plan.in_cluster = in_cluster;
+                     consider(plan, tiling);
+                   });
+  }
+
+  void try_skinny() {
+    const auto has_vectors = [](const GemmProblem& term) {
+      const auto is_whole = [](const OperandLayout& layout) {
+        return layout.major == Major::kK && layout.in_chunks;
+      };
+      return is_whole(layout_of(term, term.a, term.m, &BatchOffsets::a)) &&
+             is_whole(layout_of(term, term.b, term.n, &BatchOffsets::b)) &&
+             term.k % vector_width(term.dtype) == 0;
+    };
+    const bool in_vectors =
+        has_vectors(problem_) && (!second_.exists() || has_vectors(second_.in_place_of(problem_)));
+    const int width = in_vectors ? vector_width(problem_.dtype) : kSkinnySpread,
+              sms = device_.multiprocessors;
+    GemmPlan plan = cover(GemmKernel::kSkinny, 8, kSkinnySums / 8);
+    // Fewer rows leave room for more weights in flight, as long as every SM still gets a block.
+    for (const int rows : {4, 2}) {
+      const GemmPlan wider = cover(GemmKernel::kSkinny, rows, kSkinnySums / rows);
+      if (problem_.m <= rows && tiles_of(wider) >= sms) plan = wider;
+    }
+    plan.a.in_chunks = plan.b.in_chunks = in_vectors;
+    // With few blocks, latency is all: a thread for each vector. With many, each thread takes several.
+    const bool is_crowded = tiles_of(plan) > 4 * sms;
+    const int64_t vectors = ceil_div(problem_.k + second_.k, width * (is_crowded ? 4 : 1));
+    plan.threads = static_cast<int>(
+        std::clamp<int64_t>(round_up(vectors, 32), 32, is_crowded ? 128 : kSkinnyMaxThreads));
+    const int64_t pieces = std::max(2 * sms / tiles_of(plan), pieces_for_accuracy(problem_));
+    plan.grid.split_k(problem_.k, second_.exists() ? 1 : pieces, 8 * kSkinnyMaxThreads * width);
+    if (second_.exists() && pieces_for_accuracy(problem_) > 1) return;
+    const auto awkwardness = [&](const Operand& operand) {
+      return in_vectors ? 0.0 : operand.k_stride == 1 ? 1.0 : 6.0;
+    };
+    consider(plan,
+             {by_type(CostClass::kSkinnyFloat), plan.rows, kSkinnySums / plan.rows, plan.threads * width,
+              std::min(768 / plan.threads, 16), awkwardness(problem_.a), awkwardness(problem_.b)});
+  }
+
+  void try_thin() {
+    const int rows = problem_.m <= 4 ? 2 : 8;
+    consider_splits(cover(GemmKernel::kThin, rows, kThinColumns),
+                    {by_type(CostClass::kThinFloat), rows, kThinColumns, kThinWarps * kThinTurn,
+                     rows == 2 ? 3 : 2, 0, awkwardness(problem_.b, b_)},
+                    true);
+  }
+
+  // The direct kernel loads whole vectors only, and counts K in 32 bits.
+  bool suits_direct() const {
+    const auto is_in_vectors = [&](const OperandLayout& layout, int64_t rows) {
+      return layout.in_chunks &&
+             (layout.major == Major::kK ? problem_.k % vector_width(problem_.dtype) : rows % 4) == 0;
+    };
+    return is_in_vectors(a_, problem_.m) && is_in_vectors(b_, problem_.n) && problem_.k > 0 &&
+           problem_.k <= 1 << 30;
+  }
+
+  void try_direct() {
+    constexpr int kMaxWarps = kDirectMaxThreads / 32;
+    const auto power_of_two = [](int64_t count, int most) {
+      return static_cast<int>(std::bit_floor<uint64_t>(std::clamp<int64_t>(count, 1, most)));
+    };
+    const int grain = kDirectTurnBytes / element_bytes(problem_.dtype),
+              warps_of_sm = direct_warps_per_sm(arithmetic_);
+    const int64_t turns = ceil_div(problem_.k, grain);
+    GemmPlan plan = cover(GemmKernel::kDirect, kDirectTile, kDirectTile);
+    // As many warps a tile as the card holds at once, or else short blocks, which even out best.
+    for (int64_t last = 0; const int fillings : {1, 4}) {
+      const int64_t fitting = fillings * warps_of_sm * device_.multiprocessors / tiles_of(plan);
+      const int warps = power_of_two(fitting > 2 ? std::min(fitting, turns) : turns / 2, kMaxWarps);
+      const int64_t blocks = std::min(fitting, turns) / kMaxWarps, fewest = pieces_for_accuracy(problem_);
+      const int cluster = power_of_two(blocks, kMaxCluster);
+      plan.threads = 32 * warps;
+      plan.in_cluster = device_.hopper && cluster > 1 && cluster >= fewest &&
+                        (blocks < 2 * kMaxCluster || turns <= cluster * kMaxWarps * 8);
+      plan.grid.split_k(
+          problem_.k, plan.in_cluster ? cluster : std::max(std::min(blocks, turns / (4 * kMaxWarps)), fewest),
+          grain);
+      if (plan.in_cluster) plan.grid.splits = cluster;  // a piece past the end of K adds zeros
+      if (std::exchange(last, int64_t{warps} * plan.grid.splits) == int64_t{warps} * plan.grid.splits) break;
+      consider(plan, {by_arithmetic(CostClass::kDirectSplit, arithmetic_), kDirectTile, kDirectTile,
+                      warps * grain, warps_of_sm / warps, a_.major == Major::kRow ? 1.0 : 0.0,
+                      b_.major == Major::kRow ? 1.0 : 0.0});
+    }
+  }
+
+  void try_tiles(GemmKernel kernel) {
+    for (const bool is_large : {false, true}) {
+      if (is_large && std::min(problem_.m, problem_.n) <= sm80::kSmallTile.m) break;
+      const sm80::TileShape tile = is_large ? sm80::kLargeTile : sm80::kSmallTile;
+      const bool is_plain = kernel == GemmKernel::kPlain;
+      GemmPlan plan = cover(kernel, tile.m, tile.n);
+      plan.tile = tile;
+      const CostClass cost =
+          is_plain ? (is_large ? CostClass::kLargeTilePlain : CostClass::kSmallTilePlain)
+                   : by_arithmetic(is_large ? CostClass::kLargeTileSplit : CostClass::kSmallTileSplit,
+                                   arithmetic_);
+      consider_splits(plan,
+                      {cost, tile.m, tile.n, sm80::kStageDepthBytes / element_bytes(problem_.dtype),
+                       cost == CostClass::kLargeTileSplit ? 1 : 2, awkwardness(problem_.a, a_),
+                       awkwardness(problem_.b, b_)},
+                      !is_large);
+    }
+  }
+
+  const GemmProblem& problem_;
+  const SecondProduct& second_;
+  const Device& device_;
+  const Arithmetic arithmetic_;
+  const OperandLayout a_;
+  const OperandLayout b_;
+  GemmPlan best_;
+};
 
 }  // namespace
 
@@ -142,12 +187,28 @@ OperandLayout layout_of(const GemmProblem& problem, const Operand& operand, int6
   const int64_t position_stride = k_major ? operand.k_stride : operand.row_stride;
   const int64_t line_stride = k_major ? operand.row_stride : operand.k_stride;
   const int64_t lines = k_major ? rows : problem.k, length = k_major ? problem.k : rows;
-  const int width = vector_width(problem.dtype);
-  bool in_chunks = position_stride == 1 && (lines == 1 ? length : line_stride) % width == 0 &&
-                   is_aligned(operand.data, 16);
-  for (int axis = 0; axis < problem.batch.axes; ++axis)
-    in_chunks &= problem.batch.strides[axis].*side % width == 0;
-  return {k_major ? Major::kK : Major::kRow, in_chunks};
+  int64_t strides = lines == 1 ? length : line_stride;
+  for (int axis = 0; axis < problem.batch.axes; ++axis) strides |= problem.batch.strides[axis].*side;
+  const auto starts_on = [&](int bytes) {
+    return position_stride == 1 && strides * element_bytes(problem.dtype) % bytes == 0 &&
+           is_aligned(operand.data, bytes);
+  };
+  return {k_major ? Major::kK : Major::kRow, starts_on(16),
+          starts_on(4) && length * element_bytes(problem.dtype) % 4 == 0};
+}
+
+bool has_aligned_rows(const GemmProblem& problem, int width) {
+  const Epilogue& epilogue = problem.epilogue;
+  int64_t strides = epilogue.row_stride | problem.n;
+  for (int axis = 0; axis < problem.batch.axes; ++axis) strides |= problem.batch.strides[axis].output;
+  const int bytes = width * element_bytes(epilogue.dtype);
+  return epilogue.column_stride == 1 && strides % width == 0 && is_aligned(epilogue.output, bytes) &&
+         is_aligned(epilogue.pre_activation, bytes);
+}
+
+bool needs_plain_float32(const GemmProblem& problem) {
+  return problem.k <= kLongestUnsplitSum &&
+         arithmetic_for(problem.dtype, problem.precision) == Arithmetic::kSplitFloat32;
 }
 
 int64_t pieces_for_accuracy(const GemmProblem& problem) {
@@ -164,10 +225,30 @@ int64_t pieces_for_accuracy(const GemmProblem& problem) {
   return std::max<int64_t>(std::min(ceil_div(problem.k, kLongestSum), fitting), 1);
 }
 
-double partials_time(const GemmProblem& problem, const GemmGrid& grid) {
-  const double bytes =
-      static_cast<double>(problem.batch.count * problem.m) * problem.n * grid.splits * sizeof(float);
-  return grid.splits == 1 ? 0.0 : 2.5 + 1.5 * bytes / kCopyBytesPerMicrosecond;
+Work work_of(const GemmProblem& problem, const SecondProduct& second, const GemmGrid& grid, bool in_cluster,
+             const Tiling& tiling) {
+  const double bytes = element_bytes(problem.dtype), k = problem.k + second.k, depth = k / grid.splits;
+  const double m = problem.m, n = problem.n, rows_of_b = second.is_factor() ? 2 * n : n,
+               matrices = problem.batch.count;
+  const double rows = std::min<double>(m, tiling.rows), columns = std::min<double>(rows_of_b, tiling.columns);
+  const bool has_partials = grid.splits > 1 && !in_cluster;
+  return {.kernel = tiling.kernel,
+          .blocks = grid.units(problem.batch.count),
+          .resident = tiling.resident,
+          .cluster = in_cluster ? grid.splits : 1,
+          .steps = std::ceil(depth / tiling.step),
+          .products = tiling.rows * tiling.columns * depth,
+          .bytes = (rows + columns) * depth * bytes,
+          .awkward_bytes = (rows * tiling.awkwardness_a + columns * tiling.awkwardness_b) * depth * bytes,
+          .outputs = rows * columns / (in_cluster ? grid.splits : 1),
+          .is_ragged = problem.n % 4 != 0 || (!has_partials && !has_aligned_rows(problem, 4)),
+          .activates = !has_partials && problem.epilogue.activation != Activation::kNone,
+          .memory_bytes = ((m * distinct_matrices(problem.batch, &BatchOffsets::a) +
+                            rows_of_b * distinct_matrices(problem.batch, &BatchOffsets::b)) *
+                               k +
+                           matrices * m * n) *
+                          bytes,
+          .partial_bytes = has_partials ? matrices * m * n * grid.splits * sizeof(float) : 0};
 }
 
 void GemmGrid::split_k(int64_t k, int64_t wanted, int grain) {
@@ -178,51 +259,20 @@ void GemmGrid::split_k(int64_t k, int64_t wanted, int grain) {
 }
 
 const char* GemmPlan::name() const {
-  if (kernel == GemmKernel::kSkinny) return grid.splits > 1 ? "gemm_skinny_split" : "gemm_skinny";
-  if (kernel == GemmKernel::kDirect)
-    return in_cluster ? "gemm_direct_cluster" : grid.splits > 1 ? "gemm_direct_split" : "gemm_direct";
-  if (in_cluster) return "gemm_sm80_64x64_cluster";
-  if (tile == sm80::kLargeTile) return grid.splits > 1 ? "gemm_sm80_128x128_split" : "gemm_sm80_128x128";
-  return grid.splits > 1 ? "gemm_sm80_64x64_split" : "gemm_sm80_64x64";
+  const auto of = [&](const char* whole, const char* cluster, const char* split) {
+    return in_cluster ? cluster : grid.splits > 1 ? split : whole;
+  };
+  if (kernel == GemmKernel::kSkinny) return of("gemm_skinny", nullptr, "gemm_skinny_split");
+  if (kernel == GemmKernel::kThin) return of("gemm_thin", "gemm_thin_cluster", "gemm_thin_split");
+  if (kernel == GemmKernel::kDirect) return of("gemm_direct", "gemm_direct_cluster", "gemm_direct_split");
+  if (kernel == GemmKernel::kPlain)
+    return tile == sm80::kLargeTile ? "gemm_plain_128x128" : "gemm_plain_64x64";
+  if (tile == sm80::kLargeTile) return of("gemm_sm80_128x128", nullptr, "gemm_sm80_128x128_split");
+  return of("gemm_sm80_64x64", "gemm_sm80_64x64_cluster", "gemm_sm80_64x64_split");
 }
 
-GemmPlan plan_gemm(const GemmProblem& problem, const Device& device) {
-  const GemmPlan start = with_layouts(problem);
-  const auto planned_by = [&](auto planner) {
-    GemmPlan plan = start;
-    planner(plan, problem, device);
-    if (const int64_t pieces = pieces_for_accuracy(problem); pieces > plan.grid.splits) {
-      plan.in_cluster = false;
-      plan.grid.split_k(problem.k, pieces, sm80::kStageDepthBytes / sizeof(float));
-    }
-    estimate(plan, problem, device);
-    return plan;
-  };
-  GemmPlan best = planned_by(plan_tiled);
-  const auto consider = [&](const GemmPlan& plan) {
-    if (plan.microseconds < best.microseconds) best = plan;
-  };
-  if (suits_direct(problem, start)) consider(planned_by(plan_direct));
-  if (suits_skinny(problem, start))
-    consider(planned_by([](auto&... arguments) { plan_skinny(arguments..., 0); }));
-  return best;
-}
-
-std::optional<GemmPlan> plan_joint_gemm(const GemmProblem& problem, const ExtraTerm& extra,
-                                        const Device& device) {
-  GemmProblem second = problem;
-  second.k = extra.k, second.a = extra.a, second.b = extra.b;
-  GemmPlan plan = with_layouts(problem), second_plan = with_layouts(second);
-  if (!suits_skinny(problem, plan) || second_plan.b.major != Major::kK) return std::nullopt;
-
-  plan_skinny(second_plan, second, device, problem.k);
-  plan.a.in_chunks &= second_plan.a.in_chunks;
-  plan_skinny(plan, problem, device, extra.k);
-  const double joint = kSkinnyCost.of(plan.grid.units(1), kSkinnySums, problem.k + extra.k, 1, device);
-  constexpr double kLeastForTwoLaunches = 4.5;  // spares small steps the planning of the other way
-  const bool is_faster = joint < kLeastForTwoLaunches || joint < plan_gemm(problem, device).microseconds +
-                                                                     plan_gemm(second, device).microseconds;
-  return plan.grid.splits == 1 && is_faster ? std::optional(plan) : std::nullopt;
+GemmPlan plan_gemm(const GemmProblem& problem, const Device& device, const SecondProduct& second) {
+  return Planner(problem, second, device).plan();
 }
 
 }  // namespace fusewright

@@ -1,26 +1,40 @@
 #pragma once
 
-#include <optional>
+#include <algorithm>
+#include <cmath>
 
 #include "block/sm80/shapes.h"
+#include "ops/gemm/cost.h"
 #include "ops/gemm/problem.h"
 
 namespace fusewright {
 
 enum class GemmKernel {
-  kSkinny,  // a few rows, on the ordinary float32 units
+  kSkinny,  // a few rows by a K-major B, on the ordinary float32 units
+  kThin,    // the same by a row-major B
   kDirect,  // small or thin products: tensor cores fed straight from device memory
   kTiled,   // the portable tensor-core main loop
+  kPlain,   // that loop on the ordinary float32 units, for a short K
 };
 
 struct OperandLayout {
   Major major = Major::kK;
   bool in_chunks = false;  // every line of every matrix is dense and starts on a 16-byte boundary
+  bool in_words = false;   // or is at least whole, aligned 4-byte words
 };
 
-// The skinny kernel's block covers this many outputs: 8 rows of them or, in vectors, also 4 or 2.
+inline constexpr int kMostSkinnyRows = 32;  // also for the thin kernel
+
+// The skinny kernel's block covers this many outputs: 2, 4 or 8 rows of them.
 inline constexpr int kSkinnySums = 16;
 inline constexpr int kSkinnyMaxThreads = 512;
+inline constexpr int kSkinnySpread =
+    4;  // elements that a thread loads at once, where vectors are not aligned
+
+// The thin kernel's tile has 2 or 8 rows. Its warps take turns along K.
+inline constexpr int kThinColumns = 128;
+inline constexpr int kThinWarps = 8;
+inline constexpr int kThinTurn = 8;
 
 // The direct kernel's tile is square. Its warps take turns of this many bytes along K.
 inline constexpr int kDirectTile = 32;
@@ -53,44 +67,70 @@ struct GemmGrid {
   }
 };
 
-// How long a kernel takes, fitted to an H200. Plans are only compared, so other cards use the same figures.
-struct Cost {
-  double startup;  // microseconds
-  double rate;     // multiply-adds of one SM in a microsecond
-  double ramp;     // what starting and finishing a tile costs, as a length of K
-
-  double of(int64_t tiles, int tile_area, int64_t k, int splits, const Device& device) const {
-    const auto rounds = static_cast<double>(ceil_div(tiles * splits, device.multiprocessors));
-    return startup + rounds * tile_area * (static_cast<double>(k) / splits + ramp) / rate;
-  }
+// The block of a kernel, as far as its time depends on that.
+struct Tiling {
+  CostClass kernel;
+  int rows;
+  int columns;
+  int step;  // of K
+  int resident = 1;
+  double awkwardness_a = 0;  // weights for Work::awkward_bytes
+  double awkwardness_b = 0;
 };
 
-inline constexpr double kCopyBytesPerMicrosecond = 2.2e6;
+// `second` lengthens K, or doubles the columns.
+Work work_of(const GemmProblem& problem, const SecondProduct& second, const GemmGrid& grid, bool in_cluster,
+             const Tiling& tiling);
 
-// Of adding up the pieces of K through the workspace.
-double partials_time(const GemmProblem& problem, const GemmGrid& grid);
+// Whether every row of the output is dense, and starts on a multiple of `width` elements.
+bool has_aligned_rows(const GemmProblem& problem, int width);
+
+// Whether the sum is so short that the few roundings of plain float32 beat the split of its operands.
+bool needs_plain_float32(const GemmProblem& problem);
+
+// Calls `visit(grid, in_cluster)` for each way to cut `steps` of K that is worth an estimate.
+template <class Visit>
+void for_each_split(const GemmProblem& problem, GemmGrid grid, int64_t steps, int step, bool allows_cluster,
+                    const Device& device, Visit visit) {
+  constexpr double kMostPartials = 5 << 20;
+  const int64_t tiles = grid.tiles_m * grid.tiles_n * problem.batch.count,
+                fewest = pieces_for_accuracy(problem);
+  const double outputs = static_cast<double>(problem.batch.count * problem.m) * problem.n;
+  int last = 0;
+  const auto offer = [&](int64_t pieces, bool in_cluster) {
+    grid.split_k(steps * step, pieces, step);
+    if (grid.splits <= last) return;
+    last = grid.splits;
+    visit(grid, in_cluster && grid.splits > 1);
+  };
+  offer(fewest, allows_cluster && fewest <= kMaxCluster);
+  for (const int fillings : {1, 2, 4}) {
+    const int64_t wanted = fillings * device.multiprocessors / tiles;
+    if (wanted < 2) continue;
+    if (allows_cluster) offer(std::min<int64_t>(wanted, kMaxCluster), true);
+    if (wanted > (allows_cluster ? kMaxCluster : 1) && wanted * outputs <= kMostPartials)
+      offer(std::min(wanted, steps / 4), false);
+  }
+}
 
 // For the portable kernels, which give each unit a block.
 struct GemmPlan {
   GemmKernel kernel = GemmKernel::kTiled;
-  sm80::TileShape tile = sm80::kSmallTile;  // of the tiled kernel
-  int threads = 0;                          // of the other two
-  int skinny_rows = 8;
+  sm80::TileShape tile = sm80::kSmallTile;  // of the tiled and the plain kernel
+  int threads = 0;                          // of the skinny and the direct kernel
+  int rows = 8;                             // of the skinny and the thin kernel
   OperandLayout a;
   OperandLayout b;
   GemmGrid grid;
 
-  bool in_cluster = false;  // the pieces of K meet in a cluster's shared memory, not in the workspace
-  double microseconds = 0;  // an estimate, by which plans are compared
+  bool in_cluster = false;         // the pieces of K meet in a cluster's shared memory, not in the workspace
+  double microseconds = INFINITY;  // an estimate, by which plans are compared
 
   bool needs_partials() const { return grid.splits > 1 && !in_cluster; }
   const char* name() const;
 };
 
-GemmPlan plan_gemm(const GemmProblem& problem, const Device& device);
-
-// The plan for both terms in one launch, if that is the faster way.
-std::optional<GemmPlan> plan_joint_gemm(const GemmProblem& problem, const ExtraTerm& extra,
-                                        const Device& device);
+// Only the skinny kernel takes a second product. If it cannot, the plan's time is infinite.
+GemmPlan plan_gemm(const GemmProblem& problem, const Device& device, const SecondProduct& second = {});
 
 }  // namespace fusewright

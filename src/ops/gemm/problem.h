@@ -11,6 +11,8 @@ struct BatchOffsets {
   int64_t a = 0;
   int64_t b = 0;
   int64_t output = 0;
+
+  bool operator==(const BatchOffsets&) const = default;
 };
 
 // The leading dimensions of a product, innermost first.
@@ -21,6 +23,8 @@ struct Batch {
   int64_t count = 1;
   int64_t sizes[kMaxAxes] = {};
   BatchOffsets strides[kMaxAxes];
+
+  bool operator==(const Batch&) const = default;
 
   template <class Index>
   FUSEWRIGHT_HOST_DEVICE BatchOffsets offsets(Index index) const {
@@ -36,6 +40,13 @@ struct Batch {
   }
 };
 
+// How many different matrices one side of the batch has.
+inline int64_t distinct_matrices(const Batch& batch, int64_t BatchOffsets::* side) {
+  int64_t count = 1;
+  for (int axis = 0; axis < batch.axes; ++axis) count *= batch.strides[axis].*side ? batch.sizes[axis] : 1;
+  return count;
+}
+
 // output (m x n) = epilogue(a (m x k) times the transpose of b (n x k))
 struct GemmProblem {
   DType dtype = DType::kFloat32;
@@ -47,22 +58,60 @@ struct GemmProblem {
   Operand b;
   Batch batch;
   Epilogue epilogue;
+
+  bool operator==(const GemmProblem&) const = default;
 };
 
-// A second product and bias that join a problem's sums before its epilogue, as in a recurrent step.
-struct ExtraTerm {
-  int64_t k = 0;
+// The same product with the roles of A and B exchanged. The epilogue is left as it is.
+inline GemmProblem with_operands_swapped(GemmProblem problem) {
+  std::swap(problem.m, problem.n);
+  std::swap(problem.a, problem.b);
+  for (BatchOffsets& strides : problem.batch.strides) std::swap(strides.a, strides.b);
+  return problem;
+}
+
+// The same results as a product of the transposes, for an epilogue without bias or addend.
+inline GemmProblem transposed(GemmProblem problem) {
+  std::swap(problem.epilogue.row_stride, problem.epilogue.column_stride);
+  return with_operands_swapped(problem);
+}
+
+// A second product and bias, which meet a problem's own before its output is written.
+struct SecondProduct {
+  enum class Role {
+    kNone,
+    kTerm,    // output = epilogue(A B^T + a b^T + bias), as in a recurrent step; for a problem without batch
+    kFactor,  // output = epilogue(A B^T) * (A b^T + bias), as in a gated product; B is one matrix
+  };
+
+  Role role = Role::kNone;
+  int64_t k = 0;  // this and `a` only for a term
   Operand a;
   Operand b;
   ChannelVector bias;
+  void* pre_activation = nullptr;  // optional, for a factor; typed and laid out as the output
+
+  bool operator==(const SecondProduct&) const = default;
+
+  FUSEWRIGHT_HOST_DEVICE bool exists() const { return role != Role::kNone; }
+  FUSEWRIGHT_HOST_DEVICE bool is_term() const { return role == Role::kTerm; }
+  FUSEWRIGHT_HOST_DEVICE bool is_factor() const { return role == Role::kFactor; }
+
+  static SecondProduct term(int64_t k, const Operand& a, const Operand& b, const ChannelVector& bias = {}) {
+    return {Role::kTerm, k, a, b, bias};
+  }
+
+  // `problem` with this product's operands.
+  GemmProblem in_place_of(GemmProblem problem) const {
+    if (is_term()) problem.k = k, problem.a = a;
+    problem.b = b;
+    return problem;
+  }
 };
 
-// The second factor of a gated product: output = activation(A B^T + bias) * (A b^T + this bias).
-struct UpProjection {
-  Operand b;
-  ChannelVector bias;
-  void* pre_activation = nullptr;  // optional; typed and laid out as the output
-};
+inline Operand transposed(const Operand& operand) {
+  return {operand.data, operand.k_stride, operand.row_stride};
+}
 
 // The last two axes of `tensor` as rows of K.
 inline Operand rows_of(const Tensor& tensor) {
@@ -82,10 +131,9 @@ inline Epilogue store_into(const Tensor& tensor) {
 void set_batch(GemmProblem& problem, const Tensor& a, const Tensor& b, const Tensor& output);
 
 void enqueue(const GemmProblem& problem, Execution& execution);
+void enqueue(const GemmProblem& problem, const SecondProduct& second, Execution& execution);
 
-void enqueue(const GemmProblem& gate, const UpProjection& up, Execution& execution);
-
-// For a problem without batch or addend.
-void enqueue(const GemmProblem& problem, const ExtraTerm& extra, Execution& execution);
+// An estimate of how long `enqueue` keeps the GPU busy.
+double microseconds(const GemmProblem& problem, const Device& device);
 
 }  // namespace fusewright

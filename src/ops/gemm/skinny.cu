@@ -12,25 +12,58 @@
 namespace fusewright {
 namespace {
 
-// Whole words, or the compiler would take a 16-bit load apart, and so wait for it, before it issues the next.
-template <class T, int kWidth>
-using Loaded = std::conditional_t<kWidth == 1, Vector<T, 1>, Chunk>;
+// What a thread loads of one row: a 16-byte vector or, where those are not aligned, elements a warp apart.
+template <class T, bool kInVectors>
+struct alignas(16) Portion {
+  static constexpr int kWidth = kInVectors ? kVectorWidth<T> : kSkinnySpread;
+
+  // Whole words, or the compiler would take a 16-bit load apart, and so wait for it, before it issues the
+  // next.
+  uint32_t words[4];
+
+  __device__ __forceinline__ static int first_position() {
+    return kInVectors ? threadIdx.x * kWidth : warp_index() * kWidth * kWarpSize + lane_index();
+  }
+
+  // `left` counts the positions from `source` to the row's end.
+  __device__ __forceinline__ void load(const T* source, int64_t stride, int left) {
+    if constexpr (kInVectors) {
+      reinterpret_cast<Chunk&>(*this) = left > 0 ? *reinterpret_cast<const Chunk*>(source) : Chunk{};
+    } else {
+#pragma unroll
+      for (int i = 0; i < kWidth; ++i)
+        words[i] =
+            i * kWarpSize < left ? reinterpret_cast<const BitsOf<T>*>(source)[i * kWarpSize * stride] : 0;
+    }
+  }
+
+  __device__ __forceinline__ void to_floats(float (&values)[kWidth]) const {
+    if constexpr (kInVectors) {
+      reinterpret_cast<const Vector<T, kWidth>&>(*this).to_floats(values);
+    } else {
+#pragma unroll
+      for (int i = 0; i < kWidth; ++i) values[i] = static_cast<float>(reinterpret_cast<const T&>(words[i]));
+    }
+  }
+};
 
 // One position of K in a block's rows of an operand; rows past the edge are zeros.
-template <class T, int kWidth, int kRows>
-__device__ __forceinline__ void load_rows(Loaded<T, kWidth> (&vectors)[kRows], const Operand& operand,
-                                          int64_t offset, int64_t first_row, int rows, int64_t k) {
+template <class T, bool kInVectors, int kRows>
+__device__ __forceinline__ void load_rows(Portion<T, kInVectors> (&portions)[kRows], const Operand& operand,
+                                          int64_t offset, int64_t first_row, int rows, int64_t k, int left) {
   const T* source = static_cast<const T*>(operand.data) + offset + first_row * operand.row_stride +
-                    (kWidth > 1 ? k : k * operand.k_stride);
+                    (kInVectors ? k : k * operand.k_stride);
 #pragma unroll
   for (int row = 0; row < kRows; ++row, source += operand.row_stride)
-    vectors[row] = row < rows ? *reinterpret_cast<const Loaded<T, kWidth>*>(source) : Loaded<T, kWidth>{};
+    portions[row].load(source, operand.k_stride, row < rows ? left : 0);
 }
 
-template <class T, int kWidth, int kRows>
+template <class T, bool kInVectors, int kRows>
 __global__ void __launch_bounds__(kSkinnyMaxThreads, 1)
-    skinny_gemm_kernel(const __grid_constant__ GemmLaunch launch, const __grid_constant__ ExtraTerm extra) {
-  constexpr int kColumns = kSkinnySums / kRows;
+    skinny_gemm_kernel(const __grid_constant__ GemmLaunch launch,
+                       const __grid_constant__ SecondProduct extra) {
+  using Loaded = Portion<T, kInVectors>;
+  constexpr int kColumns = kSkinnySums / kRows, kWidth = Loaded::kWidth;
   __shared__ float of_warp[kSkinnyMaxThreads / kWarpSize][kSkinnySums];
   const GemmProblem& problem = launch.problem;
   const GemmWork work = work_of_unit(launch, blockIdx.x);
@@ -45,23 +78,25 @@ __global__ void __launch_bounds__(kSkinnyMaxThreads, 1)
   float total[1] = {writer.is_empty() ? 0.0f : load_channel<T>(extra.bias, own_column, 0.0f)};
 
   float sums[kSkinnySums] = {};
-  for (int64_t position = threadIdx.x * kWidth; position < work.depth + extra.k;
+  const int64_t extra_start = kInVectors ? work.depth : round_up(work.depth, kWidth * kWarpSize);
+  for (int64_t position = Loaded::first_position(); position < extra_start + extra.k;
        position += blockDim.x * kWidth) {
-    const bool is_extra = position >= work.depth;
-    const int64_t k = is_extra ? position - work.depth : work.k + position;
-    Loaded<T, kWidth> a[kRows], b[kColumns];
-    load_rows<T, kWidth>(b, is_extra ? extra.b : problem.b, work.offsets.b, first_column, columns, k);
-    load_rows<T, kWidth>(a, is_extra ? extra.a : problem.a, work.offsets.a, first_row, rows, k);
+    const bool is_extra = position >= extra_start;
+    const int64_t k = is_extra ? position - extra_start : work.k + position;
+    const int left =
+        kInVectors ? 1 : clamp_to(is_extra ? extra.k - k : work.depth - position, kWidth * kWarpSize);
+    Loaded a[kRows], b[kColumns];
+    load_rows(b, is_extra ? extra.b : problem.b, work.offsets.b, first_column, columns, k, left);
+    load_rows(a, is_extra ? extra.a : problem.a, work.offsets.a, first_row, rows, k, left);
 #pragma unroll
     for (int row = 0; row < kRows; ++row) {
       if (row >= rows) break;
 #pragma unroll
       for (int column = 0; column < kColumns; ++column) {
-        float left[kWidth], right[kWidth], sum = 0.0f;
-        reinterpret_cast<const Vector<T, kWidth>&>(a[row]).to_floats(left);
-        reinterpret_cast<const Vector<T, kWidth>&>(b[column]).to_floats(right);
+        float of_a[kWidth], of_b[kWidth], sum = 0.0f;
+        a[row].to_floats(of_a), b[column].to_floats(of_b);
 #pragma unroll
-        for (int i = 0; i < kWidth; ++i) sum = fmaf(left[i], right[i], sum);
+        for (int i = 0; i < kWidth; ++i) sum = fmaf(of_a[i], of_b[i], sum);
         sums[row * kColumns + column] += sum;
       }
     }
@@ -81,17 +116,15 @@ __global__ void __launch_bounds__(kSkinnyMaxThreads, 1)
 
 }  // namespace
 
-void launch_skinny_gemm(const GemmLaunch& gemm, const GemmPlan& plan, const ExtraTerm& extra,
+void launch_skinny_gemm(const GemmLaunch& gemm, const GemmPlan& plan, const SecondProduct& second,
                         const Execution& execution) {
   dispatch_type(gemm.problem.dtype, [&]<class T>() {
-    const auto launch_as = [&]<int kWidth, int kRows>() {
-      launch<skinny_gemm_kernel<T, kWidth, kRows>>(execution, {gemm.units(), dim3(plan.threads)}, gemm,
-                                                   extra);
-    };
-    if (!plan.a.in_chunks) return launch_as.template operator()<1, 8>();
-    if (plan.skinny_rows == 2) return launch_as.template operator()<kVectorWidth<T>, 2>();
-    if (plan.skinny_rows == 4) return launch_as.template operator()<kVectorWidth<T>, 4>();
-    launch_as.template operator()<kVectorWidth<T>, 8>();
+    dispatch_bool(plan.a.in_chunks, [&]<bool kInVectors>() {
+      dispatch_among<2, 4, 8>(plan.rows, [&]<int kRows>() {
+        launch<skinny_gemm_kernel<T, kInVectors, kRows>>(execution, {gemm.units(), dim3(plan.threads)}, gemm,
+                                                         second);
+      });
+    });
   });
 }
 

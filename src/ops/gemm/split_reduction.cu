@@ -65,7 +65,7 @@ __global__ void __launch_bounds__(kThreads)
 // Every caller bounds its partial sums, so their index fits 31 bits.
 void launch_split_reduction(const GemmProblem& problem, const float* partials, int splits,
                             const Execution& execution) {
-  const int lanes = splits > 2 * kPiecesInFlight ? 8 : 1;
+  const int lanes = splits > 16 * kPiecesInFlight ? 32 : splits > 2 * kPiecesInFlight ? 8 : 1;
   const dim3 threads(kThreads / lanes, lanes);
   dispatch_type(problem.dtype, [&]<class T>() {
     dispatch_bool(problem.n % 4 == 0, [&]<bool kInVectors>() {

@@ -1,17 +1,12 @@
 // output = epilogue(A B^T) on the portable main loop, for any layout, size and alignment.
 //
-// A block sums one tile over one piece of K. Then each thread finishes four neighbouring columns of some
-// rows. When the pieces of a tile form a cluster, block r finishes the r-th share of the rows, and reads the
-// other blocks' sums from their shared memory in a fixed order. A cluster barrier comes before those reads,
-// and another keeps every block's memory alive until they are done.
+// A block sums one tile over one piece of K, and tile_writer.cuh finishes it.
 #pragma once
 
-#include <cooperative_groups.h>
-
-#include "block/epilogue.cuh"
 #include "block/sm80/mainloop.cuh"
 #include "block/sm80/matrix_loader.cuh"
-#include "ops/gemm/kernels.h"
+#include "block/sm80/plain_tile.cuh"
+#include "ops/gemm/tile_writer.cuh"
 #include "runtime/launch.cuh"
 
 namespace fusewright {
@@ -21,54 +16,12 @@ template <class T, int kRows, Major kMajor>
 __device__ __forceinline__ auto loader_for(const Operand& operand, const OperandLayout& layout,
                                            int64_t offset, int64_t row, int64_t rows, const GemmWork& work) {
   return MatrixLoader<T, kRows, kMajor>(corner_of<T>(operand, offset, row, work.k), operand.row_stride,
-                                        operand.k_stride, rows - row, work.depth, layout.in_chunks);
+                                        operand.k_stride, rows - row, work.depth, layout.in_chunks,
+                                        layout.in_words);
 }
 
-template <class T, TileShape kShape>
-__device__ __forceinline__ void write_tile(const GemmLaunch& launch, bool in_cluster, const TilePlace& place,
-                                           SumTile<kShape> sums) {
-  constexpr int kThreadsPerRow = kShape.n / 4, kRowsPerPass = kThreads / kThreadsPerRow;
-  const int column = threadIdx.x % kThreadsPerRow * 4, first_row = threadIdx.x / kThreadsPerRow;
-  const ColumnWriter<T, 4> writer(launch.problem.epilogue, place.column + column, launch.problem.n);
-  const int rows = clamp_to(launch.problem.m - place.row, kShape.m);
-
-#if __CUDA_ARCH__ >= 900
-  if (kShape == kSmallTile && in_cluster) {
-    const auto cluster = cooperative_groups::this_cluster();
-    const int share = kShape.m / launch.grid.splits, end = min(rows, (place.split + 1) * share);
-    cluster.sync();
-    for (int row = place.split * share + first_row; row < end; row += kRowsPerPass) {
-      float pieces[kMaxCluster][4] = {};
-#pragma unroll
-      for (int split = 0; split < kMaxCluster; ++split) {
-        if (split >= launch.grid.splits) break;
-        SumTile<kShape>{cluster.map_shared_rank(sums.data, split)}.read(row, column, pieces[split]);
-      }
-#pragma unroll
-      for (int split = 1; split < kMaxCluster; ++split) {
-        for (int i = 0; i < 4; ++i) pieces[0][i] += pieces[split][i];
-      }
-      writer.write_row(place.matrix_offset, place.row + row, pieces[0]);
-    }
-    // Only the reads above must be over, so this need not wait for the stores as cluster.sync() would.
-    asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
-    return;
-  }
-#endif
-
-  constexpr int kRowsAtOnce = 4;
-#pragma unroll 1
-  for (int row = first_row; row < rows; row += kRowsAtOnce * kRowsPerPass) {
-    float values[kRowsAtOnce * 4];
-#pragma unroll
-    for (int i = 0; i < kRowsAtOnce; ++i) sums.read(row + i * kRowsPerPass, column, values + 4 * i);
-    writer.write_rows(place.matrix_offset, place.row + row, kRowsPerPass, ceil_div(rows - row, kRowsPerPass),
-                      values);
-  }
-}
-
-template <TileSize kSize, Arithmetic kArithmetic, Major kMajorA, Major kMajorB>
-__global__ void __launch_bounds__(kThreads, kBlocksPerSm<kSize, kArithmetic>)
+template <TileSize kSize, Arithmetic kArithmetic, bool kPlain, Major kMajorA, Major kMajorB>
+__global__ void __launch_bounds__(kThreads, kPlain ? 2 : kBlocksPerSm<kSize, kArithmetic>)
     gemm_kernel(const __grid_constant__ GemmLaunch launch, const __grid_constant__ GemmPlan plan) {
   using T = ElementOf<kArithmetic>;
   constexpr TileShape kShape = kTileShape<kSize>;
@@ -90,28 +43,40 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm<kSize, kArithmetic>)
   wait_for_previous_kernel();
 
   prefetch_bias<T>(problem.epilogue, column + threadIdx.x, min(problem.n, column + kShape.n));
-  write_tile<T, kShape>(launch, plan.in_cluster, place, multiply<kShape, kArithmetic>(ring, a, b, stages));
+  SumTile<kShape.n> sums;
+  if constexpr (kPlain) {
+    sums = multiply_plainly<kShape>(ring, a, b, work.depth);
+  } else {
+    sums = multiply<kShape, kArithmetic>(ring, a, b, stages);
+  }
+  const TileWriter<T, kShape.n> writer{launch, place, sums, kShape.m};
+  (kSize == TileSize::kSmall && plan.in_cluster) ? writer.write_in_cluster() : writer.write();
+}
+
+template <Arithmetic kArithmetic, bool kPlain>
+void launch_gemm(const GemmLaunch& gemm, const GemmPlan& plan, const Execution& execution) {
+  dispatch_among<TileSize::kSmall, TileSize::kLarge>(
+      plan.tile == kLargeTile ? TileSize::kLarge : TileSize::kSmall, [&]<TileSize kSize>() {
+        TileShape used = kTileShape<kSize>;  // a short K leaves room for more blocks
+        used.stages =
+            clamp_to(ceil_div(gemm.grid.split_depth * element_bytes(gemm.problem.dtype), kStageDepthBytes),
+                     used.stages);
+        const LaunchShape shape{gemm.units(), kThreads,
+                                std::max(used.shared_bytes(), SumTile<kTileShape<kSize>.n>::bytes(used.m)),
+                                plan.in_cluster ? plan.grid.splits : 1};
+        dispatch_among<Major::kK, Major::kRow>(plan.a.major, [&]<Major kMajorA>() {
+          dispatch_among<Major::kK, Major::kRow>(plan.b.major, [&]<Major kMajorB>() {
+            launch<gemm_kernel<kSize, kArithmetic, kPlain, kMajorA, kMajorB>>(execution, shape, gemm, plan);
+          });
+        });
+      });
 }
 
 }  // namespace sm80
 
 template <Arithmetic kArithmetic>
 void launch_tiled_gemm(const GemmLaunch& gemm, const GemmPlan& plan, const Execution& execution) {
-  const LaunchShape shape{gemm.units(), sm80::kThreads, plan.tile.shared_bytes(),
-                          plan.in_cluster ? plan.grid.splits : 1};
-  dispatch_bool(plan.a.major == Major::kK, [&]<bool kKMajorA>() {
-    dispatch_bool(plan.b.major == Major::kK, [&]<bool kKMajorB>() {
-      constexpr Major kMajorA = kKMajorA ? Major::kK : Major::kRow,
-                      kMajorB = kKMajorB ? Major::kK : Major::kRow;
-      if (plan.tile == sm80::kLargeTile) {
-        launch<sm80::gemm_kernel<sm80::TileSize::kLarge, kArithmetic, kMajorA, kMajorB>>(execution, shape,
-                                                                                         gemm, plan);
-      } else {
-        launch<sm80::gemm_kernel<sm80::TileSize::kSmall, kArithmetic, kMajorA, kMajorB>>(execution, shape,
-                                                                                         gemm, plan);
-      }
-    });
-  });
+  sm80::launch_gemm<kArithmetic, false>(gemm, plan, execution);
 }
 
 }  // namespace fusewright

@@ -4,8 +4,8 @@
 // It merges its threads' moments, behind barriers, into one piece for each group that it meets. The blocks of
 // a cluster mail their pieces to each other, and each thread normalises what it copied. So y may be x.
 //
-// Groups too large for that take two launches, which run the first and the second half of this. The second
-// runs backwards, because what the first touched last is the likeliest to be in L2.
+// Groups too large for that take two launches, which run the first and the second half of this. A launch that
+// normalises runs backwards, because what the kernel before it touched last is the likeliest to be in L2.
 #include "block/cluster.cuh"
 #include "ops/group_norm/channel_map.cuh"
 #include "ops/group_norm/held_slice.cuh"
@@ -29,7 +29,7 @@ struct NormLaunch {
     return plan.is_single && plan.grid.slices.value() > 1;
   }
   __device__ __forceinline__ uint32_t block() const {
-    return of_group ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
+    return pieces.data ? blockIdx.x : gridDim.x - 1 - blockIdx.x;
   }
 };
 

@@ -8,7 +8,7 @@ namespace fusewright {
 // hidden' = epilogue(recurrent product + input term)
 struct RnnStep {
   GemmProblem recurrent;
-  ExtraTerm input;
+  SecondProduct input;
 };
 
 struct VanillaRnnProblem {
@@ -80,7 +80,8 @@ RnnStep describe_cell(const RnnCellArgs& args) {
   Argument::optional("bias_hh", args.bias_hh).has_shape({width}).has_type_of(input);
   return {product(args.hidden, rows_of(args.weight_hh), args.bias_hh, args.new_hidden, args.precision,
                   args.nonlinearity),
-          {features, rows_of(args.input), rows_of(args.weight_ih), channel_vector(args.bias_ih)}};
+          SecondProduct::term(features, rows_of(args.input), rows_of(args.weight_ih),
+                              channel_vector(args.bias_ih))};
 }
 
 VanillaRnnProblem describe_vanilla(const VanillaRnnArgs& args) {
@@ -117,7 +118,8 @@ VanillaRnnProblem describe_vanilla(const VanillaRnnArgs& args) {
   };
   return {{product(args.hidden, rows_of(weights.weight_hh), Tensor{}, args.new_hidden, args.precision,
                    Activation::kTanh),
-           {features, rows_of(args.input), rows_of(weights.weight_ih), channel_vector(args.i2h_bias)}},
+           SecondProduct::term(features, rows_of(args.input), rows_of(weights.weight_ih),
+                               channel_vector(args.i2h_bias))},
           {.precision = args.precision,
            .input = args.input,
            .hidden = of_one_direction(args.hidden),

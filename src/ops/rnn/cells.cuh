@@ -108,6 +108,11 @@ class Track {
   bool is_whole_;
 };
 
+template <class T>
+__device__ __forceinline__ float tanh_of_state(float x) {
+  return kIsFloat<T> ? Tanh::value(x) : fast_tanh(x);
+}
+
 // state = nonlinearity(sums + projected + bias)
 template <class T, bool kRegular>
 struct ElmanCell {
@@ -135,7 +140,7 @@ struct ElmanCell {
       for (int i = 0; i < kCellUnits; ++i)
         carried[i] = function(values[i] + (inputs.projected.elements[i] + bias[i]));
     };
-    const auto tanh = [](float x) { return kIsFloat<T> ? Tanh::value(x) : fast_tanh(x); };
+    const auto tanh = [](float x) { return tanh_of_state<T>(x); };
     if (now.is_active) place.is_tanh ? apply(tanh) : apply([](float x) { return Relu::value(x); });
 #pragma unroll
     for (int i = 0; i < kCellUnits; ++i) values[i] = carried[i];

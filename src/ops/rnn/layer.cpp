@@ -14,11 +14,14 @@ int64_t row_count(const Tensor& sequence) {
   return sequence.sizes[0] * (sequence.rank == 3 ? sequence.sizes[1] : 1);
 }
 
-// A new sequence with the steps and samples of `like`, and rows padded to whole, aligned vectors.
-Tensor take_sequence(const Tensor& like, int64_t width, DType dtype, Execution::Scratch& scratch) {
+// A new sequence with the steps and samples of `like`, and rows padded with zeros to whole, aligned vectors.
+Tensor take_sequence(const Tensor& like, int64_t width, DType dtype, Execution::Scratch& scratch,
+                     const Execution& execution) {
   const int64_t stride = round_up(width, vector_width(dtype));
   Tensor sequence = like;
   sequence.dtype = dtype, sequence.data = scratch.take_bytes(row_count(like) * stride * element_bytes(dtype));
+  if (stride != width && row_count(like) > 0)
+    launch_padding(sequence.data, row_count(like), stride * element_bytes(dtype), execution);
   sequence.sizes[like.rank - 1] = width;
   sequence.strides[0] = like.sizes[1] * stride, sequence.strides[like.rank - 2] = stride,
   sequence.strides[like.rank - 1] = 1;
@@ -30,7 +33,8 @@ void enqueue_copy(const Tensor& target, const Tensor& source, Execution& executi
 }
 
 Tensor copy_of(const Tensor& sequence, Execution::Scratch& scratch, Execution& execution) {
-  const Tensor copy = take_sequence(sequence, sequence.sizes[sequence.rank - 1], sequence.dtype, scratch);
+  const Tensor copy =
+      take_sequence(sequence, sequence.sizes[sequence.rank - 1], sequence.dtype, scratch, execution);
   enqueue_copy(copy, sequence, execution);
   return copy;
 }
@@ -43,8 +47,6 @@ Operand as_matrix(const Tensor& sequence, Execution::Scratch& scratch, Execution
                        sequence.strides[0] == sequence.sizes[1] * sequence.strides[1];
   return rows_of(is_even ? sequence : copy_of(sequence, scratch, execution));
 }
-
-Operand transposed(const Operand& operand) { return {operand.data, operand.k_stride, operand.row_stride}; }
 
 // One direction's columns of a sequence.
 Tensor half_of(Tensor sequence, int direction, int64_t width) {
@@ -139,7 +141,7 @@ void enqueue(const RnnArgs& layer, Execution& execution) {
   const Operand input = as_matrix(layer.input, scratch, execution);
   for (int i = 0; i < recurrence.direction_count; ++i) {
     const RnnWeights& weights = i ? layer.reverse : layer.forward;
-    const Tensor projected = take_sequence(layer.input, width, DType::kFloat32, scratch);
+    const Tensor projected = take_sequence(layer.input, width, DType::kFloat32, scratch, execution);
     GemmProblem projection = product_into(store_into(projected), recurrence, row_count(projected), width,
                                           features, input, rows_of(weights.weight_ih));
     projection.epilogue.bias = channel_vector(weights.bias_ih);
@@ -161,9 +163,9 @@ void enqueue(const RnnBackwardArgs& layer, Execution& execution) {
   Execution::Scratch scratch(execution);
   Tensor grad_projected[2], previous[2];
   for (int i = 0; i < recurrence.direction_count; ++i) {
-    grad_projected[i] = take_sequence(layer.input, width, recurrence.dtype, scratch);
+    grad_projected[i] = take_sequence(layer.input, width, recurrence.dtype, scratch, execution);
     if (is_present(grads[i]->weight_hh))
-      previous[i] = take_sequence(layer.input, width, recurrence.dtype, scratch);
+      previous[i] = take_sequence(layer.input, width, recurrence.dtype, scratch, execution);
     Direction& direction = recurrence.directions[i];
     direction.states = fetchable(half_of(layer.output, i, width), scratch, execution);
     direction.grad_states = fetchable(half_of(layer.grad_output, i, width), scratch, execution);
@@ -192,9 +194,10 @@ void enqueue(const RnnBackwardArgs& layer, Execution& execution) {
       {.output = layer.grad_input.data, .row_stride = features, .dtype = recurrence.dtype}, recurrence, rows,
       features, width, rows_of(grad_projected[0]), transposed(rows_of(layer.forward.weight_ih)));
   if (recurrence.direction_count == 1) return enqueue(to_input, execution);
-  enqueue(to_input,
-          ExtraTerm{width, rows_of(grad_projected[1]), transposed(rows_of(layer.reverse.weight_ih))},
-          execution);
+  enqueue(
+      to_input,
+      SecondProduct::term(width, rows_of(grad_projected[1]), transposed(rows_of(layer.reverse.weight_ih))),
+      execution);
 }
 
 }  // namespace fusewright

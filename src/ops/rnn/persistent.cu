@@ -5,8 +5,9 @@
 //
 // A turn is all latency, so the warps have two roles. Multipliers wait for the state, and leave their sums in
 // shared memory behind a barrier. Cells add up the pieces of their units, advance, and send the new state to
-// every block of the cluster; they store and fetch while the multipliers work. Waiting for that mail is all
-// that binds the blocks. Clusters share nothing, so they may run in any order and beside any other work.
+// every block of the cluster. After a second barrier they store and fetch while the multipliers work. Waiting
+// for that mail is all that binds the blocks. Clusters share nothing, so they may run in any order and beside
+// any other work.
 #include "block/cluster.cuh"
 #include "block/reduce.cuh"
 #include "ops/rnn/cells.cuh"
@@ -14,6 +15,8 @@
 
 namespace fusewright {
 namespace {
+
+constexpr int kSumsReady = 1, kStateSent = 2;  // barriers
 
 struct PersistentLaunch {
   Recurrence recurrence;
@@ -127,8 +130,6 @@ struct Block {
   int samples;
   int first_row;
   int end_row;
-  NamedBarrier<1> sums_ready{static_cast<int>(blockDim.x)};
-  NamedBarrier<2> state_ready{static_cast<int>(blockDim.x)};  // without a cluster
 };
 
 template <class T, bool kOnTensorCores, int kSpans>
@@ -148,7 +149,8 @@ __device__ __forceinline__ void run_multiplier(const Block<T>& block) {
 #pragma unroll 1
   for (uint32_t turn = 0; turn < block.recurrence.steps; ++turn) {
     const char* state = block.memory + fresh(state_offset + turn % 2 * kSliceSamples * state_stride);
-    block.cluster > 1 ? block.mailboxes[turn % 2].wait_for_delivery(turn / 2) : block.state_ready.wait();
+    meet_at_barrier<kStateSent>();
+    if (block.cluster > 1) block.mailboxes[turn % 2].wait_for_delivery(turn / 2);
     if constexpr (kOnTensorCores) {
       weights.multiply_on_tensor_cores(state, sums, sums_stride);
     } else {
@@ -156,7 +158,7 @@ __device__ __forceinline__ void run_multiplier(const Block<T>& block) {
       for (int sample = 0; sample < block.samples; ++sample)
         weights.multiply_exactly(state + sample * state_stride, sums + sample * sums_stride);
     }
-    block.sums_ready.arrive();
+    meet_at_barrier<kSumsReady>();
     if (mail_bytes > 0) block.mailboxes[turn % 2].expect(mail_bytes);
   }
 }
@@ -208,7 +210,7 @@ __device__ __forceinline__ void run_cell(const Block<T>& block) {
         reinterpret_cast<Message*>(block.memory + fresh(state_offset + turn % 2 * block.buffer_bytes()));
     Mailbox& mailbox = block.mailboxes[turn % 2];
     const bool publishes = turn < cell.place.steps;
-    if (turn > 0) block.sums_ready.wait();
+    if (turn > 0) meet_at_barrier<kSumsReady>();
     Units values = {};
     if (exists) {
       const float* piece = sums;
@@ -238,7 +240,7 @@ __device__ __forceinline__ void run_cell(const Block<T>& block) {
       if (block.cluster > 1 && publishes) send(1, 0);
     }
     __syncwarp();
-    if (block.cluster == 1 && publishes) block.state_ready.arrive();
+    if (publishes) meet_at_barrier<kStateSent>();
     if (exists) {
       cell.write(values, now.inputs, now.moment, before);
       fetch(turn + kTurnsAhead);
@@ -277,18 +279,17 @@ __global__ void __launch_bounds__(kMostMultipliers* kWarpSize + kMostCells, 1)
 
 void launch_persistent(const Recurrence& recurrence, const PersistentPlan& plan, const Execution& execution) {
   const int cluster = plan.cluster.value();
-  const LaunchShape shape{int64_t{cluster} * plan.slices.value() * recurrence.direction_count,
-                          dim3(plan.warps() * kWarpSize), plan.shared_bytes(), cluster};
+  const int64_t blocks = int64_t{cluster} * plan.slices.value() * recurrence.direction_count;
+  const LaunchShape shape{
+      blocks, dim3(plan.warps() * kWarpSize),
+      std::max(plan.shared_bytes(), bytes_that_spread(blocks, cluster, execution.device())), cluster};
   dispatch_type(recurrence.dtype, [&]<class T>() {
     dispatch_bool(recurrence.is_backward, [&]<bool kBackward>() {
       dispatch_bool(plan.uses_tensor_cores, [&]<bool kAsked>() {
-        const auto launch_with = [&]<int kSpans>() {
-          if (plan.spans != kSpans) return;
+        dispatch_among<2, 4, kMostSpans>(plan.spans, [&]<int kSpans>() {
           launch<persistent_rnn_kernel<T, kBackward, kAsked || !kIsFloat<T>, kSpans>>(
               execution, shape, PersistentLaunch{recurrence, plan, recurrence.is_regular()});
-        };
-        launch_with.template operator()<2>(), launch_with.template operator()<4>(),
-            launch_with.template operator()<kMostSpans>();
+        });
       });
     });
   });

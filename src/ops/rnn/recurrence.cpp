@@ -1,14 +1,11 @@
-// Plans a recurrence: one persistent launch, or else a cell and a product for each turn.
+// Plans a recurrence's single launch, and chooses between that and a launch for each turn.
 #include "ops/rnn/recurrence.h"
 
 #include <algorithm>
-
-#include "ops/gemm/plan.h"
+#include <cmath>
 
 namespace fusewright {
 namespace {
-
-constexpr double kCellMicroseconds = 1.5;
 
 // From the cycles of an H200.
 double time_of_turn(const PersistentPlan& plan, const Recurrence& recurrence, const Device& device) {
@@ -25,38 +22,16 @@ double time_of_turn(const PersistentPlan& plan, const Recurrence& recurrence, co
   const int fitting = std::max(std::min((kMostMultipliers + kMostCells / 32) / plan.warps(),
                                         device.shared_bytes_per_block / plan.shared_bytes()),
                                1);
-  return (ceil_div(of_sm, fitting) * latency + of_sm * busy) / 1750;
+  return 0.1 + (ceil_div(of_sm, fitting) * latency + of_sm * busy) / 1520;
 }
 
-GemmProblem product_of_turn(const Recurrence& recurrence, const TurnBuffers& buffers, int direction,
-                            int64_t samples) {
-  const int64_t stride = recurrence.padded_width(), offset = direction * stride * recurrence.batch;
-  return {.dtype = recurrence.dtype,
-          .precision = recurrence.precision,
-          .m = samples,
-          .n = recurrence.width,
-          .k = recurrence.width,
-          .a = {advance(buffers.state, recurrence.dtype, offset), stride, 1},
-          .b = recurrence.directions[direction].weight,
-          .epilogue = {.output = advance(buffers.sums, DType::kFloat32, offset), .row_stride = stride}};
-}
-
-void enqueue_turns(const Recurrence& recurrence, std::span<const int64_t> batch_sizes, Execution& execution) {
-  const int64_t count = int64_t{recurrence.direction_count} * recurrence.batch * recurrence.padded_width();
-  Execution::Scratch scratch(execution);
-  const TurnBuffers buffers{scratch.take<float>(count), scratch.take<float>(count),
-                            scratch.take_bytes(count * element_bytes(recurrence.dtype))};
-  const bool turns_differ = execution.is_live() || !batch_sizes.empty();
-  for (int turn = 0; turn < (turns_differ ? recurrence.steps : 1); ++turn) {
-    launch_turn(recurrence, turn, buffers, execution);
-    for (int direction = 0; direction < recurrence.direction_count; ++direction) {
-      const int step = recurrence.directions[direction].descends ? recurrence.steps - 1 - turn : turn;
-      enqueue(product_of_turn(recurrence, buffers, direction,
-                              batch_sizes.empty() ? recurrence.batch : batch_sizes[step]),
-              execution);
-    }
-  }
-  launch_turn(recurrence, recurrence.steps, buffers, execution);
+// Infinite if the narrow kernel cannot take the recurrence.
+double time_of_narrow_turn(const Recurrence& recurrence, const Device& device) {
+  if (recurrence.is_backward || recurrence.first_rows || recurrence.width > kMostNarrowUnits) return INFINITY;
+  const int units = narrow_units(recurrence);
+  const int64_t of_sm =
+      ceil_div(int64_t{recurrence.batch} * recurrence.direction_count, device.multiprocessors);
+  return ceil_div(of_sm, 256 / units) * 0.17 + of_sm * (0.02 + 0.0013 * units);
 }
 
 }  // namespace
@@ -79,7 +54,9 @@ std::optional<PersistentPlan> plan_persistent(const Recurrence& recurrence, cons
   std::optional<PersistentPlan> best;
   const auto consider = [&](PersistentPlan plan) {
     if (plan.cells() > kMostCells || plan.shared_bytes() > device.shared_bytes_per_block) return;
-    plan.microseconds = time_of_turn(plan, recurrence, device);
+    plan.microseconds = time_of_turn(plan, recurrence, device) *
+                        handicap(device, plan.spans + plan.uses_tensor_cores +
+                                             16 * (plan.cluster.value() + 16 * plan.samples));
     if (!best || plan.microseconds < best->microseconds) best = plan;
   };
   for (int cluster = 1; cluster <= (device.hopper ? kMaxCluster : 1); cluster *= 2) {
@@ -113,14 +90,20 @@ void enqueue(Recurrence recurrence, std::span<const int64_t> batch_sizes, Execut
     recurrence.first_rows = first_rows;
   }
   const auto plan = plan_persistent(recurrence, execution.device());
-  const double product =
-      plan_gemm(product_of_turn(recurrence, {}, 0, recurrence.batch), execution.device()).microseconds;
-  if (plan && plan->microseconds < kCellMicroseconds + recurrence.direction_count * product) {
+  const StepwisePlan stepwise = plan_stepwise(recurrence, execution.device());
+  const double persistent = plan ? plan->microseconds : INFINITY,
+               narrow = time_of_narrow_turn(recurrence, execution.device()) *
+                        std::sqrt(handicap(execution.device(), 0));
+  if (narrow < std::min(persistent, stepwise.microseconds)) {
+    execution.rename_route("rnn_narrow");
+    return launch_narrow(recurrence, execution);
+  }
+  if (persistent < stepwise.microseconds) {
     execution.rename_route(plan->cluster.value() > 1 ? "rnn_persistent_cluster" : "rnn_persistent");
     return launch_persistent(recurrence, *plan, execution);
   }
   execution.rename_route("rnn_stepwise");
-  enqueue_turns(recurrence, batch_sizes, execution);
+  enqueue(recurrence, stepwise, batch_sizes, execution);
 }
 
 }  // namespace fusewright

@@ -68,6 +68,12 @@ struct Recurrence {
 // `batch_sizes` is empty unless the sequence is packed.
 void enqueue(Recurrence recurrence, std::span<const int64_t> batch_sizes, Execution& execution);
 
+// Blocks that start while the kernel before them ends would crowd on the first SMs to fall free, and stay
+// there for all turns. This much shared memory leaves no room for a second, if each can have an SM.
+inline int bytes_that_spread(int64_t blocks, int cluster, const Device& device) {
+  return blocks <= clusters_at_once(device, cluster) * cluster ? device.shared_bytes_per_block / 2 + 1024 : 0;
+}
+
 inline constexpr int kMostMultipliers = 16;  // warps
 inline constexpr int kMostCells = 128;
 inline constexpr int kPiecesAtOnce = 4;
@@ -114,15 +120,39 @@ std::optional<PersistentPlan> plan_persistent(const Recurrence& recurrence, cons
 
 void launch_persistent(const Recurrence& recurrence, const PersistentPlan& plan, const Execution& execution);
 
-// What the launches of single turns pass on. Each is (direction, sample, padded unit).
+inline constexpr int kMostNarrowUnits = 128;
+
+// Of a block of the narrow kernel.
+inline int narrow_units(const Recurrence& recurrence) {
+  return recurrence.width <= 32 ? 32 : recurrence.width <= 64 ? 64 : kMostNarrowUnits;
+}
+
+void launch_narrow(const Recurrence& recurrence, const Execution& execution);
+
+// For a weight that stays in memory: each turn is a product and a cell, launched from the host.
+struct StepwisePlan {
+  bool copies_weights;  // once, into the layout that the products read fastest
+  bool fuses_cells;     // into the products' epilogues
+  double microseconds;  // an estimate for one turn
+};
+
+StepwisePlan plan_stepwise(const Recurrence& recurrence, const Device& device);
+void enqueue(Recurrence recurrence, const StepwisePlan& plan, std::span<const int64_t> batch_sizes,
+             Execution& execution);
+
+// What the launches of single turns pass on. Each is (direction, sample, unit), with rows `stride` apart.
 struct TurnBuffers {
-  float* sums;
-  float* carried;
-  void* state;
+  int stride;
+  float* sums = nullptr;
+  float* carried = nullptr;
+  void* state = nullptr;
 };
 
 void launch_turn(const Recurrence& recurrence, int turn, const TurnBuffers& buffers,
                  const Execution& execution);
+
+// Zeroes the last 16 bytes of each of `rows`.
+void launch_padding(void* data, int64_t rows, int64_t row_bytes, const Execution& execution);
 
 // Writes the running totals of `batch_sizes`, from 0. They travel as kernel arguments, which a graph can
 // keep.

@@ -1,5 +1,5 @@
-// One turn of a recurrence (recurrence.h) whose products are launches of their own, and the table of a packed
-// sequence. A thread is one cell. Threads do not synchronise.
+// One turn of a recurrence (recurrence.h) whose products are launches of their own, the table of a packed
+// sequence, and the padding of new ones. A thread is one cell. Threads do not synchronise.
 #include "ops/rnn/cells.cuh"
 #include "runtime/launch.cuh"
 
@@ -15,9 +15,14 @@ __global__ void __launch_bounds__(kThreads)
   __shared__ typename Cell::Inputs inputs[kThreads];
   const uint64_t offset = (uint64_t{blockIdx.x} * kThreads + threadIdx.x) * kCellUnits;
   uint64_t which = offset;
-  const int unit = peel(which, recurrence.padded_width()), sample = peel(which, recurrence.batch);
+  const int unit = peel(which, buffers.stride), sample = peel(which, recurrence.batch);
   wait_for_previous_kernel();
   if (which >= recurrence.direction_count) return;
+  if (turn == 0) {  // no product writes the padding, or a sample that sits out
+    Floats{}.store(buffers.sums + offset);
+    Vector<T, kCellUnits>{}.store(static_cast<T*>(buffers.state) + offset);
+  }
+  if (unit >= recurrence.width) return;
 
   Cell cell{{recurrence, recurrence.directions[which], sample, unit}};
   const Moment now = cell.place.moment(turn - Cell::kLag), before = cell.place.moment(turn - Cell::kLag - 1);
@@ -37,6 +42,12 @@ __global__ void __launch_bounds__(kThreads)
   if (turn == recurrence.steps) cell.finish();
 }
 
+__global__ void __launch_bounds__(kThreads) padding_kernel(char* data, int64_t rows, int64_t row_bytes) {
+  const int64_t row = int64_t{blockIdx.x} * kThreads + threadIdx.x;
+  wait_for_previous_kernel();
+  if (row < rows) reinterpret_cast<Chunk*>(data + (row + 1) * row_bytes)[-1] = {};
+}
+
 struct RowBatch {
   static constexpr int kSize = 480;  // within the 4 KB of a kernel's arguments
 
@@ -53,14 +64,18 @@ __global__ void __launch_bounds__(RowBatch::kSize)
 
 void launch_turn(const Recurrence& recurrence, int turn, const TurnBuffers& buffers,
                  const Execution& execution) {
-  const int64_t cells =
-      int64_t{recurrence.direction_count} * recurrence.batch * recurrence.padded_width() / kCellUnits;
+  const int64_t cells = int64_t{recurrence.direction_count} * recurrence.batch * buffers.stride / kCellUnits;
   dispatch_type(recurrence.dtype, [&]<class T>() {
     dispatch_bool(recurrence.is_backward, [&]<bool kBackward>() {
       launch<rnn_turn_kernel<T, CellOf<kBackward, T, false>>>(
           execution, {ceil_div(cells, kThreads), kThreads}, recurrence, turn, buffers);
     });
   });
+}
+
+void launch_padding(void* data, int64_t rows, int64_t row_bytes, const Execution& execution) {
+  launch<padding_kernel>(execution, {ceil_div(rows, kThreads), kThreads}, static_cast<char*>(data), rows,
+                         row_bytes);
 }
 
 void launch_first_rows(std::span<const int64_t> batch_sizes, int64_t* first_rows,

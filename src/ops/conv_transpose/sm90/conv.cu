@@ -184,27 +184,53 @@ struct ConvKernel {
     pin(sums);
   }
 
+  // Tensor cores stand idle from one short sum to the next, so what can be is worked out once a tile.
   template <int kChunks>
   __device__ __forceinline__ void multiply_parts(Sums& sums, const ConvTile& tile, int stages,
                                                  OperandBase base, Ring<kSlots>& ring, Turns& turns) const {
+    constexpr int kWeightsApart = 2 * kChunkOfWeights, kTapBytes = kChunks * kWeightsApart;
+    const int line = fresh(plan.line_bytes()), to_next_tap = fresh(-16 * taps_x(tile, 0).input_step);
+    const int first_stage = fresh(plan.keeps_weights ? plan.first_stages[tile.phase_y] : -1);
+    int counts[2], starts[2];
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      counts[half] = fresh(taps_x(tile, half).count);
+      starts[half] = fresh(plan.lines_offset + 16 * (taps_x(tile, half).input_position(plan.x.reach, 0) +
+                                                     (kPaired ? 0 : half * kConvTileOutputs / 2)));
+    }
     turns.wait();
+    HalfOfSums part = {};
 #pragma unroll 1
     for (int stage = 0; stage < stages; ++stage, ring.advance()) {
       ring.wait_until_full();
+      int weights_at = (first_stage < 0 ? ring.slot() : first_stage + stage) * plan.stage_weight_bytes;
 #pragma unroll 1
-      for (int half = 0; half < 2; ++half) {
-        const int slot = fresh(ring.slot());
-        if (taps_x(tile, half).count == 0) continue;
-        const int shift = kPaired ? 0 : half * kConvTileOutputs / 2 * 16;
-        HalfOfSums part = {};
+      for (int half = 0; half < 2; ++half, weights_at += kPaired * counts[0] * kTapBytes) {
+        const int count = half ? counts[1] : counts[0];
+        if (count == 0) continue;
         pin(part);
-        for_each_step<kChunks>(tile, half, base, stage, slot, [&](uint64_t weights, uint64_t pixels) {
-          wgmma<T>(part, moved(weights, kChunkOfWeights), moved(pixels, shift), true);
-          wgmma<T>(part, weights, moved(pixels, shift + plan.line_bytes()), true);
+        const auto for_each_product = [&](auto visit) {
+          uint64_t weights = base.plain_descriptor(weights_at, kWeightsApart);
+          uint64_t pixels = base.plain_descriptor(
+              (half ? starts[1] : starts[0]) + ring.slot() * 2 * kChunks * line, 2 * line);
+          int left = count;
+#pragma unroll 1
+          do {
+            wgmma_fence();
+#pragma unroll
+            for (int chunk = 0; chunk < kChunks; chunk += 2)
+              visit(moved(weights, chunk * kWeightsApart), moved(pixels, chunk * 2 * line),
+                    chunk > 0 || left < count);
+            wgmma_commit();
+            weights = moved(weights, kTapBytes), pixels = moved(pixels, to_next_tap);
+          } while (--left > 0);
+        };
+        for_each_product([&](uint64_t weights, uint64_t pixels, bool continues) {
+          wgmma<T>(part, moved(weights, kChunkOfWeights), pixels, continues);
+          wgmma<T>(part, weights, moved(pixels, line), true);
         });
-        for_each_step<kChunks>(tile, half, base, stage, slot, [&](uint64_t weights, uint64_t pixels) {
-          wgmma<T>(part, weights, moved(pixels, shift), true);
-        });
+        for_each_product(
+            [&](uint64_t weights, uint64_t pixels, bool) { wgmma<T>(part, weights, pixels, true); });
         wgmma_wait<0>();
         pin(part);
         with_constant<2>(half, [&](int constant) {

@@ -4,16 +4,20 @@
 namespace fusewright::sm90 {
 
 static const char* route_name(NormFusion fusion) {
-  if (fusion == NormFusion::kNone) return "conv_transpose_sm90";
-  return fusion == NormFusion::kTwice ? "conv_transpose_sm90_twice" : "conv_transpose_sm90_measuring";
+  if (fusion == NormFusion::kTwice) return "conv_transpose_sm90_twice";
+  return fusion == NormFusion::kMeasure ? "conv_transpose_sm90_measuring" : "conv_transpose_sm90";
 }
 
-bool try_enqueue(const ConvProblem& problem, const GroupNormProblem* norm, Execution& execution) {
-  auto plan = plan_conv(problem, execution.device(), norm != nullptr);
+bool try_enqueue(ConvProblem problem, const GroupNormProblem* norm, double time_to_beat,
+                 Execution& execution) {
+  constexpr double kNormStartup = 3, kNormBytesPerMicrosecond = 1.7e6;
+  const Device& device = execution.device();
+  auto plan = plan_conv(problem, device, false);
   if (!plan) return false;
-  if (const auto resident = plan_resident(problem, norm, execution.device());
-      resident &&
-      resident->microseconds < microseconds(problem, *plan, norm != nullptr, execution.device())) {
+  const double on_planes = microseconds(work_of(problem, *plan), device);
+  const double of_norm = norm ? kNormStartup + output_bytes(problem) / kNormBytesPerMicrosecond : 0;
+  if (const auto resident = plan_resident(problem, norm, device);
+      resident && resident->microseconds < std::min(on_planes, time_to_beat) + of_norm) {
     execution.name_route(norm && resident->stretches > 1 ? "conv_transpose_sm90_resident_cluster"
                                                          : "conv_transpose_sm90_resident");
     Execution::Scratch scratch(execution);
@@ -21,11 +25,12 @@ bool try_enqueue(const ConvProblem& problem, const GroupNormProblem* norm, Execu
                          scratch.take<char>(int64_t{resident->rounds} * resident->round_bytes), execution);
     return true;
   }
-  if (is_faster_portable(problem, *plan, execution.device())) return false;
-  const NormFusion fusion = norm ? choose_fusion(problem, *plan) : NormFusion::kNone;
-  if (norm && fusion == NormFusion::kNone) plan = plan_conv(problem, execution.device(), false);
-  const int64_t pieces_of_sample =
-      fusion == NormFusion::kNone ? 0 : norm->channels * plan->pieces_of_channel();
+  if (on_planes >= time_to_beat) return false;
+  const auto by_sample = norm ? plan_conv(problem, device, true) : std::nullopt;
+  const NormFusion fusion = by_sample ? choose_fusion(problem, *by_sample, *norm, device) : NormFusion::kNone;
+  const bool measures = fusion == NormFusion::kMeasure || fusion == NormFusion::kTwice;
+  if (measures) plan = by_sample;
+  const int64_t pieces_of_sample = measures ? norm->channels * plan->pieces_of_channel() : 0;
   if (pieces_of_sample > INT32_MAX) return false;
 
   // Padding and the low parts of float32 can outgrow the scratch memory. Then the samples go in panels.
@@ -43,7 +48,9 @@ bool try_enqueue(const ConvProblem& problem, const GroupNormProblem* norm, Execu
   const PackedOperands packed{scratch.take<char>(plan->weight_bytes), scratch.take<char>(plan->input_bytes)};
   launch_plane_packing(problem, *plan, packed, execution);
   GroupPieces pieces;
-  if (fusion != NormFusion::kNone)
+  GroupNormProblem rest = norm ? *norm : GroupNormProblem{};
+  if (fusion == NormFusion::kApart) std::swap(rest.pre_activation, problem.epilogue.activation);
+  if (measures)
     pieces = {scratch.take<Moments>(problem.samples * pieces_of_sample),
               static_cast<int>(pieces_of_sample / norm->groups)};
   launch_conv(problem, *plan, packed, {.stores = fusion != NormFusion::kTwice, .pieces = pieces.data},
@@ -54,7 +61,7 @@ bool try_enqueue(const ConvProblem& problem, const GroupNormProblem* norm, Execu
                             .group_width = norm->group_width()};
     launch_conv(problem, *plan, packed, outlet, execution);
   } else if (norm) {
-    enqueue(*norm, execution, pieces);
+    enqueue(rest, execution, pieces);
   }
   return true;
 }

@@ -5,6 +5,7 @@
 
 #include "block/operand.h"
 #include "ops/conv_transpose/sm90/weight_gradient.h"
+#include "ops/group_norm/plan.h"
 
 namespace fusewright::sm90 {
 namespace {
@@ -104,6 +105,7 @@ WeightGradient plan_weight_gradient(const ConvProblem& adjoint, const ConvPlan& 
   const int width = vector_width(adjoint.dtype);
   const int64_t padded = round_up(adjoint.out_channels, width);
   WeightGradient gradient = fusewright::plan_weight_gradient(adjoint, device, false);
+  gradient.tile = sm80::kLargeTile;
   gradient.tiles_m = ceil_div(planes.chunks * width, sm80::kLargeTile.m);
   gradient.tiles_n =
       static_cast<int>(ceil_div(padded * (planes.y.reach + 1) * (planes.x.reach + 1), sm80::kLargeTile.n));
@@ -112,16 +114,39 @@ WeightGradient plan_weight_gradient(const ConvProblem& adjoint, const ConvPlan& 
   return gradient;
 }
 
-bool is_faster_portable(const ConvProblem& problem, const ConvPlan& plan, const Device& device) {
-  const ConvAxis &y = problem.y, &x = problem.x;
-  const double depth = static_cast<double>(problem.in_channels) * y.kernel * x.kernel / (y.stride * x.stride);
-  const bool has_ragged_pixels =
-      problem.output_strides.channel == 1 && problem.out_channels % vector_width(problem.epilogue.dtype) != 0;
-  const bool is_thin = problem.out_channels <= kConvTileChannels / 4 && x.stride == 2 && x.kernel % 2 == 0;
-  return plan.tiles >= device.multiprocessors / 2 && ((has_ragged_pixels && depth <= 256) || is_thin);
+Work work_of(const ConvProblem& problem, const ConvPlan& plan) {
+  const ConvAxis &y = plan.y.axis, &x = plan.x.axis;
+  const double taps_y = static_cast<double>(y.kernel) / y.stride,
+               taps_x = static_cast<double>(x.kernel) / x.stride;
+  const double stages = taps_y * plan.stages_of_tap,
+               outputs = std::min(problem.out_channels, kConvTileChannels) * kConvTileOutputs;
+  const int width = vector_width(problem.epilogue.dtype);
+  const bool is_channels_last = problem.output_strides.channel == 1;
+  // Packing reads across the lines of a channels-last input.
+  const double awkwardness = problem.input_strides.channel != 1 ? 1
+                             : has_chunked_channels(problem)    ? 1.4
+                                                                : 2.5;
+  return {.kernel = by_arithmetic(CostClass::kPlanesSplit, arithmetic_for(problem.dtype, problem.precision)),
+          .blocks = plan.tiles,
+          .resident = 2,
+          .steps = stages,
+          .products = kConvTileChannels * kConvTileOutputs * taps_y * taps_x * plan.chunks *
+                      vector_width(problem.dtype),
+          .bytes = stages * (plan.stage_line_bytes() + (plan.keeps_weights ? 0 : plan.stage_weight_bytes)),
+          .awkward_bytes =
+              is_channels_last ? 0 : outputs * element_bytes(problem.epilogue.dtype) * plan.bundles.value(),
+          .outputs = outputs,
+          .is_ragged = is_channels_last && problem.out_channels % width != 0,
+          .activates = problem.epilogue.activation != Activation::kNone,
+          .memory_bytes = output_bytes(problem) + plan.input_bytes,
+          .packed_input_bytes = awkwardness * plan.input_bytes,
+          .packed_weight_bytes = static_cast<double>(plan.weight_bytes)};
 }
 
-NormFusion choose_fusion(const ConvProblem& problem, const ConvPlan& by_sample) {
+NormFusion choose_fusion(const ConvProblem& problem, const ConvPlan& by_sample, const GroupNormProblem& norm,
+                         const Device& device) {
+  // Exact float32 leaves the convolution no instructions to spare, and a norm of one pass has many.
+  if (by_sample.parts == 2 && plan_group_norm(norm, device, false).is_single) return NormFusion::kApart;
   // Small samples leave their tiles half empty, and their output stays in L2 anyway.
   if (3 * by_sample.span < 2 * by_sample.tiles_of_span.value() * by_sample.tile_pixels())
     return NormFusion::kNone;
@@ -131,18 +156,6 @@ NormFusion choose_fusion(const ConvProblem& problem, const ConvPlan& by_sample) 
       static_cast<double>(problem.y.kernel) * problem.x.kernel / (problem.y.stride * problem.x.stride);
   const bool is_cheap = by_sample.parts == 1 && taps * by_sample.chunks * 4 <= kLongestRepeatedDepth;
   return is_cheap && problem.epilogue.dtype == DType::kFloat32 ? NormFusion::kTwice : NormFusion::kMeasure;
-}
-
-double microseconds(const ConvProblem& problem, const ConvPlan& plan, bool normalizes, const Device& device) {
-  constexpr double kStartup = 6, kStep = 0.09, kEpilogue = 5.5, kBytes = 3.3e6;
-  const double steps =
-      plan.chunks / 2.0 * plan.y.axis.kernel * plan.x.axis.kernel / (plan.y.axis.stride * plan.x.axis.stride);
-  const double outputs = static_cast<double>(problem.samples) * problem.groups * problem.out_channels *
-                         problem.y.output * problem.x.output;
-  const double bytes = 2 * (plan.input_bytes + normalizes * outputs * element_bytes(problem.epilogue.dtype));
-  const double products = steps * (2 * plan.parts - 1) * kStep;
-  return kStartup * (1 + normalizes) + bytes / kBytes + std::min(products, kEpilogue) +
-         ceil_div(plan.tiles, device.multiprocessors) * std::max(products, kEpilogue);
 }
 
 }  // namespace fusewright::sm90

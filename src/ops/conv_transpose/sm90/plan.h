@@ -11,6 +11,7 @@
 #include <optional>
 
 #include "ops/conv_transpose/problem.h"
+#include "ops/gemm/cost.h"
 #include "ops/group_norm/problem.h"
 
 namespace fusewright::sm90 {
@@ -87,19 +88,17 @@ struct ConvPlan {
 // No plan if these kernels cannot take the problem. `by_sample` keeps every tile within one sample.
 std::optional<ConvPlan> plan_conv(const ConvProblem& problem, const Device& device, bool by_sample);
 
-// Where these kernels would multiply mostly padding, or store single elements.
-bool is_faster_portable(const ConvProblem& problem, const ConvPlan& plan, const Device& device);
+Work work_of(const ConvProblem& problem, const ConvPlan& plan);
 
 enum class NormFusion {
   kNone,     // the norm runs on its own
+  kApart,    // and takes the activation over
   kMeasure,  // the convolution gathers the moments, and the norm makes one pass in place
   kTwice,    // the convolution runs once for the moments and once more to normalise; it is never stored
 };
 
-NormFusion choose_fusion(const ConvProblem& problem, const ConvPlan& by_sample);
-
-// An estimate for all its passes, from an H200.
-double microseconds(const ConvProblem& problem, const ConvPlan& plan, bool normalizes, const Device& device);
+NormFusion choose_fusion(const ConvProblem& problem, const ConvPlan& by_sample, const GroupNormProblem& norm,
+                         const Device& device);
 
 // What a launch does with its results, after the bias and the problem's activation.
 struct ConvOutlet {
@@ -117,8 +116,10 @@ struct PackedOperands {
       nullptr;  // if set, of the input before it is rounded: (group, channel, phase, block of pixels)
 };
 
-// Whether it took the problem. `norm` is optional, and works in place on the output.
-bool try_enqueue(const ConvProblem& problem, const GroupNormProblem* norm, Execution& execution);
+// Whether it took the problem. `norm` is optional, works in place on the output, and is not in
+// `time_to_beat`.
+bool try_enqueue(ConvProblem problem, const GroupNormProblem* norm, double time_to_beat,
+                 Execution& execution);
 
 void launch_plane_packing(const ConvProblem& problem, const ConvPlan& plan, const PackedOperands& packed,
                           const Execution& execution);

@@ -6,7 +6,7 @@
 // values are staged in shared memory as they lie in the output, and TMA stores them during the next round.
 //
 // Weights come a round ahead by TMA, each slot with an mbarrier, and a round's first products start before
-// the round before is delivered. Warps post their moments behind a barrier or, in a cluster, through two
+// the round before is delivered. Warps post their moments behind an mbarrier or, in a cluster, through two
 // mailboxes. The last warp merges them into each column's map. All warps then wait until that is ready and
 // the staging is free. The last warpgroup waits for them to stage their values, and starts the stores.
 #include "block/cluster.cuh"
@@ -111,6 +111,8 @@ class ResidentBlock {
   __device__ __forceinline__ void run() {
     if (is_in_cluster()) mailboxes_->open(mail_bytes(), 2);
     if (threadIdx.x < 2) ptx::mbarrier_init(tables().round_landed + threadIdx.x, 1);
+    if (threadIdx.x == 2) ptx::mbarrier_init(&tables().moments_posted, warps());
+    if (threadIdx.x == 3) ptx::mbarrier_init(&tables().values_staged, warps() * kWarpSize);
     fill_tables();
     ptx::fence_proxy_async(ptx::space_shared);
     __syncthreads();
@@ -144,7 +146,7 @@ class ResidentBlock {
         fetch_round(round + 1);
         stage(held[0], first, staged);
         if (has_second) stage(held[1], second, staged);
-        store(target, staged);
+        store(target, staged, round - 1);
       }
       wgmma_wait<0>();
       if (round == rounds_) return;
@@ -170,8 +172,6 @@ class ResidentBlock {
 
   __device__ __forceinline__ bool is_in_cluster() const { return launch_.normalizes && plan_.stretches > 1; }
   __device__ __forceinline__ int warps() const { return plan_.warpgroups * (kWarpgroupSize / kWarpSize); }
-  __device__ __forceinline__ NamedBarrier<1> moments_posted() const { return {warps() * kWarpSize}; }
-  __device__ __forceinline__ NamedBarrier<2> values_staged() const { return {warps() * kWarpSize}; }
   __device__ __forceinline__ int mail_bytes() const { return plan_.stretches * warps() * sizeof(Moments); }
   __device__ __forceinline__ int output_bytes() const {
     return kIsFloat<T> || launch_.problem.epilogue.dtype == DType::kFloat32 ? sizeof(float) : sizeof(T);
@@ -404,9 +404,8 @@ class ResidentBlock {
         mailboxes_[round % 2].send(parts + stretch_ * warps() + warp_, lane_index(), moments);
       return;
     }
-    if (lane_index() == 0) parts[warp_] = moments;
+    if (lane_index() == 0) parts[warp_] = moments, arrive(&tables().moments_posted);
     __syncwarp();
-    warp_ == warps() - 1 ? moments_posted().wait() : moments_posted().arrive();
   }
 
   __device__ __forceinline__ void merge(int round) const {
@@ -415,6 +414,8 @@ class ResidentBlock {
       mailboxes_[round % 2].wait_for_delivery(round / 2);
       __syncwarp();
       if (lane_index() == 0) mailboxes_[round % 2].expect(mail_bytes());
+    } else {
+      wait_for_phase(&tables().moments_posted, round % 2);
     }
     const GroupStatistics statistics(
         Team{kWarpSize}.merge(tables().of_warp[round % 2], plan_.stretches * warps()), launch_.norm.eps);
@@ -450,10 +451,11 @@ class ResidentBlock {
   }
 
   // A warp takes a channel: TMA stores its whole 16 bytes, and lanes what is left at either end.
-  __device__ __forceinline__ void store(char* target, const char* staged) const {
+  __device__ __forceinline__ void store(char* target, const char* staged, int round) const {
     ptx::fence_proxy_async(ptx::space_shared);
-    if (warp_ < warps() - 4) return values_staged().arrive();
-    values_staged().wait();
+    arrive(&tables().values_staged);
+    if (warp_ < warps() - 4) return;
+    wait_for_phase(&tables().values_staged, round % 2);
     const int bytes =
         (first_row(stretch_ + 1) - first_row(stretch_)) * launch_.problem.x.output * output_bytes();
 #pragma unroll 1

@@ -30,7 +30,9 @@ struct ColumnParameters {
 // The part of a block's shared memory that has one size. The planes follow, then the weights and parameters
 // of two rounds, then one round's staged output.
 struct alignas(128) ResidentTables {
-  uint64_t round_landed[2];
+  uint64_t round_landed[2];  // these four are mbarriers
+  uint64_t moments_posted;
+  uint64_t values_staged;
   Moments of_warp[2][kMaxCluster * kResidentWarpgroups * 4];
   // These are by column. A map is `(value - mean) * scale + shift`.
   uint32_t offsets[kResidentUnits * kUnitColumns];  // in the staged output

@@ -27,7 +27,9 @@ double estimate(const ResidentPlan& plan, const ConvProblem& problem, bool norma
   const int64_t fitting =
       std::min<int64_t>(kResidentWarpgroups / plan.warpgroups,
                         device.shared_bytes_per_block / (plan.shared_bytes() + kStaticSharedBytes));
-  return 3 + (of_sm * busy + ceil_div(of_sm, fitting) * latency) / 1800;
+  return 3 + (of_sm * busy + ceil_div(of_sm, fitting) * latency) / (!normalizes       ? 2000
+                                                                    : plan.parts == 1 ? 1800
+                                                                                      : 1500);
 }
 
 // Without a norm, any divisor will do. This one fills its units best.
@@ -102,7 +104,8 @@ std::optional<ResidentPlan> plan_resident(const ConvProblem& problem, const Grou
     for (int ranges = 1; ranges < 2 * most_ranges; ranges *= 2) {
       plan.rounds_of_block = ceil_div(plan.rounds, ranges);
       plan.round_ranges = ceil_div(plan.rounds, plan.rounds_of_block);
-      plan.microseconds = estimate(plan, problem, norm != nullptr, device);
+      plan.microseconds = estimate(plan, problem, norm != nullptr, device) *
+                          handicap(device, stretches + 16 * ranges) * std::sqrt(handicap(device, 0));
       if (!best || plan.microseconds < best->microseconds) best = plan;
     }
   }

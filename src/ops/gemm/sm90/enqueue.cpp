@@ -1,32 +1,22 @@
 // The passes around Hopper's product kernels: aligned copies, the split of a float32 operand, and panels.
-#include "ops/activation/plan.h"
 #include "ops/gemm/sm90/plan.h"
 
 namespace fusewright::sm90 {
 namespace {
 
-// Replaces `operand`, and its strides in the batch, by a copy that TMA can read.
-void copy_to_aligned(GemmProblem& problem, Operand& operand, int64_t rows, int64_t BatchOffsets::* side,
-                     Execution::Scratch& scratch, Execution& execution) {
-  const AlignedCopy copy(problem, operand, rows);
-  Tensor source{const_cast<void*>(operand.data),
-                problem.dtype,
-                2,
-                {rows, problem.k},
-                {operand.row_stride, operand.k_stride}};
-  Tensor target{nullptr, problem.dtype, 2, {rows, problem.k}, {copy.row_stride, copy.k_stride}};
-  int64_t elements = copy.matrix_elements;
-  for (int axis = 0; axis < problem.batch.axes; ++axis) {
-    int64_t& stride = problem.batch.strides[axis].*side;
-    if (stride == 0) continue;
-    source.sizes[source.rank] = target.sizes[target.rank] = problem.batch.sizes[axis];
-    source.strides[source.rank++] = stride;
-    target.strides[target.rank++] = stride = elements;
-    elements *= problem.batch.sizes[axis];
-  }
-  target.data = scratch.take_bytes(elements * element_bytes(problem.dtype));
-  enqueue(ActivationProblem{Activation::kNone, {target, source}}, execution);
-  operand = {target.data, copy.row_stride, copy.k_stride};
+// Replaces the operands that TMA cannot read by copies.
+void enqueue_copies(GemmProblem& problem, SecondProduct& second, const Plan& plan,
+                    Execution::Scratch& scratch, Execution& execution) {
+  AlignedCopies copies{problem.dtype};
+  const auto add = [&](Preparation preparation, Operand& operand, bool is_a, int64_t k) {
+    if (preparation != Preparation::kCopy) return;
+    copies.add(operand, is_a ? problem.m : problem.n, k, is_a ? plan.major_a : plan.major_b, problem.batch,
+               is_a ? &BatchOffsets::a : &BatchOffsets::b, scratch);
+  };
+  add(plan.a, problem.a, true, problem.k), add(plan.b, problem.b, false, problem.k);
+  add(plan.second_a, second.a, true, second.k),
+      add(plan.second_b, second.b, false, second.is_term() ? second.k : problem.k);
+  launch_aligned_copies(copies, execution);
 }
 
 // The part of `problem` from the given offsets on; the caller shrinks its extent.
@@ -75,6 +65,11 @@ void enqueue_halves(const GemmProblem& problem, const Plan& plan, Execution& exe
 }
 
 const char* route_name(const GemmProblem& problem, const Plan& plan, bool is_gated) {
+  if (plan.kernel == Kernel::kCompact)
+    return is_gated           ? "gemm_sm90_compact_gated"
+           : plan.cluster > 1 ? "gemm_sm90_compact_cluster"
+                              : "gemm_sm90_compact";
+  if (plan.kernel == Kernel::kShort) return plan.cluster > 1 ? "gemm_sm90_short_cluster" : "gemm_sm90_short";
   if (problem.dtype == DType::kFloat32) {
     if (plan.precision == Precision::kTf32) return "gemm_sm90_tf32";
     return plan.a == plan.b ? "gemm_sm90_float32" : "gemm_sm90_float32_streaming";
@@ -85,21 +80,21 @@ const char* route_name(const GemmProblem& problem, const Plan& plan, bool is_gat
 
 }  // namespace
 
-void enqueue(const GemmProblem& given, const Plan& plan, const UpProjection* up, Execution& execution) {
+void enqueue(const GemmProblem& given, const Plan& plan, const SecondProduct& given_second,
+             Execution& execution) {
   if (plan.scratch_bytes > kMaxOperandScratch) return enqueue_halves(given, plan, execution);
-  execution.name_route(route_name(given, plan, up != nullptr));
-
+  execution.name_route(route_name(given, plan, given_second.is_factor()));
   Execution::Scratch scratch(execution);
   GemmProblem problem = given;
+  SecondProduct second = given_second;
   problem.precision = plan.precision;
-  if (plan.a == Preparation::kCopy)
-    copy_to_aligned(problem, problem.a, problem.m, &BatchOffsets::a, scratch, execution);
-  if (plan.b == Preparation::kCopy)
-    copy_to_aligned(problem, problem.b, problem.n, &BatchOffsets::b, scratch, execution);
+  enqueue_copies(problem, second, plan, scratch, execution);
 
-  enqueue_split_k(problem, plan.grid, plan.grid.splits > 1, execution, [&](GemmLaunch launch) {
-    if (problem.dtype == DType::kFloat16) return launch_float16_gemm(launch, plan, up, execution);
-    if (problem.dtype == DType::kBFloat16) return launch_bfloat16_gemm(launch, plan, up, execution);
+  enqueue_split_k(problem, plan.grid, plan.needs_partials(), execution, [&](GemmLaunch launch) {
+    if (plan.kernel == Kernel::kCompact) return launch_compact_gemm(launch, plan, second, execution);
+    if (plan.kernel == Kernel::kShort) return launch_short_gemm(launch, plan, execution);
+    if (problem.dtype == DType::kFloat16) return launch_float16_gemm(launch, plan, second, execution);
+    if (problem.dtype == DType::kBFloat16) return launch_bfloat16_gemm(launch, plan, second, execution);
     if (plan.swaps_operands()) launch.problem = with_operands_swapped(launch.problem);
     Execution::Scratch inner(execution);
     const auto take_records = [&](int64_t rows, int64_t BatchOffsets::* side) {

@@ -23,7 +23,7 @@ struct HalfGemm {
   CUtensorMap map_pre_activation;
   CUtensorMap map_up_pre_activation;
   GemmLaunch launch;
-  UpProjection up;
+  SecondProduct up;
   bool k_major_a;
   bool k_major_b;
   bool writes_whole_vectors;
@@ -267,23 +267,25 @@ __global__ void __launch_bounds__(kThreads, 1) half_gemm_kernel(const __grid_con
 }
 
 template <class T>
-void launch_half_gemm(const GemmLaunch& described, const Plan& plan, const UpProjection* up,
+void launch_half_gemm(const GemmLaunch& described, const Plan& plan, const SecondProduct& up,
                       const Execution& execution) {
   if (!execution.is_live()) return;  // a rehearsal has no addresses to put into tensor maps
   const GemmProblem& problem = described.problem;
   const bool k_major_a = major_of(problem.a) == Major::kK, streams_b = problem.m <= kTileM;
   const int box_rows_a = k_major_a ? clamp_to(problem.m, 64) : 64;
-  HalfGemm gemm{
-      .map_a = map_matrices(problem, problem.a, problem.m, problem.k, &BatchOffsets::a, box_rows_a),
-      .map_b = map_matrices(problem, problem.b, problem.n, problem.k, &BatchOffsets::b, 64, !streams_b),
-      .launch = described,
-      .up = up ? *up : UpProjection{},
-      .k_major_a = k_major_a,
-      .k_major_b = major_of(problem.b) == Major::kK,
-      .writes_whole_vectors = writes_whole_vectors(problem),
-      .streams_b = streams_b,
-      .box_rows_a = box_rows_a};
-  if (up) gemm.map_up = map_matrices(problem, up->b, problem.n, problem.k, &BatchOffsets::b, 64, !streams_b);
+  HalfGemm gemm{.map_a = map_matrices(problem, problem.a, problem.m, problem.k, &BatchOffsets::a, box_rows_a),
+                .map_b = map_matrices(problem, problem.b, problem.n, problem.k, &BatchOffsets::b, 64,
+                                      {.fetches_ahead = !streams_b}),
+                .launch = described,
+                .up = up,
+                .k_major_a = k_major_a,
+                .k_major_b = major_of(problem.b) == Major::kK,
+                .writes_whole_vectors = writes_whole_vectors(problem),
+                .streams_b = streams_b,
+                .box_rows_a = box_rows_a};
+  if (up.exists())
+    gemm.map_up = map_matrices(problem, up.b, problem.n, problem.k, &BatchOffsets::b, 64,
+                               {.fetches_ahead = !streams_b});
   if (gemm.writes_whole_vectors) {
     const auto map_of = [&](const void* matrix) {
       const Operand rows{matrix, problem.epilogue.row_stride, 1};
@@ -296,7 +298,7 @@ void launch_half_gemm(const GemmLaunch& described, const Plan& plan, const UpPro
     gemm.map_up_pre_activation = map_of(gemm.up.pre_activation);
   }
   dispatch_bool(plan.tile_n == 256, [&]<bool kIsWide>() {
-    dispatch_bool(up != nullptr, [&]<bool kGated>() {
+    dispatch_bool(up.exists(), [&]<bool kGated>() {
       constexpr int kTileN = kIsWide ? 256 : 128;
       constexpr int kSharedBytes = sizeof(typename HalfKernel<T, kTileN, kGated>::Shared);
       launch<half_gemm_kernel<T, kTileN, kGated>>(

@@ -2,7 +2,7 @@
 
 namespace fusewright::sm90 {
 
-void launch_float16_gemm(const GemmLaunch& launch, const Plan& plan, const UpProjection* up,
+void launch_float16_gemm(const GemmLaunch& launch, const Plan& plan, const SecondProduct& up,
                          const Execution& execution) {
   launch_half_gemm<__half>(launch, plan, up, execution);
 }

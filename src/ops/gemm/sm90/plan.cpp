@@ -1,6 +1,7 @@
 #include "ops/gemm/sm90/plan.h"
 
 #include <algorithm>
+#include <tuple>
 
 namespace fusewright::sm90 {
 namespace {
@@ -11,9 +12,7 @@ constexpr int64_t kMaxStride = int64_t{1} << 37;
 // Below this K, plain float32 makes so few roundings that truncation over a whole stage can double its error.
 constexpr int kShortK = 256;
 
-constexpr Cost kStreamingCost{kStartupMicroseconds, 0.63e6, 150},
-    kRecordsCost{kStartupMicroseconds, 0.82e6, 170}, kHalfRecordsCost{kStartupMicroseconds, 0.56e6, 170};
-constexpr Cost kTf32Cost{kStartupMicroseconds, 2.0e6, 450}, kNarrowCost{kStartupMicroseconds, 2.85e6, 40};
+constexpr int kLongestShortSum = 2048;  // in one block of the short kernel, which adds its stages in order
 
 bool tma_can_read(const GemmProblem& problem, const Operand& operand, int64_t rows,
                   int64_t BatchOffsets::* side) {
@@ -26,134 +25,238 @@ bool tma_can_read(const GemmProblem& problem, const Operand& operand, int64_t ro
   return layout.in_chunks && is_in_range;
 }
 
-// Decides which operands are copied or split ahead, and adds up their scratch memory.
-void plan_operands(Plan& plan, const GemmProblem& problem, bool splits_both) {
-  const auto copy_bytes = [&](const Operand& operand, int64_t rows, int64_t BatchOffsets::* side) {
-    if (tma_can_read(problem, operand, rows, side)) return int64_t{0};
-    return distinct_matrices(problem.batch, side) * AlignedCopy(problem, operand, rows).matrix_elements *
-           element_bytes(problem.dtype);
-  };
-  int64_t bytes_a = copy_bytes(problem.a, problem.m, &BatchOffsets::a);
-  int64_t bytes_b = copy_bytes(problem.b, problem.n, &BatchOffsets::b);
-  plan.a = bytes_a ? Preparation::kCopy : Preparation::kNone;
-  plan.b = bytes_b ? Preparation::kCopy : Preparation::kNone;
+// TMA is slower on lines that straddle those of L2, and more so if they straddle its sectors.
+double awkwardness(const Operand& operand, DType dtype, Preparation preparation) {
+  const int64_t stride = std::max(operand.row_stride, operand.k_stride) * element_bytes(dtype);
+  return preparation != Preparation::kNone || stride % 128 == 0 ? 0 : stride % 32 == 0 ? 0.4 : 1;
+}
 
-  if (problem.dtype == DType::kFloat32) {
-    const int64_t split_a = record_count(problem, problem.m, &BatchOffsets::a) * int64_t{sizeof(Record)};
-    const int64_t split_b = record_count(problem, problem.n, &BatchOffsets::b) * int64_t{sizeof(Record)};
-    const bool a_is_cheaper = split_a + bytes_b < split_b + bytes_a;
-    if (splits_both || a_is_cheaper) plan.a = Preparation::kSplit, bytes_a = split_a;
-    if (splits_both || !a_is_cheaper) plan.b = Preparation::kSplit, bytes_b = split_b;
+// Tries each kernel that can take a problem, and keeps the plan with the least time.
+class Planner {
+ public:
+  Planner(const GemmProblem& problem, const SecondProduct& second, const Device& device, double time_to_beat)
+      : problem_(problem), second_(second), device_(device), time_to_beat_(time_to_beat) {}
+
+  std::optional<Plan> plan() {
+    constexpr Precision kExact = Precision::kFloat32;
+    const bool is_half = problem_.dtype != DType::kFloat32;
+    if (is_half || problem_.precision == Precision::kTf32) try_compact();
+    if (!is_half && !second_.exists()) try_short();
+    if (second_.is_term() || (second_.is_factor() && !(is_half && writes_whole_vectors(problem_) &&
+                                                       is_aligned(second_.pre_activation, 16))))
+      return best_;
+    if (is_half) {
+      // The wide tile moves less data for its work, but its epilogue is not hidden.
+      try_persistent(CostClass::kNarrow, kExact), try_persistent(CostClass::kWide, kExact);
+    } else if (problem_.precision == kExact && problem_.k < kShortK) {
+      try_persistent(CostClass::kHalfRecords, kExact);
+    } else {
+      try_persistent(CostClass::kStreaming, kExact);
+      try_persistent(problem_.precision == kExact ? CostClass::kRecords : CostClass::kTf32Records,
+                     problem_.precision);
+    }
+    return best_;
   }
-  plan.scratch_bytes = bytes_a + bytes_b;
-}
 
-// Sets the grid for tiles of `tile_n`, with K split only if that is estimated to be faster.
-void plan_grid(Plan& plan, const GemmProblem& problem, const Device& device, bool is_gated, int tile_n,
-               const Cost& cost) {
-  const int64_t m = plan.swaps_operands() ? problem.n : problem.m,
-                n = plan.swaps_operands() ? problem.m : problem.n;
-  const int64_t rows = ceil_div(m, kTileM);
-  plan.cluster = rows % 2 == 0 || rows > 16 ? 2 : 1;  // an odd count wastes one tile row
-  plan.tile_n = tile_n;
-  plan.grid.tiles_m = ceil_div(rows, plan.cluster),
-  plan.grid.tiles_n = ceil_div(n, is_gated ? tile_n / 2 : tile_n);
-
-  const int grain = problem.dtype == DType::kFloat32 ? record_depth(problem.precision) : kStageDepth;
-  const int64_t tiles = plan.grid.tiles_m * plan.cluster * plan.grid.tiles_n * problem.batch.count;
-  const auto time_with = [&](int64_t pieces) {
-    plan.grid.split_k(problem.k, std::max(pieces, pieces_for_accuracy(problem)), grain);
-    return plan.microseconds = cost.of(tiles, kTileM * tile_n, problem.k, plan.grid.splits, device) +
-                               partials_time(problem, plan.grid) +
-                               static_cast<double>(plan.scratch_bytes) / kCopyBytesPerMicrosecond;
+ private:
+  struct Prepared {
+    Plan plan;
+    int64_t copied_bytes = 0;
+    int64_t split_bytes = 0;
   };
-  const double whole = time_with(1);
-  if (!is_gated && time_with(std::min(device.multiprocessors / tiles, problem.k / (2 * grain))) > whole)
-    time_with(1);
-}
 
-// Padding to whole records can outgrow small operands. Panels are whole tiles, so they only help while a tile
-// row of each operand fits, with room to spare.
-bool scratch_fits(const Plan& plan, const GemmProblem& problem) {
-  const int64_t row_bytes = problem.k * element_bytes(problem.dtype);
-  const int64_t rows = problem.m * distinct_matrices(problem.batch, &BatchOffsets::a) +
-                       problem.n * distinct_matrices(problem.batch, &BatchOffsets::b);
-  return plan.scratch_bytes <= rows * row_bytes / 20 * 21 + (8 << 20) &&
-         std::min(plan.scratch_bytes, 3 * kTileM * row_bytes) <= kMaxOperandScratch;
-}
+  // Decides which operands are copied or split ahead. No result if that takes too much scratch memory.
+  std::optional<Prepared> prepare(Plan plan, bool splits, bool splits_both) const {
+    const auto copy = [&](Preparation& preparation, const GemmProblem& problem, bool is_a) -> int64_t {
+      const Operand& operand = is_a ? problem.a : problem.b;
+      const auto side = is_a ? &BatchOffsets::a : &BatchOffsets::b;
+      const int64_t rows = is_a ? problem.m : problem.n;
+      const Major major = is_a ? plan.major_a : plan.major_b;
+      if (major_of(operand) == major && tma_can_read(problem, operand, rows, side)) return 0;
+      preparation = Preparation::kCopy;
+      return distinct_matrices(problem.batch, side) * aligned_bytes(rows, problem.k, major, problem.dtype);
+    };
+    int64_t copied_a = copy(plan.a, problem_, true), copied_b = copy(plan.b, problem_, false),
+            split_bytes = 0;
+    if (second_.is_term()) copied_a += copy(plan.second_a, second_.in_place_of(problem_), true);
+    if (second_.exists()) copied_b += copy(plan.second_b, second_.in_place_of(problem_), false);
+    if (splits) {
+      GemmProblem worked = problem_;
+      worked.precision = plan.precision;
+      const int64_t split_a = record_count(worked, worked.m, &BatchOffsets::a) * int64_t{sizeof(Record)};
+      const int64_t split_b = record_count(worked, worked.n, &BatchOffsets::b) * int64_t{sizeof(Record)};
+      const bool a_is_cheaper = split_a + copied_b < split_b + copied_a;
+      if (splits_both || a_is_cheaper) plan.a = Preparation::kSplit, copied_a = 0, split_bytes += split_a;
+      if (splits_both || !a_is_cheaper) plan.b = Preparation::kSplit, copied_b = 0, split_bytes += split_b;
+    }
+    plan.scratch_bytes = copied_a + copied_b + split_bytes;
+    if (!scratch_fits(plan.scratch_bytes)) return std::nullopt;
+    return Prepared{plan, copied_a + copied_b, split_bytes};
+  }
 
-bool can_gate(const Plan& plan, const GemmProblem& problem, const UpProjection& up) {
-  const bool weights_match = major_of(up.b) == major_of(problem.b) && plan.b == Preparation::kNone &&
-                             tma_can_read(problem, up.b, problem.n, &BatchOffsets::b);
-  return weights_match && writes_whole_vectors(problem) && is_aligned(up.pre_activation, 16) &&
-         problem.dtype != DType::kFloat32 && plan.scratch_bytes <= kMaxOperandScratch;
-}
+  // Padding to whole records can outgrow small operands. Panels are whole tiles, so they only help while a
+  // tile row of each operand fits, with room to spare.
+  bool scratch_fits(int64_t bytes) const {
+    const int64_t row_bytes = (problem_.k + second_.k) * element_bytes(problem_.dtype);
+    const int64_t rows =
+        problem_.m * distinct_matrices(problem_.batch, &BatchOffsets::a) +
+        problem_.n * distinct_matrices(problem_.batch, &BatchOffsets::b) * (1 + second_.is_factor());
+    return bytes <= rows * row_bytes / 20 * 21 + (8 << 20) &&
+           (second_.exists() ? bytes : std::min(bytes, 3 * kTileM * row_bytes)) <= kMaxOperandScratch;
+  }
+
+  void consider(const Prepared& prepared, Work work) {
+    work.copied_bytes = prepared.copied_bytes, work.split_bytes = prepared.split_bytes;
+    const double time = microseconds(work, device_);
+    if (time >= time_to_beat_ || work.blocks > kMaxExtent) return;
+    best_ = prepared.plan, best_->microseconds = time_to_beat_ = time;
+  }
+
+  void try_compact() {
+    const bool is_tf32 = problem_.dtype == DType::kFloat32;  // which wgmma reads only K-major
+    const CostClass cost = is_tf32 ? CostClass::kCompactTf32 : CostClass::kCompactHalf;
+    if (least_microseconds(cost) > time_to_beat_) return;
+    auto prepared = prepare({.kernel = Kernel::kCompact,
+                             .major_a = is_tf32 ? Major::kK : major_of(problem_.a),
+                             .major_b = is_tf32 ? Major::kK : major_of(problem_.b),
+                             .precision = problem_.precision},
+                            false, false);
+    if (!prepared) return;
+    Plan& plan = prepared->plan;
+    const int step = 128 / element_bytes(problem_.dtype);
+    const int64_t steps = ceil_div(problem_.k, step) + ceil_div(second_.k, step);
+    for (const auto& [rows, columns] : {std::pair{64, 64}, {64, 128}, {128, 64}, {128, 128}}) {
+      const int written = second_.is_factor() ? columns / 2 : columns;
+      if (written < 64 || (rows > 64 && problem_.m <= 64) || (written > 64 && problem_.n <= 64)) continue;
+      plan.tile_m = rows, plan.tile_n = columns;
+      for_each_split(
+          problem_, {ceil_div(problem_.m, rows), ceil_div(problem_.n, written)}, steps, step, true, device_,
+          [&](const GemmGrid& grid, bool in_cluster) {
+            plan.grid = grid, plan.cluster = in_cluster ? grid.splits : 1;
+            // Each block that an SM is to hold gets its share of the memory. The next kernel's should fit,
+            // too.
+            const int64_t of_sm = ceil_div(grid.units(problem_.batch.count), device_.multiprocessors),
+                          own_steps = grid.split_depth / step;
+            const int slot_bytes = (rows + columns) * 128, resident = of_sm == 1 && own_steps > 12 ? 1 : 2;
+            plan.slots = clamp_to(
+                std::min<int64_t>(own_steps, (device_.shared_bytes_per_block / resident - 2048) / slot_bytes),
+                kMostCompactSlots);
+            if (second_.exists() && plan.needs_partials()) return;
+            consider(*prepared, work_of(problem_, second_, grid, in_cluster,
+                                        {cost, rows, columns, step, resident,
+                                         awkwardness(problem_.a, problem_.dtype, plan.a),
+                                         awkwardness(problem_.b, problem_.dtype, plan.b)}));
+          });
+    }
+  }
+
+  void try_short() {
+    const auto awkwardness = [&](const Operand& operand, int64_t rows, int64_t BatchOffsets::* side) {
+      const OperandLayout layout = layout_of(problem_, operand, rows, side);
+      return operand.k_stride != 1 && operand.row_stride != 1 ? 4
+             : layout.major == Major::kRow                    ? 0.4
+             : layout.in_chunks                               ? 0
+                                                              : 1;
+    };
+    const double of_a = awkwardness(problem_.a, problem_.m, &BatchOffsets::a),
+                 of_b = awkwardness(problem_.b, problem_.n, &BatchOffsets::b);
+    for (const auto& [cost, rows, columns] : {std::tuple{CostClass::kShortSquare, 64, 64},
+                                              {CostClass::kShortNarrow, 128, 32},
+                                              {CostClass::kShortWide, 128, 64}}) {
+      if (least_microseconds(cost) > time_to_beat_) continue;
+      for_each_split(
+          problem_, {ceil_div(problem_.m, rows), ceil_div(problem_.n, columns)},
+          ceil_div(problem_.k, kShortStageDepth), kShortStageDepth, true, device_,
+          [&](const GemmGrid& grid, bool in_cluster) {
+            if (grid.split_depth > kLongestShortSum) return;
+            const Plan plan{.kernel = Kernel::kShort,
+                            .grid = grid,
+                            .cluster = in_cluster ? grid.splits : 1,
+                            .tile_m = rows,
+                            .tile_n = columns,
+                            .slots = grid.split_depth > kShortStageDepth ? 2 : 1};
+            const int resident = rows * columns > 64 * 64
+                                     ? 2
+                                     : std::min(device_.shared_bytes_per_block /
+                                                    (plan.slots * short_slot_bytes(rows, columns) + 2048),
+                                                3);
+            consider({plan}, work_of(problem_, second_, grid, in_cluster,
+                                     {cost, rows, columns, kShortStageDepth, resident, of_a, of_b}));
+          });
+    }
+  }
+
+  void try_persistent(CostClass cost, Precision precision) {
+    if (least_microseconds(cost) > time_to_beat_) return;
+    const bool splits = problem_.dtype == DType::kFloat32;
+    auto prepared = prepare({.tile_n = cost == CostClass::kWide ? 256 : 128,
+                             .major_a = major_of(problem_.a),
+                             .major_b = major_of(problem_.b),
+                             .precision = precision,
+                             .halves_stages = cost == CostClass::kHalfRecords},
+                            splits, cost != CostClass::kStreaming);
+    if (!prepared) return;
+    Plan& plan = prepared->plan;
+    const GemmProblem worked = plan.swaps_operands() ? with_operands_swapped(problem_) : problem_;
+    const int step = splits ? record_depth(precision) : kStageDepth;
+    const int64_t rows = ceil_div(worked.m, kTileM), fewest = pieces_for_accuracy(problem_);
+    Tiling tiling{cost,
+                  kTileM,
+                  plan.tile_n,
+                  step,
+                  1,
+                  awkwardness(worked.a, worked.dtype, plan.swaps_operands() ? plan.b : plan.a),
+                  splits ? 0 : awkwardness(worked.b, worked.dtype, plan.b)};
+    // Pairs load each B once between them, but an odd count of tile rows wastes one.
+    for (plan.cluster = rows % 2 == 0 || rows > 16 ? 2 : 1; plan.cluster <= std::min<int64_t>(rows, 2);
+         ++plan.cluster) {
+      plan.grid = {ceil_div(rows, plan.cluster),
+                   ceil_div(worked.n, second_.is_factor() ? plan.tile_n / 2 : plan.tile_n)};
+      const int64_t tiles = plan.grid.units(problem_.batch.count) * plan.cluster;
+      const int64_t most =
+          second_.exists() ? 1 : std::min(device_.multiprocessors / tiles, problem_.k / (2 * step));
+      for (const int64_t pieces : {fewest, most}) {
+        plan.grid.split_k(problem_.k, pieces, step);
+        Work work = work_of(worked, second_, plan.grid, false, tiling);
+        const double shared = (plan.cluster - 1) * 0.5 *
+                              std::min<double>(plan.tile_n, worked.n * (1 + second_.is_factor())) *
+                              problem_.k / plan.grid.splits * element_bytes(problem_.dtype);
+        work.blocks *= plan.cluster, work.bytes -= shared,
+            work.awkward_bytes -= shared * tiling.awkwardness_b;
+        work.is_ragged = plan.grid.splits > 1
+                             ? problem_.n % 4 != 0
+                             : !has_aligned_rows(problem_, vector_width(problem_.epilogue.dtype));
+        consider(*prepared, work);
+        if (most <= fewest) break;
+      }
+    }
+  }
+
+  const GemmProblem& problem_;
+  const SecondProduct& second_;
+  const Device& device_;
+  double time_to_beat_;
+  std::optional<Plan> best_;
+};
 
 }  // namespace
 
-AlignedCopy::AlignedCopy(const GemmProblem& problem, const Operand& operand, int64_t rows) {
-  const bool k_major = major_of(operand) == Major::kK;
-  const int64_t length = k_major ? problem.k : rows;
-  const int64_t line_stride = round_up(length, vector_width(problem.dtype) * (length > 512 ? 8 : 1));
-  row_stride = k_major ? line_stride : 1;
-  k_stride = k_major ? 1 : line_stride;
-  matrix_elements = line_stride * (k_major ? rows : problem.k);
-}
-
 bool writes_whole_vectors(const GemmProblem& problem) {
   const Epilogue& epilogue = problem.epilogue;
-  const int width = vector_width(problem.dtype);
-  bool is_aligned_throughout = is_aligned(epilogue.output, 16) && is_aligned(epilogue.pre_activation, 16) &&
-                               epilogue.column_stride == 1 && epilogue.row_stride % width == 0 &&
-                               problem.n % width == 0;
-  for (const BatchOffsets& strides : problem.batch.strides)
-    is_aligned_throughout &= strides.output % width == 0 && strides.output < kMaxStride;
-  return is_aligned_throughout && epilogue.row_stride < kMaxStride && epilogue.dtype == problem.dtype &&
-         !epilogue.addend && !epilogue.factors;
+  bool is_in_range = epilogue.row_stride < kMaxStride;
+  for (const BatchOffsets& strides : problem.batch.strides) is_in_range &= strides.output < kMaxStride;
+  return is_in_range && epilogue.dtype == problem.dtype &&
+         has_aligned_rows(problem, vector_width(problem.dtype)) && !epilogue.addend && !epilogue.factors;
 }
 
-int64_t distinct_matrices(const Batch& batch, int64_t BatchOffsets::* side) {
-  int64_t count = 1;
-  for (int axis = 0; axis < batch.axes; ++axis) count *= batch.strides[axis].*side ? batch.sizes[axis] : 1;
-  return count;
-}
-
-GemmProblem with_operands_swapped(GemmProblem problem) {
-  std::swap(problem.m, problem.n);
-  std::swap(problem.a, problem.b);
-  for (BatchOffsets& strides : problem.batch.strides) std::swap(strides.a, strides.b);
-  return problem;
-}
-
-std::optional<Plan> plan_gemm(const GemmProblem& problem, const Device& device, const UpProjection* up) {
-  if (!device.hopper || problem.k == 0 || problem.batch.axes > kBatchAxes) return std::nullopt;
-  if (std::max({problem.m, problem.n, problem.k, problem.batch.count}) > kMaxExtent) return std::nullopt;
-  std::optional<Plan> best;
-  const auto consider = [&](Precision precision, bool splits_both, int tile_n, const Cost& cost) {
-    GemmProblem worked = problem;
-    Plan plan{.precision = worked.precision = precision, .halves_stages = &cost == &kHalfRecordsCost};
-    plan_operands(plan, worked, splits_both);
-    if (!scratch_fits(plan, worked) || (up && !can_gate(plan, worked, *up))) return;
-    plan_grid(plan, worked, device, up != nullptr, tile_n, cost);
-    if (plan.grid.units(problem.batch.count) <= kMaxExtent &&
-        (!best || plan.microseconds < best->microseconds))
-      best = plan;
-  };
-  constexpr Precision kExact = Precision::kFloat32;
-  if (problem.dtype != DType::kFloat32) {
-    // The wide tile moves less data for its work, but its epilogue is not hidden.
-    consider(kExact, false, 128, kNarrowCost);
-
-    consider(kExact, false, 256,
-             {kStartupMicroseconds, 3.0e6, problem.epilogue.activation == Activation::kNone ? 75.0 : 220.0});
-  } else if (problem.precision == kExact && problem.k < kShortK) {
-    consider(kExact, true, 128, kHalfRecordsCost);
-  } else {
-    consider(kExact, false, 128, kStreamingCost);
-
-    consider(problem.precision, true, 128, problem.precision == kExact ? kRecordsCost : kTf32Cost);
-  }
-  return best;
+std::optional<Plan> plan_gemm(const GemmProblem& problem, const Device& device, const SecondProduct& second,
+                              double time_to_beat) {
+  if (!device.hopper || problem.k == 0 || (second.is_term() && second.k == 0) ||
+      problem.batch.axes > kBatchAxes || needs_plain_float32(problem))
+    return std::nullopt;
+  if (std::max({problem.m, problem.n, problem.k + second.k, problem.batch.count}) > kMaxExtent)
+    return std::nullopt;
+  return Planner(problem, second, device, time_to_beat).plan();
 }
 
 }  // namespace fusewright::sm90

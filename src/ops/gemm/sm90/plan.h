@@ -1,8 +1,9 @@
-// Plans for Hopper's persistent product kernels.
+// Plans for Hopper's product kernels.
 #pragma once
 
 #include <optional>
 
+#include "ops/gemm/aligned_copy.h"
 #include "ops/gemm/kernels.h"
 
 namespace fusewright::sm90 {
@@ -39,49 +40,55 @@ struct Record {
 // What happens to an operand before the product. One that TMA cannot read is copied to aligned rows.
 enum class Preparation { kNone, kCopy, kSplit };
 
-// Two blocks of a cluster take neighbouring tile rows and share their B, so `grid.tiles_m` counts clusters.
+inline constexpr int kMostCompactSlots = 12;
+
+inline constexpr int kShortStageDepth = 32;
+constexpr int short_slot_bytes(int rows, int columns) {
+  return 2 * (rows + columns) * kShortStageDepth * sizeof(float);
+}
+
+enum class Kernel {
+  // Two blocks of a cluster take neighbouring tile rows and share their B, so `grid.tiles_m` counts clusters.
+  kPersistent,
+  // These give each unit a block, and a cluster has the pieces of one tile's K.
+  kCompact,
+  kShort,
+};
+
 struct Plan {
+  Kernel kernel = Kernel::kPersistent;
   GemmGrid grid;
   int cluster = 1;
+  int tile_m = kTileM;
   int tile_n = 128;
+  int slots = 0;                       // unless the kernel is persistent
   Preparation a = Preparation::kNone;  // of the problem's A
   Preparation b = Preparation::kNone;
-  Precision precision = Precision::kFloat32;  // TF32 needs both operands split
+  Preparation second_a = Preparation::kNone;
+  Preparation second_b = Preparation::kNone;
+  Major major_a = Major::kK;  // of copies
+  Major major_b = Major::kK;
+  Precision precision = Precision::kFloat32;  // persistent, TF32 needs both operands split
   bool halves_stages = false;  // float32 adds to its running sums every 32 of K; needs both operands split
   int64_t scratch_bytes = 0;
   double microseconds = 0;  // an estimate, by which plans are compared
+
+  bool needs_partials() const { return grid.splits > 1 && (kernel == Kernel::kPersistent || cluster == 1); }
 
   // The float32 kernel can split only its A in registers. If that is the problem's B, it computes the
   // transpose.
   bool swaps_operands() const { return a == Preparation::kSplit && b != Preparation::kSplit; }
 };
 
-inline constexpr double kStartupMicroseconds = 4.0;
-
 // Larger products are cut into panels. With the partial sums of a split K, scratch memory stays below 1 GiB.
 inline constexpr int64_t kMaxOperandScratch = 768 << 20;
 
-// The layout of an operand's copy: its own major order, with each line padded to 128 bytes if it is long.
-struct AlignedCopy {
-  AlignedCopy(const GemmProblem& problem, const Operand& operand, int64_t rows);
-
-  int64_t row_stride;
-  int64_t k_stride;
-  int64_t matrix_elements;
-};
-
-// No plan if these kernels cannot take the problem. With `up`, for a gated product in one kernel.
+// No plan if these kernels cannot take the problem and the second product at once, or not in less time.
 std::optional<Plan> plan_gemm(const GemmProblem& problem, const Device& device,
-                              const UpProjection* up = nullptr);
+                              const SecondProduct& second = {}, double time_to_beat = INFINITY);
 
 // Whether the epilogue reads only a bias, and its rows are aligned 16-byte vectors of the operands' type.
 bool writes_whole_vectors(const GemmProblem& problem);
-
-// The same product with the roles of A and B exchanged. The epilogue is left as it is.
-GemmProblem with_operands_swapped(GemmProblem problem);
-
-// How many different matrices one side of the batch has.
-int64_t distinct_matrices(const Batch& batch, int64_t BatchOffsets::* side);
 
 inline int64_t record_count(const GemmProblem& problem, int64_t rows, int64_t BatchOffsets::* side) {
   return distinct_matrices(problem.batch, side) * ceil_div(rows, kRecordRows) *
@@ -93,11 +100,16 @@ struct Records {
   Record* of_b = nullptr;
 };
 
-void enqueue(const GemmProblem& problem, const Plan& plan, const UpProjection* up, Execution& execution);
+void enqueue(const GemmProblem& problem, const Plan& plan, const SecondProduct& second, Execution& execution);
 
-void launch_float16_gemm(const GemmLaunch& launch, const Plan& plan, const UpProjection* up,
+void launch_compact_gemm(const GemmLaunch& launch, const Plan& plan, const SecondProduct& second,
                          const Execution& execution);
-void launch_bfloat16_gemm(const GemmLaunch& launch, const Plan& plan, const UpProjection* up,
+
+void launch_short_gemm(const GemmLaunch& launch, const Plan& plan, const Execution& execution);
+
+void launch_float16_gemm(const GemmLaunch& launch, const Plan& plan, const SecondProduct& up,
+                         const Execution& execution);
+void launch_bfloat16_gemm(const GemmLaunch& launch, const Plan& plan, const SecondProduct& up,
                           const Execution& execution);
 
 // For these two, the operands are already swapped.

@@ -54,7 +54,7 @@ __device__ __forceinline__ void copy_operand_box(void* target, const CUtensorMap
 // For a batch of matrices of `rows` by `length`.
 inline CUtensorMap map_matrices(const GemmProblem& problem, const Operand& operand, int64_t rows,
                                 int64_t length, int64_t BatchOffsets::* side, int box_lines,
-                                bool fetches_ahead = true) {
+                                TensorMapOptions options = {}) {
   TensorMapShape shape = major_of(operand) == Major::kK
                              ? TensorMapShape{{length, rows, 1, 1}, {1, operand.row_stride}}
                              : TensorMapShape{{rows, length, 1, 1}, {1, operand.k_stride}};
@@ -62,7 +62,7 @@ inline CUtensorMap map_matrices(const GemmProblem& problem, const Operand& opera
     shape.strides[2 + axis] = problem.batch.strides[axis].*side;
     shape.sizes[2 + axis] = shape.strides[2 + axis] ? problem.batch.sizes[axis] : 1;
   }
-  return make_tensor_map(operand.data, problem.dtype, shape, box_lines, fetches_ahead);
+  return make_tensor_map(operand.data, problem.dtype, shape, box_lines, options);
 }
 
 }  // namespace fusewright::sm90

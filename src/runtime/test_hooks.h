@@ -1,0 +1,27 @@
+// The ways in which tests steer and watch a call. They are not part of the interface.
+#pragma once
+
+#include <cstdint>
+
+#include "fusewright/core.h"
+
+namespace fusewright {
+
+// How often the float32 kernel for Hopper took its slow route. Its tile here is one warp's 16 x 128.
+struct RedoCounters {
+  unsigned long long tiles;
+  unsigned long long redone_tiles;
+  unsigned long long redone_sums;  // single ones, in tiles that were not redone
+};
+
+// What Context::reserved points to in our own tests.
+struct TestHooks {
+  RedoCounters* counters = nullptr;  // in device memory
+  uint32_t shuffle = 0;              // see `handicap`
+};
+
+inline TestHooks hooks_of(const Context& context) {
+  return context.reserved ? *static_cast<const TestHooks*>(context.reserved) : TestHooks{};
+}
+
+}  // namespace fusewright
