@@ -71,6 +71,7 @@ if(sm_90a IN_LIST built_for)
     ops/conv_transpose/sm90/plan.cpp
     ops/conv_transpose/sm90/resident.cu
     ops/conv_transpose/sm90/resident_plan.cpp
+    ops/conv_transpose/sm90/round_packing.cu
     ops/conv_transpose/sm90/weight_gradient.cu
     ops/gemm/sm90/compact.cu
     ops/gemm/sm90/enqueue.cpp

@@ -3,7 +3,6 @@
 The thresholds are fitted to a sweep on an H200. Each function gives its reason, or None for our kernels.
 """
 
-import math
 from collections.abc import Sequence
 from typing import Literal
 
@@ -16,9 +15,12 @@ from fusewright._routing import capabilities, watchers
 
 Epilogue = Literal["none", "activation", "gate"]
 
-_TINY_WORK = 250_000
+PLAIN_HALF_PRODUCT = "cuBLAS is as fast on a plain 16-bit product"
+
+_TINY_WORK = 1_000_000
+"""Below this many multiply-adds, a launch is all the cost."""
 _SMALL_WORK = 100_000_000
-"""Below this many multiply-adds, latency decides, and one launch of ours wins."""
+"""Below this many, latency decides, whichever the card."""
 _FEW_ROWS = 32
 _HOPPER = (9, 0)
 _FAST_TF32_CARDS = ((8, 0), _HOPPER)
@@ -39,7 +41,7 @@ def product_advantage(rows: Tensor, matrix: Tensor, epilogue: Epilogue) -> str |
     """For `rows @ matrix.T`."""
     is_half = rows.dtype is not torch.float32
     if is_half and epilogue == "none":
-        return "cuBLAS is as fast on a plain 16-bit product"
+        return PLAIN_HALF_PRODUCT
     depth, columns = rows.shape[-1], matrix.shape[-2]
     if (work := rows.numel() * columns) < _TINY_WORK:
         return None
@@ -48,54 +50,43 @@ def product_advantage(rows: Tensor, matrix: Tensor, epilogue: Epilogue) -> str |
         card = capabilities[rows.get_device()]
         if card != _HOPPER and (is_half or card not in _FAST_TF32_CARDS or matmul_allows_tf32()):
             return "our portable kernels are not expected to beat cuBLAS on this product"
-    if depth % (8 if is_half else 4) and rows.stride(-1) == 1:
-        is_thin = count <= _FEW_ROWS and depth * columns > 1_000_000
-        if is_thin or (count * columns > 2400 if is_half else count > _FEW_ROWS and work < _SMALL_WORK):
-            return "cuBLAS is faster on these unaligned rows"
-    if is_half:
-        return _half_advantage(count, columns, depth, epilogue)
-    if work >= _SMALL_WORK // 4 and matmul_allows_tf32():
-        is_large = min(count, columns) >= (2048 if rows.stride(-1) == 1 else 1024) and depth >= 768
-        if not is_large and depth < 128 * max(count, columns):
-            return "cuBLAS is faster on a TF32 product of this size and layout"
-
-    outputs = count * columns
-    if (depth < 96 and outputs > 50_000) or (
-        epilogue == "none" and depth < 340 and outputs > 200_000 and work < 10**9
-    ):
+    if is_half or matmul_allows_tf32():
+        if epilogue == "none":
+            return _plain_tf32_advantage(count, columns, depth, is_k_major=rows.stride(-1) == 1)
+        return _fusion_advantage(count, columns, depth, rows.element_size(), is_gated=epilogue == "gate")
+    if epilogue == "none" and depth < 96 and count * columns > 200_000:
         return "splitting float32 does not pay on so short a sum"
-    if (
-        epilogue == "none"
-        and work < _SMALL_WORK
-        and count <= 160
-        and (matrix.stride(-1) != 1 or rows.stride(-1) != 1)
-    ):
-        return "cuBLAS is faster on a thin product in this layout"
     return None
 
 
-def _half_advantage(count: int, columns: int, depth: int, epilogue: Epilogue) -> str | None:
+def _plain_tf32_advantage(count: int, columns: int, depth: int, *, is_k_major: bool) -> str | None:
+    is_large = min(count, columns) >= (2048 if is_k_major else 1024) and depth >= 768
+    return None if is_large or count < 4 else "cuBLAS is faster on a plain TF32 product of this size"
+
+
+def _fusion_advantage(count: int, columns: int, depth: int, size: int, *, is_gated: bool) -> str | None:
+    """cuBLAS has more tiles to choose from, which outweighs a saved pass once the product is long enough."""
+    if depth * size % 16 or columns * size % 16:
+        is_behind = 8 < count <= 64 and depth * columns > 1_500_000
+        return "cuBLAS is faster on these few unaligned rows" if is_behind else None
     outputs = count * columns
-    if columns % 8 and depth < 512 and outputs > 500_000:
-        return "cuBLAS is faster on these unaligned rows"
-    if outputs * depth < _SMALL_WORK:
-        is_ahead = count > _FEW_ROWS or depth * columns < 8_000_000
-    elif epilogue == "gate":
-        is_ahead = depth <= 1280 or (depth % 64 == 0 and outputs >= 8_000_000)
-    else:
-        is_ahead = depth <= 1024 and outputs >= (3_000_000 if depth > 512 else 800_000)
-    return None if is_ahead else "cuBLAS has better tiles for a 16-bit product of this size"
-
-
-def step_advantage(x: Tensor, hidden: Tensor, *, trains: bool) -> str | None:
-    """For one step of a recurrence."""
-    if x.ndim != 2 or hidden.ndim != 2:
+    if outputs >= 8_000_000 and (size == 4 or (is_gated and depth % 64 == 0)):
         return None
-    (batch, width), features, is_half = hidden.shape, x.shape[1], x.dtype is not torch.float32
-    if (width | features) % (8 if is_half else 4) and width > (512 if is_half else 2048):
-        return "cuBLAS is faster on these unaligned rows"
-    if (is_half and trains) or (batch > _FEW_ROWS and (is_half or matmul_allows_tf32())):
-        return "cuBLAS is faster on the products of this step"
+    product_microseconds = depth * size * max(outputs / 7e8, (count + columns) / 4e6)
+    pass_microseconds = 2 + outputs * size / 1.75e6
+    most_passes = 10 if count <= _FEW_ROWS else 3 if is_gated else min(0.4 + outputs / 4e6, 2.6)
+    if size == 4:
+        most_passes = max(most_passes, 5 if is_gated else 1.5)
+    if product_microseconds > most_passes * pass_microseconds:
+        return "cuBLAS has better tiles for so long a product"
+    return None
+
+
+def step_advantage(hidden: Tensor) -> str | None:
+    """For one step of a recurrence."""
+    is_large = hidden.ndim == 2 and hidden.shape[0] > 128 and hidden.shape[1] > 800
+    if is_large and (hidden.dtype is not torch.float32 or matmul_allows_tf32()):
+        return "cuBLAS is faster on the products of so large a step"
     return None
 
 
@@ -104,36 +95,20 @@ def sequence_advantage(x: Tensor, batch: int, width: int) -> str | None:
     is_half = x.dtype is not torch.float32
     if not torch._C._get_cudnn_enabled() or not (is_half or recurrence_allows_tf32()):
         return None
-    if width <= (64 if is_half else 128) and batch >= 8 and x.dtype is not torch.bfloat16:
-        return "cuDNN is faster on so narrow a recurrence"
-    if width > 512 and batch * width > (16_000 if is_half else 64_000):
+    is_long = x.shape[:-1].numel() > 24 * batch
+    if width <= 128 and batch > 100 and is_long and x.dtype is not torch.bfloat16:
+        return "cuDNN is faster on a large batch of so narrow a recurrence"
+    if width > 512 and batch >= (64 if is_half else 96):
         return "cuDNN is faster where the weights do not stay on chip"
     return None
 
 
-def _tiles(x: Tensor, weight: Tensor, stride: Sequence[int]) -> float:
-    """Of 256 outputs by 64 channels."""
-    pixels = x.shape[0] * x.shape[2] * x.shape[3] * stride[0] * stride[1]
-    return pixels / 256 * math.ceil(weight.shape[1] / 64)
-
-
-def convolution_advantage(
-    x: Tensor, weight: Tensor, stride: Sequence[int], groups: int, *, normalizes: bool
-) -> str | None:
+def convolution_advantage(x: Tensor, weight: Tensor, stride: Sequence[int], groups: int) -> str | None:
+    """For one without a norm."""
+    if groups != 1 or x.stride(1) != 1 or (x.dtype is torch.float32 and not convolution_allows_tf32()):
+        return None
     inputs, outputs, height, width = weight.shape
-    if groups != 1 or min(stride) < 1:
-        return None
-    depth, is_half = inputs * height * width / (stride[0] * stride[1]), x.dtype is not torch.float32
-    is_channels_last = x.stride(1) == 1
-    if is_half and (normalizes or not is_channels_last) and outputs > 4:
-        return None
-    if depth >= 270 and _tiles(x, weight, stride) < 48:
-        return "cuDNN splits the long sums of so small a convolution"
-    if (depth >= 340 and inputs > 10 * outputs and outputs <= 32) or (
-        depth >= 128 and outputs <= 8 and is_channels_last
-    ):
-        return "cuDNN is faster with so few output channels"
-    if depth >= 360 and is_channels_last and not normalizes and (is_half or convolution_allows_tf32()):
+    if inputs * height * width >= 360 * stride[0] * stride[1] and outputs > 32:
         return "cuDNN is faster on a deep channels_last convolution"
     return None
 
@@ -141,10 +116,8 @@ def convolution_advantage(
 def convolution_backward_advantage(
     x: Tensor, weight: Tensor, stride: Sequence[int], groups: int
 ) -> str | None:
-    inputs, outputs, height, width = weight.shape
     if groups != 1 or torch.are_deterministic_algorithms_enabled() or torch._C._get_cudnn_deterministic():
         return None
-    is_even = height % stride[0] == 0 and width % stride[1] == 0 and min(stride) > 1
-    if is_even and _tiles(x, weight, stride) > 128 and inputs <= 8 * outputs:
-        return None
-    return "cuDNN is faster on the gradients of this convolution"
+    if capabilities[x.get_device()] != _HOPPER:
+        return "our portable kernels are not expected to beat cuDNN on these gradients"
+    return convolution_advantage(x, weight, stride, groups)

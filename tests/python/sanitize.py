@@ -43,6 +43,7 @@ def small_cases(dtype):
     draw = partial(randn, dtype=dtype, scale=0.1)
     for m, n, k in (
         (136, 200, 264),
+        (200, 136, 264),
         (136, 200, 40),
         (7, 304, 264),
         (2, 2400, 64),

@@ -74,7 +74,7 @@ def verify(op, *args, reference_device=None, **kwargs):
 
 def on_route(pattern, call):
     """A context in which `call()` takes a route that matches, whichever the planners would choose."""
-    for seed in range(300):
+    for seed in range(3000):
         with shuffled_plans(seed), fw.strict(), fw.record() as calls:
             call()
         if any(re.fullmatch(pattern, seen.route) for seen in calls):

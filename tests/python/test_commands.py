@@ -23,12 +23,13 @@ def test_random_shapes_are_seeded_and_cover_every_family():
 
 def test_the_sweep_reports_slow_and_wrong_shapes():
     samples = [
-        _sweep.Sample("product", "fast", ["gemm"], None, 1.0, 8.0),
-        _sweep.Sample("product", "slow", ["stock"], None, 2.0, 1.0),
-        _sweep.Sample("product", "broken", ["gemm"], "NaN"),
+        _sweep.Sample("product", "fast", ["gemm"], False, None, 1.0, 8.0),
+        _sweep.Sample("product", "slow", ["stock"], True, None, 2.0, 1.0),
+        _sweep.Sample("product", "broken", ["gemm"], False, "NaN"),
     ]
     lines = [line.split() for line in _sweep.format_summary(samples).splitlines()]
     assert ["product", "2", "2.00x", "50%", "0.50x", "slow"] in lines
+    assert "1 of 2 shapes use stock" in _sweep.format_summary(samples)
     assert ["WRONG", "broken:", "NaN"] in lines
 
 

@@ -17,15 +17,19 @@ def empty(*shape, kind="float32"):
     [
         (HOPPER, "float32", (8192, 768, 3072), "none", None),
         (HOPPER, "float32", (5, 0, 8), "none", None),
-        (HOPPER, "float32", (8192, 32, 3072), "activation", "so short"),
-        (HOPPER, "float32", (1, 4095, 4096), "activation", "unaligned"),
+        (HOPPER, "float32", (8192, 32, 3072), "none", "so short"),
+        (HOPPER, "float32", (8192, 32, 3072), "activation", None),
+        (HOPPER, "float32", (1, 4095, 4096), "activation", None),
         (AMPERE, "float32", (8192, 768, 3072), "activation", None),
         (GEFORCE, "float32", (8192, 768, 3072), "activation", "portable"),
         (GEFORCE, "float32", (128, 1024, 512), "activation", None),
         (GEFORCE, "float32", (8, 8192, 8192), "activation", None),
-        (HOPPER, "tf32", (512, 768, 768), "activation", "TF32"),
+        (HOPPER, "tf32", (512, 768, 768), "none", "TF32"),
+        (HOPPER, "tf32", (512, 768, 768), "activation", None),
+        (HOPPER, "tf32", (3072, 3072, 768), "activation", "better tiles"),
+        (HOPPER, "tf32", (8192, 4096, 4096), "none", None),
         (HOPPER, "tf32", (8192, 4096, 4096), "activation", None),
-        (HOPPER, "tf32", (64, 65536, 64), "none", None),
+        (HOPPER, "bfloat16", (24, 4095, 4096), "gate", "unaligned"),
         (HOPPER, "bfloat16", (8, 8, 8), "none", "plain 16-bit"),
         (HOPPER, "bfloat16", (512, 3072, 768), "activation", "better tiles"),
         (HOPPER, "bfloat16", (8192, 768, 3072), "activation", None),
@@ -42,24 +46,33 @@ def test_products(card, kind, size, epilogue, reason, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("shape", "outputs", "forward", "backward"),
+    ("card", "inputs", "memory_format", "forward", "backward"),
     [
-        ((128, 32, 32, 32), 64, False, False),
-        ((1, 512, 4, 4), 256, True, True),
-        ((64, 128, 32, 32), 3, True, True),
+        (HOPPER, 512, torch.contiguous_format, False, False),
+        (HOPPER, 32, torch.channels_last, False, False),
+        (HOPPER, 512, torch.channels_last, True, True),
+        (AMPERE, 32, torch.contiguous_format, False, True),
     ],
 )
-def test_convolutions(shape, outputs, forward, backward):
-    call = empty(*shape), empty(shape[1], outputs, 4, 4), (2, 2), 1
-    assert bool(_speed.convolution_advantage(*call, normalizes=False)) == forward
+def test_convolutions(card, inputs, memory_format, forward, backward, monkeypatch):
+    x = empty(8, inputs, 32, 32).contiguous(memory_format=memory_format)
+    monkeypatch.setitem(_routing.capabilities, x.get_device(), card)
+    call = x, empty(inputs, 64, 4, 4), (2, 2), 1
+    assert bool(_speed.convolution_advantage(*call)) == forward
     assert bool(_speed.convolution_backward_advantage(*call)) == backward
     with torch.backends.cudnn.flags(deterministic=True):
         assert _speed.convolution_backward_advantage(*call) is None
 
 
-def test_recurrences():
-    steps = [
-        _speed.step_advantage(*[empty(batch, 256, kind="float16")] * 2, trains=False) for batch in (8, 200)
-    ]
-    sequences = [_speed.sequence_advantage(empty(1), 100, width) for width in (256, 32, 2048)]
-    assert list(map(bool, steps + sequences)) == [False, True, False, True, True]
+@pytest.mark.parametrize(
+    ("batch", "kind", "leaves"), [(8, "float16", False), (200, "float16", True), (200, "float32", False)]
+)
+def test_steps(batch, kind, leaves):
+    assert bool(_speed.step_advantage(empty(batch, 1024, kind=kind))) == leaves
+
+
+@pytest.mark.parametrize(
+    ("steps", "width", "leaves"), [(100, 256, False), (100, 32, True), (5, 32, False), (5, 2048, True)]
+)
+def test_sequences(steps, width, leaves):
+    assert bool(_speed.sequence_advantage(empty(steps, 200, 8), 200, width)) == leaves

@@ -9,6 +9,7 @@ import torch
 
 import fusewright as fw
 from fusewright import _accuracy
+from fusewright._speed import PLAIN_HALF_PRODUCT
 from fusewright.bench._builders import Workload
 from fusewright.bench._measure import Measurement
 from fusewright.bench._table import aligned
@@ -16,6 +17,7 @@ from fusewright.bench._timing import ROTATION_BYTES, Replay, flushed_gpu_times
 
 _MOST_COPIES = 16
 _SLOWER = 0.95
+_PLAIN_FAMILY = "plain 16-bit product"
 
 
 @dataclass
@@ -23,6 +25,8 @@ class Sample:
     family: str
     description: str
     routes: list[str]
+    uses_stock: bool
+    """For anything but a plain 16-bit product, which is never ours, not even in a gradient."""
     wrong: str | None = None
     gpu_us: float = math.nan
     eager_gpu_us: float = math.nan
@@ -35,9 +39,7 @@ class Sample:
 def measure(workload: Workload) -> Sample:
     measurement = Measurement(workload, "cuda")
     is_half = workload.dtype != torch.float32
-    family = (
-        "plain 16-bit product" if is_half and workload.description.startswith("matmul") else workload.name
-    )
+    family = _PLAIN_FAMILY if is_half and workload.description.startswith("matmul") else workload.name
     with _accuracy.tf32_flags(matmul=workload.matmul_tf32, convolution=workload.convolution_tf32):
         inputs = measurement.inputs()
         with fw.record() as calls:
@@ -48,7 +50,9 @@ def measure(workload: Workload) -> Sample:
             "tf32" if unit else measurement.row.dtype,
             *["with gradients"] * workload.trains,
         ]
-        sample = Sample(family, ", ".join(notes), list(dict.fromkeys(call.route for call in calls)))
+        routes = list(dict.fromkeys(call.route for call in calls))
+        uses_stock = any(call.reason not in ("", PLAIN_HALF_PRODUCT) for call in calls)
+        sample = Sample(family, ", ".join(notes), routes, uses_stock)
         try:
             stock = _accuracy.as_tuple(measurement.stock(*inputs))[0]
             _accuracy.assert_accurate(ours[0], stock, measurement.reference(inputs)[0], unit=unit)
@@ -71,21 +75,24 @@ def format_summary(samples: Sequence[Sample]) -> str:
     for family in sorted({sample.family for sample in timed}):
         own = [sample for sample in timed if sample.family == family]
         worst = min(own, key=lambda sample: sample.speedup)
+        share = 1 if family == _PLAIN_FAMILY else statistics.fmean(sample.uses_stock for sample in own)
         body.append(
             {
                 "family": family,
                 "shapes": str(len(own)),
                 "geometric mean": f"{statistics.geometric_mean(s.speedup for s in own):.2f}x",
-                "to stock": f"{sum('stock' in s.routes for s in own) / len(own):.0%}",
+                "to stock": f"{share:.0%}",
                 "worst": f"{worst.speedup:.2f}x",
                 "worst case": worst.description,
             }
         )
+    to_stock = [sample.uses_stock for sample in timed if sample.family != _PLAIN_FAMILY]
     slow = sorted((sample for sample in timed if sample.speedup < _SLOWER), key=lambda sample: sample.speedup)
     return "\n".join(
         [
             *(aligned(body) if body else []),
             "",
+            f"Plain 16-bit products aside, {sum(to_stock)} of {len(to_stock)} shapes use stock.",
             f"{len(slow)} of {len(timed)} shapes are below {_SLOWER}x of eager in GPU time.",
             *(
                 f"  {s.speedup:.2f}x  {s.gpu_us:.1f} us  {s.description}  [{', '.join(s.routes)}]"

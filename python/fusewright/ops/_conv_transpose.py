@@ -95,7 +95,7 @@ class _Conv(Operation):
         return (stock_activation(F.conv_transpose2d(x, weight, bias, *geometry), activation),)
 
     def stock_advantage(self, x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> str | None:
-        return convolution_advantage(x, weight, options[0], options[3], normalizes=False)
+        return convolution_advantage(x, weight, options[0], options[3])
 
     def allocate(self, x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> Results:
         return _allocate(x, weight, options[:_GEOMETRY_COUNT], x.dtype)
@@ -172,9 +172,6 @@ class _ConvGroupNorm(Operation):
         convolved = F.conv_transpose2d(x, weight, bias, *options[:_GEOMETRY_COUNT])
         output = stock_group_norm(convolved, norm_weight, norm_bias, *options[_GEOMETRY_COUNT:])
         return (output.contiguous(memory_format=memory_format_of(convolved)),)
-
-    def stock_advantage(self, x: Tensor, weight: Tensor, *rest: Any) -> str | None:
-        return convolution_advantage(x, weight, rest[3], rest[6], normalizes=True)
 
     def allocate(self, x: Tensor, weight: Tensor, *rest: Any) -> Results:
         return _allocate(x, weight, rest[3 : 3 + _GEOMETRY_COUNT], torch.float32 if rest[-1] else x.dtype)

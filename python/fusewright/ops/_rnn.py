@@ -20,7 +20,6 @@ from fusewright.ops._operation import (
     Operation,
     Results,
     differentiate,
-    needs_gradient,
     new_with_width,
     trains_on_gpu,
 )
@@ -43,7 +42,7 @@ class _Cell(Operation):
         return ((torch.rnn_tanh_cell if nonlinearity == "tanh" else torch.rnn_relu_cell)(*tensors),)
 
     def stock_advantage(self, x: Tensor, hidden: Tensor, *rest: Any) -> str | None:
-        return step_advantage(x, hidden, trains=needs_gradient(x, hidden, rest[0]))
+        return step_advantage(hidden)
 
     def allocate(self, x: Tensor, hidden: Tensor, *rest: Any) -> Results:
         return (_new_state(x, hidden),)
@@ -102,7 +101,7 @@ class _Vanilla(Operation):
         return F.linear(torch.stack(states) if x.ndim == 3 else hidden, h2o_weight, h2o_bias), hidden
 
     def stock_advantage(self, x: Tensor, hidden: Tensor, *rest: Any) -> str | None:
-        return step_advantage(x, hidden, trains=needs_gradient(x, hidden, rest[0]))
+        return step_advantage(hidden)
 
     def allocate(
         self, x: Tensor, hidden: Tensor, i2h_weight: Tensor, i2h_bias: Any, h2o_weight: Tensor, h2o_bias: Any

@@ -184,6 +184,9 @@ std::optional<ColumnsPlan> plan_columns(const ConvBackwardProblem& backward, con
       static_cast<double>(pixel_count(problem)) * round_up(column_count(problem), 8) > kMostElements)
     return std::nullopt;
   ColumnsPlan plan{lay_out(problem, problem.dtype, false)};
+  const int64_t grad_elements = problem.samples * problem.out_channels * problem.y.output * problem.x.output;
+  if (plan.columns.elements - 2 * grad_elements > problem.scratch_allowed / element_bytes(problem.dtype))
+    return std::nullopt;
   plan.microseconds = kPassStartup + kPerSpreadElement * plan.columns.elements;
   // Sets `packs` if a pass and `product` on the packed matrix beat that on `given`.
   const auto choose = [&](bool& packs, const std::optional<PixelMatrices>& given, auto product) {

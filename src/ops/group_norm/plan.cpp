@@ -145,7 +145,12 @@ std::optional<GroupNormPlan> plan_single(const GroupNormProblem& problem, const 
                                                   : kGoodSliceBytes / 2;
   const int64_t to_fill_card = std::min(device.multiprocessors / units, bytes / kSmallestSliceBytes);
   const auto wanted = static_cast<uint64_t>(std::max(ceil_div(bytes, largest), to_fill_card));
-  const int64_t slices = std::min<int64_t>(std::bit_ceil(wanted), most);
+  int slices = clamp_to(std::bit_ceil(wanted), most);
+  // Clusters that do not all fit at once would double up on some SMs, which the others then wait for.
+  if (is_one_wave && problem.channels_last && slices == kMaxCluster &&
+      units > clusters_at_once(device, slices) && units <= clusters_at_once(device, slices - 2) &&
+      bytes / (slices - 2) <= largest)
+    slices -= 2;
   const bool fills_card = 3 * units * slices >= 2 * device.multiprocessors;
   if (bytes / slices > (fills_card ? std::max(largest, 2 * kGoodSliceBytes) : kGoodSliceBytes))
     return std::nullopt;

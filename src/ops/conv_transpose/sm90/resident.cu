@@ -1,7 +1,7 @@
 // output = activation(group_norm(pre_activation(conv_transpose2d(input) + bias))), with the convolution's own
 // result never leaving the registers (resident.h). The norm is optional.
 //
-// A first, small kernel packs the weights and parameters by round. In the second, a warpgroup holds up to two
+// round_packing.cu has laid the weights and parameters out by round. Here a warpgroup holds up to two
 // units. Lane 4 g + t has pixels g and g + 8 of its warp's 16, and columns t, t + 4 and so on. Finished
 // values are staged in shared memory as they lie in the output, and TMA stores them during the next round.
 //
@@ -14,73 +14,17 @@
 #include "math/activation.h"
 #include "ops/conv_transpose/direct.cuh"
 #include "ops/conv_transpose/sm90/chunks.cuh"
-#include "ops/conv_transpose/sm90/resident.h"
+#include "ops/conv_transpose/sm90/resident.cuh"
 #include "ops/group_norm/channel_map.cuh"
 
 namespace fusewright::sm90 {
 namespace {
 
-constexpr int kPackThreads = 128;
 constexpr int kSums = kUnitPixels * kUnitColumns / kWarpgroupSize;
 
 constexpr int kChunkBytes = kUnitColumns * 16;  // of weights
 
 using Sums = float[kSums];
-
-struct ResidentLaunch {
-  ConvProblem problem;
-  GroupNormProblem norm;
-  bool normalizes;
-  bool reads_chunks;
-  ResidentPlan plan;
-  char* packed;
-};
-
-struct Column {
-  int phase_x;
-  int phase_y;
-  int channel;  // within the round
-
-  __device__ __forceinline__ Column(const ResidentPlan& plan, uint32_t column) {
-    phase_x = peel(column, plan.phases_x), phase_y = peel(column, plan.phases_y), channel = column;
-  }
-};
-
-// Sum i of a lane has its row's pixel and its j-th column. Tables keep a lane's eight columns together.
-__device__ __forceinline__ constexpr int row_of(int i) { return i / 2 % 2; }
-__device__ __forceinline__ constexpr int column_of(int i) { return i / 4 * 2 + i % 2; }
-__device__ __forceinline__ int table_position(int column) { return column % 4 * 8 + column / 4; }
-
-template <class T>
-__global__ void __launch_bounds__(kPackThreads)
-    round_packing_kernel(const __grid_constant__ ResidentLaunch launch) {
-  const ConvProblem& problem = launch.problem;
-  const ResidentPlan& plan = launch.plan;
-  uint32_t round = blockIdx.x * (kPackThreads / kWarpSize) + warp_index();
-  const int position = peel(round, 2 * plan.steps), tile = peel(round, plan.column_tiles);
-  uint32_t shift_y = position;
-  const int chunk = peel(shift_y, plan.chunks), shift = shift_y, shift_x = peel(shift_y, plan.shifts_x);
-  const int row = lane_index(), in_tile = row / 8 * 8 + row % 2 * 4 + row % 8 / 2;  // row of wgmma's B
-  const Column column(plan, tile * kUnitColumns + in_tile);
-  const bool exists = column.channel < plan.round_channels && shift < plan.shifts;
-  const int channel = exists ? round * plan.round_channels + column.channel : problem.out_channels;
-  char* packed = launch.packed + int64_t{round} * plan.round_bytes;
-  wait_for_previous_kernel();
-
-  if (position == 0) {
-    auto& parameters = reinterpret_cast<ColumnParameters*>(packed + plan.weight_bytes)[tile];
-    const Affine affine = exists ? Affine::load<T>(launch.norm, channel) : Affine{};
-    const int at = table_position(in_tile);
-    parameters.bias[at] = exists ? load_channel<T>(problem.epilogue.bias, channel, 0.0f) : 0.0f;
-    parameters.norm_weight[at] = affine.weight, parameters.norm_bias[at] = affine.bias;
-  }
-  put<BitsOf<T>>(
-      weight_chunk<BitsOf<T>>(problem, 0, chunk * kVectorWidth<T>, channel,
-                              tap_at_shift(problem.y, column.phase_y, shift_y),
-                              tap_at_shift(problem.x, column.phase_x, shift_x)),
-      reinterpret_cast<Chunk*>(packed) + (tile * 2 * plan.steps + position) * plan.parts * kUnitColumns + row,
-      plan.parts, kUnitColumns, true);
-}
 
 template <Arithmetic kArithmetic>
 class ResidentBlock {
@@ -501,10 +445,8 @@ void launch_resident_conv(const ConvProblem& problem, const GroupNormProblem* no
   const ResidentLaunch resident{
       problem, norm ? *norm : GroupNormProblem{}, norm != nullptr, has_chunked_channels(problem), plan,
       packed};
-  const int64_t packing_warps = int64_t{plan.rounds} * plan.column_tiles * 2 * plan.steps;
+  launch_round_packing(resident, execution);
   dispatch_arithmetic(arithmetic_for(problem.dtype, problem.precision), [&]<Arithmetic kArithmetic>() {
-    launch<round_packing_kernel<ElementOf<kArithmetic>>>(
-        execution, {packing_warps * kWarpSize / kPackThreads, kPackThreads}, resident);
     launch<resident_conv_kernel<kArithmetic>>(
         execution,
         {problem.samples * plan.round_ranges * plan.stretches, dim3(plan.warpgroups * kWarpgroupSize),
