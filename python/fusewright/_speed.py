@@ -16,6 +16,8 @@ from fusewright._routing import capabilities, watchers
 Epilogue = Literal["none", "activation", "gate"]
 
 PLAIN_HALF_PRODUCT = "cuBLAS is as fast on a plain 16-bit product"
+_THIN = "cuBLAS is faster on so thin a product"
+_UNALIGNED = "cuBLAS is faster on these unaligned rows"
 
 _TINY_WORK = 1_000_000
 """Below this many multiply-adds, a launch is all the cost."""
@@ -50,13 +52,28 @@ def product_advantage(rows: Tensor, matrix: Tensor, epilogue: Epilogue) -> str |
         card = capabilities[rows.get_device()]
         if card != _HOPPER and (is_half or card not in _FAST_TF32_CARDS or matmul_allows_tf32()):
             return "our portable kernels are not expected to beat cuBLAS on this product"
-    if is_half or matmul_allows_tf32():
-        if epilogue == "none":
-            return _plain_tf32_advantage(count, columns, depth, is_k_major=rows.stride(-1) == 1)
-        return _fusion_advantage(count, columns, depth, rows.element_size(), is_gated=epilogue == "gate")
-    if epilogue == "none" and depth < 96 and count * columns > 200_000:
+    if epilogue == "activation" and count > 14_000 and columns <= _FEW_ROWS and work < 2 * _SMALL_WORK:
+        return _THIN
+    if not is_half and not matmul_allows_tf32():
+        is_linear = rows.stride(-1) == 1 and matrix.stride(-1) == 1
+        return _float32_advantage(count, columns, depth, epilogue, is_linear=is_linear)
+    if epilogue == "none":
+        return _plain_tf32_advantage(count, columns, depth, is_k_major=rows.stride(-1) == 1)
+    return _fusion_advantage(count, columns, depth, rows.element_size(), is_gated=epilogue == "gate")
+
+
+def _float32_advantage(
+    count: int, columns: int, depth: int, epilogue: Epilogue, *, is_linear: bool
+) -> str | None:
+    outputs = count * columns
+    if epilogue == "gate" and (depth | columns) % 4 and outputs > 100_000:
+        return _UNALIGNED
+    if epilogue != "none":
+        return None
+    if depth < 96 and outputs > 200_000:
         return "splitting float32 does not pay on so short a sum"
-    return None
+    is_thin = 4 < (columns if is_linear else min(count, columns)) <= _FEW_ROWS
+    return _THIN if is_thin and outputs > 45_000 else None
 
 
 def _plain_tf32_advantage(count: int, columns: int, depth: int, *, is_k_major: bool) -> str | None:
@@ -68,7 +85,7 @@ def _fusion_advantage(count: int, columns: int, depth: int, size: int, *, is_gat
     """cuBLAS has more tiles to choose from, which outweighs a saved pass once the product is long enough."""
     if depth * size % 16 or columns * size % 16:
         is_behind = 8 < count <= 64 and depth * columns > 1_500_000
-        return "cuBLAS is faster on these few unaligned rows" if is_behind else None
+        return _UNALIGNED if is_behind else None
     outputs = count * columns
     if outputs >= 8_000_000 and (size == 4 or (is_gated and depth % 64 == 0)):
         return None
@@ -84,7 +101,7 @@ def _fusion_advantage(count: int, columns: int, depth: int, size: int, *, is_gat
 
 def step_advantage(hidden: Tensor) -> str | None:
     """For one step of a recurrence."""
-    is_large = hidden.ndim == 2 and hidden.shape[0] > 128 and hidden.shape[1] > 800
+    is_large = hidden.ndim == 2 and hidden.shape[0] > 64 and hidden.shape[1] > 800
     if is_large and (hidden.dtype is not torch.float32 or matmul_allows_tf32()):
         return "cuBLAS is faster on the products of so large a step"
     return None
@@ -103,13 +120,20 @@ def sequence_advantage(x: Tensor, batch: int, width: int) -> str | None:
     return None
 
 
+def _is_cudnns_best_layout(x: Tensor) -> bool:
+    """Whether its tensor cores can take `x` with no pass to transpose it."""
+    return x.stride(1) == 1 and (x.dtype is not torch.float32 or convolution_allows_tf32())
+
+
 def convolution_advantage(x: Tensor, weight: Tensor, stride: Sequence[int], groups: int) -> str | None:
     """For one without a norm."""
-    if groups != 1 or x.stride(1) != 1 or (x.dtype is torch.float32 and not convolution_allows_tf32()):
+    if groups != 1 or not _is_cudnns_best_layout(x):
         return None
     inputs, outputs, height, width = weight.shape
     if inputs * height * width >= 360 * stride[0] * stride[1] and outputs > 32:
         return "cuDNN is faster on a deep channels_last convolution"
+    if outputs <= 8 and x.numel() > 50_000 * inputs:
+        return "cuDNN is faster on large channels_last images of so few channels"
     return None
 
 
@@ -120,4 +144,6 @@ def convolution_backward_advantage(
         return None
     if capabilities[x.get_device()] != _HOPPER:
         return "our portable kernels are not expected to beat cuDNN on these gradients"
+    if max(stride) == 1 and weight.shape[1] > 32 and _is_cudnns_best_layout(x):
+        return "cuDNN is faster on channels_last gradients with stride 1"
     return convolution_advantage(x, weight, stride, groups)
