@@ -67,6 +67,7 @@ void launch_float16_gemm(const GemmLaunch&, const Plan&, const SecondProduct&, c
 void launch_bfloat16_gemm(const GemmLaunch&, const Plan&, const SecondProduct&, const Execution& e) {
   count(e);
 }
+void launch_short_gemm(const GemmLaunch&, const Plan&, const Execution& e) { count(e); }
 void launch_compact_gemm(const GemmLaunch&, const Plan&, const SecondProduct&, const Execution& e) {
   count(e);
 }
