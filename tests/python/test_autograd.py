@@ -8,6 +8,7 @@ import pytest
 import torch
 from fusewright import _accuracy, _reference
 from fusewright._accuracy import as_tuple, in_float64, map_tensors
+from fusewright._native import shuffled_plans
 from support import OPERATIONS, gradients, randn, sample_call, tensors_in, unit_for, verify_gradients
 
 
@@ -123,12 +124,13 @@ def test_both_spellings_of_the_precision_flags_are_read():
 def test_only_its_own_flag_changes_an_operation(op):
     args, kwargs = sample_call(op, batch=400)
 
-    def result(own, other):
+    def result(own, other, seed=0):
         flags = (
             {"convolution": own, "matmul": other} if "conv" in op else {"matmul": own, "convolution": other}
         )
-        with _accuracy.tf32_flags(**flags), fw.strict():
+        with _accuracy.tf32_flags(**flags), fw.strict(), shuffled_plans(seed):
             return as_tuple(getattr(fw, op)(*args, **kwargs))[0]
 
     assert torch.equal(result(False, False), result(False, True))
-    assert not torch.equal(result(False, False), result(True, False))
+    # The flag only allows TF32: the fastest plan may be exact anyway.
+    assert any(not torch.equal(result(False, False, seed), result(True, False, seed)) for seed in range(10))
