@@ -58,9 +58,9 @@ def small_cases(dtype):
     for channels in (6, 8):
         x = draw(2, 5, 7, channels).permute(0, 3, 1, 2)
         yield _check.Case("group_norm", (x, 2, *draw(2, channels)), has_backward=True)
-    for width in (20, 40, 100, 200):
+    for steps, width in ((3, 20), (3, 40), (3, 100), (3, 200), (1, 900)):
         weights = draw(width, 8 + width), None, draw(8, width), None
-        yield _check.Case("vanilla_rnn", (draw(3, 2, 8), draw(2, width), *weights), has_backward=True)
+        yield _check.Case("vanilla_rnn", (draw(steps, 2, 8), draw(2, width), *weights), has_backward=True)
     yield _check.Case(packed_rnn, (draw(3, 3, 8),), has_backward=True)
     for inputs, outputs, stride in product((24, 72), (8, 40, 128), (1, 2)):
         args = draw(2, inputs, 6, 7), draw(inputs, outputs, 2, 2), draw(outputs), stride

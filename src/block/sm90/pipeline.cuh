@@ -3,7 +3,8 @@
 //
 // Each slot has two mbarriers. `full` completes when the copies into it have landed. `empty` completes when
 // every warp that reads it has let go, in every block of the cluster, because the blocks multicast into each
-// other's slots. The cluster meets once, after the barriers are set up. A producer stays until all its
+// other's slots. One lane speaks for its warp in the other block, so only wgmma may read what is multicast.
+// The cluster meets once, after the barriers are set up. A producer stays until all its
 // slots are free, so that no block exits while another may still signal it.
 #pragma once
 

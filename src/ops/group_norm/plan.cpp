@@ -132,8 +132,8 @@ GroupNormPlan plan_slices(const GroupNormProblem& problem, const Device& device,
 }
 
 // If the blocks of a cluster can each hold their slice between the two passes, and fill the card.
-std::optional<GroupNormPlan> plan_single(const GroupNormProblem& problem, const Device& device,
-                                         const NormGrid& grid) {
+std::optional<GroupNormPlan> plan_cluster(const GroupNormProblem& problem, const Device& device,
+                                          const NormGrid& grid) {
   const int64_t bytes = unit_bytes(problem, grid), units = grid.runs * grid.tiles.value();
   const int most = device.hopper ? kMaxCluster : 1;
   // A tensor that fits on chip at once gets few, large slices, above all in channels-last, where merging
@@ -159,6 +159,28 @@ std::optional<GroupNormPlan> plan_single(const GroupNormProblem& problem, const 
   return plan;
 }
 
+// Channels-last, its tiles must be whole groups.
+std::optional<GroupNormPlan> plan_single(const GroupNormProblem& problem, const Device& device, int width) {
+  const int64_t group_width = problem.group_width();
+  const int64_t first_choice =
+      problem.pixels < kFewPixels ? widest_tile(problem, width) : whole_groups(problem, width, 128);
+  for (const int64_t tile : {first_choice, whole_groups(problem, width, 64)}) {
+    if (problem.channels_last && (tile % group_width != 0 || tile > kNormTileChannels)) continue;
+    if (const auto plan = plan_cluster(problem, device, start_grid(problem, width, tile, group_width)))
+      return plan;
+  }
+  return std::nullopt;
+}
+
+// Whole groups in whole vectors may be too wide for a tile. Narrower loads then cost less than two more
+// kernels, though single elements only on a small tensor.
+int width_for_single(const GroupNormProblem& problem, int width) {
+  constexpr int64_t kSmallElements = 2 << 20;
+  if (!problem.channels_last || whole_groups(problem, width, 64) <= kNormTileChannels) return width;
+  if (width > 4) return width_for_single(problem, 4);
+  return problem.samples * problem.channels * problem.pixels <= kSmallElements ? 1 : width;
+}
+
 }  // namespace
 
 int team_for(int64_t count, int threads) {
@@ -167,16 +189,12 @@ int team_for(int64_t count, int threads) {
 
 GroupNormPlan plan_group_norm(const GroupNormProblem& problem, const Device& device, bool has_moments) {
   const int width = load_width(problem, vector_width(problem.input_dtype), {problem.input, problem.output});
-  const int64_t group_width = problem.group_width(), widest = widest_tile(problem, width);
-  const int64_t first_choice = problem.pixels < kFewPixels ? widest : whole_groups(problem, width, 128);
-  for (const int64_t tile : {first_choice, whole_groups(problem, width, 64)}) {
-    if (has_moments || (problem.channels_last && (tile % group_width != 0 || tile > kNormTileChannels)))
-      continue;
-    if (const auto plan = plan_single(problem, device, start_grid(problem, width, tile, group_width)))
-      return *plan;
+  if (!has_moments) {
+    if (const auto plan = plan_single(problem, device, width_for_single(problem, width))) return *plan;
   }
 
-  const NormGrid grid = start_grid(problem, width, widest, group_width);
+  const int64_t group_width = problem.group_width();
+  const NormGrid grid = start_grid(problem, width, widest_tile(problem, width), group_width);
   const int64_t bytes = unit_bytes(problem, grid), units = grid.runs * grid.tiles.value();
   const int64_t slice_bytes =
       std::clamp(units * bytes / (2 * device.multiprocessors), kSmallestSliceBytes / 2, kSmallestSliceBytes);

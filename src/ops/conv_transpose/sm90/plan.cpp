@@ -40,6 +40,14 @@ bool plan_ring(ConvPlan& plan, bool keeps_weights) {
   return false;
 }
 
+// A stage's chunks must divide their count, and short stages are slow. So a few chunks of zeros may pay.
+int padded_chunks(int chunks, int parts) {
+  for (int multiple = 8 / parts; multiple > 2; multiple /= 2) {
+    if (8 * (round_up(chunks, multiple) - chunks) <= chunks / parts) return round_up(chunks, multiple);
+  }
+  return round_up(chunks, 2);
+}
+
 }  // namespace
 
 FlatAxis flatten(const ConvAxis& given) {
@@ -67,9 +75,9 @@ std::optional<ConvPlan> plan_conv(const ConvProblem& problem, const Device& devi
   const ConvAxis &y = plan.y.axis, &x = plan.x.axis;
   plan.is_paired = x.stride > 1, plan.pads_weights = problem.y.is_adjoint && padded_taps(problem) > 1;
   plan.parts = arithmetic_for(problem.dtype, problem.precision) == Arithmetic::kSplitFloat32 ? 2 : 1;
-  plan.chunks = round_up(ceil_div(problem.in_channels, vector_width(problem.dtype)) * plan.y.folds.value() *
-                             plan.x.folds.value(),
-                         2);
+  plan.chunks = padded_chunks(ceil_div(problem.in_channels, vector_width(problem.dtype)) *
+                                  plan.y.folds.value() * plan.x.folds.value(),
+                              plan.parts);
   const int64_t pitch = plan.x.pitch.value(), area = pitch * plan.y.pitch.value();
   if (plan.x.reach > kConvRingBytes / 16 || area > kMaxPlane / 4 / problem.samples) return std::nullopt;
 

@@ -3,10 +3,11 @@
 // or, at TF32 precision, as the last alone for each 128. split.cuh has the parts.
 //
 // The kernel is persistent, with tiles of 128 x 128, and is fed through the ring of block/sm90/pipeline.cuh.
-// A slot holds a stage: one record of B, which an earlier kernel has split and which a cluster of two shares
-// by multicast, and either a record of A or A as it is in memory, which the consumers split in registers.
-// Each consumer takes 64 rows. It multiplies in its turn, and adds the stage to the running sums by ordinary
-// FMAs, since tensor cores truncate as they accumulate. Splitting and adding run during the other's turns.
+// A slot holds a stage: one record of B, which an earlier kernel has split and whose planes a cluster of two
+// shares by multicast, and either a record of A or A as it is in memory, which the consumers split in
+// registers. Each consumer takes 64 rows. It multiplies in its turn, and adds the stage to the running sums
+// by ordinary FMAs, since tensor cores truncate as they accumulate. Splitting and adding run during the
+// other's turns.
 //
 // loss_guard.cuh finds the sums that underflow may have harmed, and exact_sums.cuh works them out again.
 #include "block/epilogue.cuh"
@@ -63,7 +64,7 @@ struct FloatKernel {
 
   __device__ __forceinline__ void produce(Ring<kSlots>& ring) const {
     const GemmProblem& problem = gemm.launch.problem;
-    const int share = sizeof(Record) / cluster_size(), share_offset = share * cluster_rank();
+    const int share = sizeof(Record::planes) / cluster_size(), first_plane = cluster_rank();
     for_each_tile<kDepth>(gemm.launch, [&](const Tile& tile) {
       [[maybe_unused]] const BatchCoordinates of_a(problem.batch, tile.work.matrix, &BatchOffsets::a);
       [[maybe_unused]] const Record* a =
@@ -85,8 +86,8 @@ struct FloatKernel {
         } else {
           copy_bytes(&slot.a, a++, sizeof(Record), full);
         }
-        copy_bytes(slot.b.planes[0] + share_offset, b++->planes[0] + share_offset, share, full,
-                   cluster_size() == 2);
+        copy_bytes(slot.b.planes[first_plane], b->planes[first_plane], share, full, cluster_size() == 2);
+        copy_bytes(&slot.b.scales, &b++->scales, sizeof(RecordScales), full);
       }
     });
   }
