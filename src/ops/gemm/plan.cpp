@@ -96,8 +96,9 @@ class Planner {
     const int64_t pieces = std::max(2 * sms / tiles_of(plan), pieces_for_accuracy(problem_));
     plan.grid.split_k(problem_.k, second_.exists() ? 1 : pieces, 8 * kSkinnyMaxThreads * width);
     if (second_.exists() && pieces_for_accuracy(problem_) > 1) return;
+    // A warp's load takes a cycle for each line of L1 that it touches.
     const auto awkwardness = [&](const Operand& operand) {
-      return in_vectors ? 0.0 : operand.k_stride == 1 ? 1.0 : 6.0;
+      return in_vectors ? 0.0 : operand.k_stride == 1 ? 1.0 : std::min<double>(operand.k_stride * element_bytes(problem_.dtype), 128) * (is_half() ? 0.33 : 0.7);
     };
     consider(plan,
              {by_type(CostClass::kSkinnyFloat), plan.rows, kSkinnySums / plan.rows, plan.threads * width,

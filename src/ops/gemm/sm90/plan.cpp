@@ -223,9 +223,7 @@ class Planner {
                               problem_.k / plan.grid.splits * element_bytes(problem_.dtype);
         work.blocks *= plan.cluster, work.bytes -= shared,
             work.awkward_bytes -= shared * tiling.awkwardness_b;
-        work.is_ragged = plan.grid.splits > 1
-                             ? problem_.n % 4 != 0
-                             : !has_aligned_rows(problem_, vector_width(problem_.epilogue.dtype));
+        if (!splits) work.is_ragged = plan.grid.splits > 1 || !writes_whole_vectors(problem_);
         consider(*prepared, work);
         if (most <= fewest) break;
       }
