@@ -1,7 +1,8 @@
 // Packs the operands of Hopper's transposed convolution (plan.h), in one launch.
 //
 // A thread gathers 16-byte chunks of input channels: in the first blocks one of the weights, in the others a
-// few of one pixel. For a bias's gradient, a block also sums its pixels, behind one barrier.
+// few of one pixel, with its neighbours' help if the input is channels-last. For a bias's gradient, a block
+// also sums its pixels, behind one barrier.
 #include "ops/conv_transpose/sm90/chunks.cuh"
 #include "ops/conv_transpose/sm90/plan.h"
 #include "runtime/launch.cuh"
@@ -79,32 +80,73 @@ __device__ __forceinline__ void write_sums(const Packing& packing, const Chunk (
                       phase * packing.pixel_blocks.value() + pixel_block] = sum;
 }
 
+// What the planes hold at one of their pixels.
+template <class Bits>
+class PixelReader {
+ public:
+  __device__ __forceinline__ PixelReader(const Packing& packing, uint32_t group, uint32_t pixel)
+      : problem_(packing.problem) {
+    const ConvPlan& plan = packing.plan;
+    uint32_t sample = pixel - plan.margin;
+    x_ = peel(sample, plan.x.pitch), y_ = peel(sample, plan.y.pitch);
+    if (problem_.y.is_adjoint)
+      y_ = y_ * problem_.y.stride - problem_.y.padding, x_ = x_ * problem_.x.stride - problem_.x.padding;
+    if (pixel < plan.margin || sample >= problem_.samples) y_ = problem_.y.input;
+    image_ = static_cast<const Bits*>(problem_.input) + sample * problem_.input_strides.outer +
+             int64_t{group} * problem_.in_channels * problem_.input_strides.channel;
+  }
+
+  __device__ __forceinline__ Chunk read(const PlaneContent& content, bool is_dense) const {
+    return input_chunk(problem_, image_, content.channel, y_ + content.phase_y, x_ + content.phase_x,
+                       is_dense);
+  }
+
+ private:
+  const ConvProblem& problem_;
+  const Bits* image_;
+  int y_;
+  int x_;
+};
+
+// Chunk i of lane j becomes chunk j of lane i, among each four lanes.
+__device__ __forceinline__ void transpose_in_quads(Chunk (&chunks)[4]) {
+#pragma unroll
+  for (int bit = 1; bit < 4; bit *= 2) {
+    const bool is_upper = threadIdx.x & bit;
+#pragma unroll
+    for (int i = 0; i < 4 * 4; ++i) {
+      if (i / 4 & bit) continue;
+      uint32_t &lower = chunks[i / 4].elements[i % 4], &upper = chunks[i / 4 | bit].elements[i % 4];
+      const uint32_t other = __shfl_xor_sync(kAllLanes, is_upper ? lower : upper, bit);
+      lower = is_upper ? other : lower, upper = is_upper ? upper : other;
+    }
+  }
+}
+
 // `Summed` is the type of the elements, or void if no sums are wanted.
 template <class Bits, class Summed>
 __device__ __forceinline__ void pack_input(const Packing& packing, uint32_t group) {
-  const ConvProblem& problem = packing.problem;
   const ConvPlan& plan = packing.plan;
   const int first_chunk = peel(group, packing.chunk_blocks) * kChunksOfThread;
   const uint32_t pixel_block = peel(group, packing.pixel_blocks),
                  pixel = pixel_block * kPackThreads + threadIdx.x;
-  uint32_t sample = pixel - plan.margin;
-  int x = peel(sample, plan.x.pitch), y = peel(sample, plan.y.pitch);
-  if (problem.y.is_adjoint)
-    y = y * problem.y.stride - problem.y.padding, x = x * problem.x.stride - problem.x.padding;
-  if (pixel < plan.margin || sample >= problem.samples) y = problem.y.input;
-  const Bits* image = static_cast<const Bits*>(problem.input) + sample * problem.input_strides.outer +
-                      int64_t{group} * problem.in_channels * problem.input_strides.channel;
 
   Chunk chunks[kChunksOfThread];
-  const auto load = [&](bool is_dense) {
+  if (packing.problem.input_strides.channel == 1) {  // four lanes read each pixel together
+    const PlaneContent content(plan, first_chunk + threadIdx.x % 4, kVectorWidth<Bits>);
+    const auto load = [&](bool is_dense) {
 #pragma unroll
-    for (int i = 0; i < kChunksOfThread; ++i) {
-      const PlaneContent content(plan, first_chunk + i, kVectorWidth<Bits>);
-      chunks[i] =
-          input_chunk(problem, image, content.channel, y + content.phase_y, x + content.phase_x, is_dense);
-    }
-  };
-  packing.reads_chunks ? load(true) : load(false);
+      for (int i = 0; i < 4; ++i)
+        chunks[i] = PixelReader<Bits>(packing, group, pixel / 4 * 4 + i).read(content, is_dense);
+    };
+    packing.reads_chunks ? load(true) : load(false);
+    transpose_in_quads(chunks);
+  } else {
+    const PixelReader<Bits> reader(packing, group, pixel);
+#pragma unroll
+    for (int i = 0; i < kChunksOfThread; ++i)
+      chunks[i] = reader.read({plan, uint32_t(first_chunk + i), kVectorWidth<Bits>}, false);
+  }
 #pragma unroll
   for (int i = 0; i < kChunksOfThread; ++i) {
     if (first_chunk + i >= plan.chunks) break;

@@ -40,6 +40,15 @@ bool plan_ring(ConvPlan& plan, bool keeps_weights) {
   return false;
 }
 
+int channels_of_store(const ConvProblem& problem) {
+  const ImageStrides& strides = problem.output_strides;
+  if (strides.channel != 1) return 0;
+  if ((problem.out_channels | strides.outer | strides.y | strides.x) % 4 == 0 &&
+      is_aligned(problem.epilogue.output, 4 * element_bytes(problem.epilogue.dtype)))
+    return 4;
+  return problem.out_channels > 16;  // fewer would leave lanes idle
+}
+
 // A stage's chunks must divide their count, and short stages are slow. So a few chunks of zeros may pay.
 int padded_chunks(int chunks, int parts) {
   for (int multiple = 8 / parts; multiple > 2; multiple /= 2) {
@@ -74,6 +83,7 @@ std::optional<ConvPlan> plan_conv(const ConvProblem& problem, const Device& devi
   ConvPlan plan{.y = flatten(problem.y), .x = flatten(problem.x)};
   const ConvAxis &y = plan.y.axis, &x = plan.x.axis;
   plan.is_paired = x.stride > 1, plan.pads_weights = problem.y.is_adjoint && padded_taps(problem) > 1;
+  plan.channels_of_store = channels_of_store(problem);
   plan.parts = arithmetic_for(problem.dtype, problem.precision) == Arithmetic::kSplitFloat32 ? 2 : 1;
   plan.chunks = padded_chunks(ceil_div(problem.in_channels, vector_width(problem.dtype)) *
                                   plan.y.folds.value() * plan.x.folds.value(),
@@ -128,7 +138,6 @@ Work work_of(const ConvProblem& problem, const ConvPlan& plan) {
                taps_x = static_cast<double>(x.kernel) / x.stride;
   const double stages = taps_y * plan.stages_of_tap,
                outputs = std::min(problem.out_channels, kConvTileChannels) * kConvTileOutputs;
-  const int width = vector_width(problem.epilogue.dtype);
   const bool is_channels_last = problem.output_strides.channel == 1;
   // Packing reads across the lines of a channels-last input.
   const double awkwardness = problem.input_strides.channel != 1 ? 1
@@ -144,7 +153,7 @@ Work work_of(const ConvProblem& problem, const ConvPlan& plan) {
           .awkward_bytes =
               is_channels_last ? 0 : outputs * element_bytes(problem.epilogue.dtype) * plan.bundles.value(),
           .outputs = outputs,
-          .is_ragged = is_channels_last && problem.out_channels % width != 0,
+          .is_ragged = is_channels_last && plan.channels_of_store != 4,
           .activates = problem.epilogue.activation != Activation::kNone,
           .memory_bytes = output_bytes(problem) + plan.input_bytes,
           .packed_input_bytes = awkwardness * plan.input_bytes,

@@ -54,7 +54,8 @@ struct ConvPlan {
   bool keeps_weights;
   int first_stages[kConvMaxStride];  // of each vertical phase
   int lines_offset;
-  bool pads_weights;  // with zeros that meet the input
+  bool pads_weights;      // with zeros that meet the input
+  int channels_of_store;  // 1 or 4 if neighbouring lanes store neighbouring channels, else 0
 
   // A tile is one phase of 256 pixels or, if paired, two horizontal phases of 128. Tiles start anew at each
   // span.

@@ -3,7 +3,8 @@
 //
 // A warp holds 16 channels of a tile, and finishes them in pieces of 64 outputs, called slots. Lane 4 g + t
 // computes slots 16 i + 4 t to 16 i + 4 t + 3 of channels g and g + 8. After a trip through the warp's own
-// shared memory, lane l stores slots l and l + 32 of all channels. Warps synchronise with nobody else.
+// shared memory, neighbouring lanes store neighbouring slots or, channels-last, neighbouring channels. Warps
+// synchronise with nobody else.
 #pragma once
 
 #include "block/sm90/staging.cuh"
@@ -214,34 +215,74 @@ class TileWriter {
     count += __popc(mask);
   }
 
-  __device__ __forceinline__ void store(const Values& values, int piece) const {
-    const auto at = [&](int row, int slot) {
-      return &memory_.piece[row][slot ^ row % 2 * 16];
-    };  // against bank conflicts
+  // The swizzles keep both ways of reading clear of bank conflicts.
+  template <bool kAlongChannels>
+  __device__ __forceinline__ float* staged(int row, int slot) const {
+    return &memory_.piece[row][slot ^ row % 2 * 16 ^ (kAlongChannels ? row / 2 * 4 : 0)];
+  }
+
+  template <bool kAlongChannels>
+  __device__ __forceinline__ void stage(const Values& values) const {
     __syncwarp();
 #pragma unroll
     for (int i = 0; i < 32; i += 4) {
       Vector<float, 4>::from_floats(values + i)
-          .store(at(lane() / 4 + i / 16 * 8, i % 16 * 4 + lane() % 4 * 4));
+          .store(staged<kAlongChannels>(lane() / 4 + i / 16 * 8, i % 16 * 4 + lane() % 4 * 4));
     }
     __syncwarp();
+  }
+
+  __device__ __forceinline__ void store(const Values& values, int piece) const {
     const ConvProblem& problem = launch_.problem;
     const int64_t stride = problem.output_strides.channel;
+    const int width = launch_.plan.channels_of_store;
+    width ? stage<true>(values) : stage<false>(values);
     const int channels = min(problem.out_channels - first_channel(), 16);
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const Output own = locate(piece, lane() + half * kWarpSize);
-      if (!own.exists) continue;
-      float column[16];
-#pragma unroll
-      for (int row = 0; row < 16; ++row) column[row] = *at(row, lane() + half * kWarpSize);
+    for (int first = 0; first < kPieceSlots; first += kWarpSize) {
+      const Output own = locate(piece, first + lane());
       const int64_t offset =
           problem.output_offset(own.sample, own.y, own.x) + in_tensor(first_channel()) * stride;
+      const auto store_as = [&](auto* output) {
+        if (width == 0) {
+          if (own.exists) store_slot(output + offset, stride, first + lane(), channels);
+        } else if (width == 4) {
+          store_slots<4>(output, own.exists ? offset : -1, first, channels);
+        } else {
+          store_slots<1>(output, own.exists ? offset : -1, first, channels);
+        }
+      };
       if (kIsFloat<T> || problem.epilogue.dtype == DType::kFloat32) {
-        store_strided(static_cast<float*>(problem.epilogue.output) + offset, stride, column, channels);
+        store_as(static_cast<float*>(problem.epilogue.output));
       } else {
-        store_strided(static_cast<T*>(problem.epilogue.output) + offset, stride, column, channels);
+        store_as(static_cast<T*>(problem.epilogue.output));
       }
+    }
+  }
+
+  template <class Stored>
+  __device__ __forceinline__ void store_slot(Stored* target, int64_t stride, int slot, int channels) const {
+    float column[16];
+#pragma unroll
+    for (int row = 0; row < 16; ++row) column[row] = *staged<false>(row, slot);
+    store_strided(target, stride, column, channels);
+  }
+
+  // Of the 32 slots from `first` on. Each lane knows the offset of one, which is negative if it has none.
+  template <int kWidth, class Stored>
+  __device__ __forceinline__ void store_slots(Stored* output, int64_t own_offset, int first,
+                                              int channels) const {
+    constexpr int kLanesOfSlot = 16 / kWidth;
+    const int channel = lane() % kLanesOfSlot * kWidth;
+#pragma unroll 4
+    for (int i = 0; i < kLanesOfSlot; ++i) {
+      const int slot = (i * kWarpSize + lane()) / kLanesOfSlot;
+      const int64_t offset = __shfl_sync(kAllLanes, own_offset, slot);
+      float values[kWidth];
+#pragma unroll
+      for (int j = 0; j < kWidth; ++j) values[j] = *staged<true>(channel + j, first + slot);
+      if (offset >= 0 && channel < channels)
+        Vector<Stored, kWidth>::from_floats(values).store(output + offset + channel);
     }
   }
 
