@@ -5,7 +5,6 @@ add_library(fusewright SHARED
   ops/group_norm/backward.cu
   ops/rnn/persistent.cu
   ops/gemm/tiled_float32.cu
-  ops/gemm/tiled_plain.cu
   ops/gemm/tiled_tf32.cu
   ops/gemm/tiled_float16.cu
   ops/gemm/tiled_bfloat16.cu
@@ -29,6 +28,7 @@ add_library(fusewright SHARED
   ops/gemm/cost.cpp
   ops/gemm/enqueue.cpp
   ops/gemm/epilogue_backward.cu
+  ops/gemm/plain.cu
   ops/gemm/plan.cpp
   ops/gemm/skinny.cu
   ops/gemm/split_reduction.cu

@@ -59,10 +59,11 @@ def test_few_rows_of_positive_terms_pile_up_no_roundings(route, layout, k):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("tile", ["64x64", "128x128"])
+@pytest.mark.parametrize("tile", ["small", "large"])
 @pytest.mark.parametrize("k", [3, 16, 47])
-def test_plain_float32(k, tile, layout):
-    verify_on(f"gemm_plain_{tile}", "matmul", *operands(131, 137, k, layout))
+@pytest.mark.parametrize("size", [(131, 137), (131, 136), (5, 601), (600, 12)], ids=str)
+def test_plain_float32(size, k, tile, layout):
+    verify_on(f"gemm_plain_{tile}", "matmul", *operands(*size, k, layout))
 
 
 @pytest.mark.parametrize("size", [(136, 200, 712), (131, 537, 1001)], ids=["aligned", "copied"])

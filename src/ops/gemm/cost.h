@@ -25,8 +25,8 @@ enum class CostClass {
   kLargeTileSplit,
   kLargeTileTf32,
   kLargeTileHalf,
-  kSmallTilePlain,
-  kLargeTilePlain,
+  kPlainSmall,
+  kPlainLarge,
   kCompactTf32,
   kCompactHalf,
   kNarrow,
@@ -79,7 +79,7 @@ struct Work {
   double partial_bytes = 0;
 };
 
-// The figures are fitted to an H200. Plans are only compared, so other cards use the same.
+// The figures are fitted to Hopper cards. Plans are only compared, so other cards use the same.
 double microseconds(const Work& work, const Device& device);
 
 // No plan with this kernel takes less, so planners can skip it once they have a faster one.

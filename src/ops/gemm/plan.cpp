@@ -24,10 +24,10 @@ class Planner {
     if (problem_.m <= kMostSkinnyRows && b_.major == Major::kK && !second_.is_factor()) try_skinny();
     if (second_.exists()) return best_;
     if (problem_.m <= kMostSkinnyRows && b_.major == Major::kRow && problem_.b.row_stride == 1) try_thin();
-    if (!is_half() && problem_.k <= kLongestPlainSum) try_tiles(GemmKernel::kPlain);
+    if (!is_half() && problem_.k <= kLongestPlainSum) try_plain();
     if (needs_plain_float32(problem_)) return best_;
     if (suits_direct()) try_direct();
-    try_tiles(GemmKernel::kTiled);
+    try_tiles();
     return best_;
   }
 
@@ -98,7 +98,11 @@ class Planner {
     if (second_.exists() && pieces_for_accuracy(problem_) > 1) return;
     // A warp's load takes a cycle for each line of L1 that it touches.
     const auto awkwardness = [&](const Operand& operand) {
-      return in_vectors ? 0.0 : operand.k_stride == 1 ? 1.0 : std::min<double>(operand.k_stride * element_bytes(problem_.dtype), 128) * (is_half() ? 0.33 : 0.7);
+      return in_vectors ? 0.0
+             : operand.k_stride == 1
+                 ? 1.0
+                 : std::min<double>(operand.k_stride * element_bytes(problem_.dtype), 128) *
+                       (is_half() ? 0.33 : 0.7);
     };
     consider(plan,
              {by_type(CostClass::kSkinnyFloat), plan.rows, kSkinnySums / plan.rows, plan.threads * width,
@@ -152,17 +156,40 @@ class Planner {
     }
   }
 
-  void try_tiles(GemmKernel kernel) {
+  void try_plain() {
+    constexpr int kFewestLaneBits = 2, kMostLaneBits = 5, kMostSharedBytes = 64 << 10;
+    const auto awkwardness = [](const Operand& operand) {
+      return operand.row_stride == 1 ? 0.0 : operand.k_stride == 1 ? 1.0 : 4.0;
+    };
+    for (const int rows_of_thread : {2, 8}) {
+      PlainTile tile{rows_of_thread, rows_of_thread == 2 ? 4 : 5};
+      while (tile.lane_bits < kMostLaneBits && tile.rows() >= 2 * problem_.m) ++tile.lane_bits;
+      while (tile.lane_bits > kFewestLaneBits && tile.columns() >= 2 * problem_.n) --tile.lane_bits;
+      // A narrower tile may leave less over at the edge, but its unaligned stores would be too short.
+      for (const int last = std::max(tile.lane_bits - has_aligned_rows(problem_, 4), kFewestLaneBits);
+           tile.lane_bits >= last; --tile.lane_bits) {
+        const int bytes = tile.shared_bytes(problem_.k);
+        if (bytes > kMostSharedBytes) continue;
+        GemmPlan plan = cover(GemmKernel::kPlain, tile.rows(), tile.columns());
+        plan.plain_tile = tile;
+        plan.grid.split_k(problem_.k, 1, 1);
+        consider(plan, {rows_of_thread == 2 ? CostClass::kPlainSmall : CostClass::kPlainLarge, tile.rows(),
+                        tile.columns(), 16,
+                        std::min(plain_blocks_per_sm(rows_of_thread),
+                                 device_.shared_bytes_per_block / (bytes + 1024)),
+                        awkwardness(problem_.a), awkwardness(problem_.b)});
+      }
+    }
+  }
+
+  void try_tiles() {
     for (const bool is_large : {false, true}) {
       if (is_large && std::min(problem_.m, problem_.n) <= sm80::kSmallTile.m) break;
       const sm80::TileShape tile = is_large ? sm80::kLargeTile : sm80::kSmallTile;
-      const bool is_plain = kernel == GemmKernel::kPlain;
-      GemmPlan plan = cover(kernel, tile.m, tile.n);
+      GemmPlan plan = cover(GemmKernel::kTiled, tile.m, tile.n);
       plan.tile = tile;
       const CostClass cost =
-          is_plain ? (is_large ? CostClass::kLargeTilePlain : CostClass::kSmallTilePlain)
-                   : by_arithmetic(is_large ? CostClass::kLargeTileSplit : CostClass::kSmallTileSplit,
-                                   arithmetic_);
+          by_arithmetic(is_large ? CostClass::kLargeTileSplit : CostClass::kSmallTileSplit, arithmetic_);
       consider_splits(plan,
                       {cost, tile.m, tile.n, sm80::kStageDepthBytes / element_bytes(problem_.dtype),
                        cost == CostClass::kLargeTileSplit ? 1 : 2, awkwardness(problem_.a, a_),
@@ -267,7 +294,7 @@ const char* GemmPlan::name() const {
   if (kernel == GemmKernel::kThin) return of("gemm_thin", "gemm_thin_cluster", "gemm_thin_split");
   if (kernel == GemmKernel::kDirect) return of("gemm_direct", "gemm_direct_cluster", "gemm_direct_split");
   if (kernel == GemmKernel::kPlain)
-    return tile == sm80::kLargeTile ? "gemm_plain_128x128" : "gemm_plain_64x64";
+    return plain_tile.rows_of_thread == 2 ? "gemm_plain_small" : "gemm_plain_large";
   if (tile == sm80::kLargeTile) return of("gemm_sm80_128x128", nullptr, "gemm_sm80_128x128_split");
   return of("gemm_sm80_64x64", "gemm_sm80_64x64_cluster", "gemm_sm80_64x64_split");
 }

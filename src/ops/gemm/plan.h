@@ -14,7 +14,7 @@ enum class GemmKernel {
   kThin,    // the same by a row-major B
   kDirect,  // small or thin products: tensor cores fed straight from device memory
   kTiled,   // the portable tensor-core main loop
-  kPlain,   // that loop on the ordinary float32 units, for a short K
+  kPlain,   // a short K in float32, on the ordinary units
 };
 
 struct OperandLayout {
@@ -45,6 +45,24 @@ inline constexpr int kDirectMaxThreads = 256;
 constexpr int direct_warps_per_sm(Arithmetic arithmetic) {
   return arithmetic == Arithmetic::kSplitFloat32 || arithmetic == Arithmetic::kTf32 ? 8 : 16;
 }
+
+inline constexpr int kPlainThreads = 256;
+
+constexpr int plain_blocks_per_sm(int rows_of_thread) { return rows_of_thread == 2 ? 5 : 3; }
+
+// The plain kernel's threads form lines of `lanes()`, and each takes four columns of a few rows.
+struct PlainTile {
+  int rows_of_thread;  // 2 or 8
+  int lane_bits;
+
+  FUSEWRIGHT_HOST_DEVICE int lanes() const { return 1 << lane_bits; }
+  FUSEWRIGHT_HOST_DEVICE int rows() const { return (kPlainThreads >> lane_bits) * rows_of_thread; }
+  FUSEWRIGHT_HOST_DEVICE int columns() const { return 4 * lanes(); }
+
+  // Shared memory has a line of both operands' rows for each of K, padded against bank conflicts.
+  FUSEWRIGHT_HOST_DEVICE int stride() const { return rows() + columns() + 4; }
+  int shared_bytes(int64_t depth) const { return static_cast<int>(depth * stride() * sizeof(float)); }
+};
 
 OperandLayout layout_of(const GemmProblem& problem, const Operand& operand, int64_t rows,
                         int64_t BatchOffsets::* side);
@@ -116,9 +134,10 @@ void for_each_split(const GemmProblem& problem, GemmGrid grid, int64_t steps, in
 // For the portable kernels, which give each unit a block.
 struct GemmPlan {
   GemmKernel kernel = GemmKernel::kTiled;
-  sm80::TileShape tile = sm80::kSmallTile;  // of the tiled and the plain kernel
-  int threads = 0;                          // of the skinny and the direct kernel
-  int rows = 8;                             // of the skinny and the thin kernel
+  sm80::TileShape tile = sm80::kSmallTile;  // of the tiled kernel
+  PlainTile plain_tile = {};
+  int threads = 0;  // of the skinny and the direct kernel
+  int rows = 8;     // of the skinny and the thin kernel
   OperandLayout a;
   OperandLayout b;
   GemmGrid grid;

@@ -5,7 +5,6 @@
 
 #include "block/sm80/mainloop.cuh"
 #include "block/sm80/matrix_loader.cuh"
-#include "block/sm80/plain_tile.cuh"
 #include "ops/gemm/tile_writer.cuh"
 #include "runtime/launch.cuh"
 
@@ -20,8 +19,8 @@ __device__ __forceinline__ auto loader_for(const Operand& operand, const Operand
                                         layout.in_words);
 }
 
-template <TileSize kSize, Arithmetic kArithmetic, bool kPlain, Major kMajorA, Major kMajorB>
-__global__ void __launch_bounds__(kThreads, kPlain ? 2 : kBlocksPerSm<kSize, kArithmetic>)
+template <TileSize kSize, Arithmetic kArithmetic, Major kMajorA, Major kMajorB>
+__global__ void __launch_bounds__(kThreads, kBlocksPerSm<kSize, kArithmetic>)
     gemm_kernel(const __grid_constant__ GemmLaunch launch, const __grid_constant__ GemmPlan plan) {
   using T = ElementOf<kArithmetic>;
   constexpr TileShape kShape = kTileShape<kSize>;
@@ -43,17 +42,12 @@ __global__ void __launch_bounds__(kThreads, kPlain ? 2 : kBlocksPerSm<kSize, kAr
   wait_for_previous_kernel();
 
   prefetch_bias<T>(problem.epilogue, column + threadIdx.x, min(problem.n, column + kShape.n));
-  SumTile<kShape.n> sums;
-  if constexpr (kPlain) {
-    sums = multiply_plainly<kShape>(ring, a, b, work.depth);
-  } else {
-    sums = multiply<kShape, kArithmetic>(ring, a, b, stages);
-  }
+  const SumTile<kShape.n> sums = multiply<kShape, kArithmetic>(ring, a, b, stages);
   const TileWriter<T, kShape.n> writer{launch, place, sums, kShape.m};
   (kSize == TileSize::kSmall && plan.in_cluster) ? writer.write_in_cluster() : writer.write();
 }
 
-template <Arithmetic kArithmetic, bool kPlain>
+template <Arithmetic kArithmetic>
 void launch_gemm(const GemmLaunch& gemm, const GemmPlan& plan, const Execution& execution) {
   dispatch_among<TileSize::kSmall, TileSize::kLarge>(
       plan.tile == kLargeTile ? TileSize::kLarge : TileSize::kSmall, [&]<TileSize kSize>() {
@@ -66,7 +60,7 @@ void launch_gemm(const GemmLaunch& gemm, const GemmPlan& plan, const Execution& 
                                 plan.in_cluster ? plan.grid.splits : 1};
         dispatch_among<Major::kK, Major::kRow>(plan.a.major, [&]<Major kMajorA>() {
           dispatch_among<Major::kK, Major::kRow>(plan.b.major, [&]<Major kMajorB>() {
-            launch<gemm_kernel<kSize, kArithmetic, kPlain, kMajorA, kMajorB>>(execution, shape, gemm, plan);
+            launch<gemm_kernel<kSize, kArithmetic, kMajorA, kMajorB>>(execution, shape, gemm, plan);
           });
         });
       });
@@ -76,7 +70,7 @@ void launch_gemm(const GemmLaunch& gemm, const GemmPlan& plan, const Execution& 
 
 template <Arithmetic kArithmetic>
 void launch_tiled_gemm(const GemmLaunch& gemm, const GemmPlan& plan, const Execution& execution) {
-  sm80::launch_gemm<kArithmetic, false>(gemm, plan, execution);
+  sm80::launch_gemm<kArithmetic>(gemm, plan, execution);
 }
 
 }  // namespace fusewright
