@@ -21,11 +21,11 @@ struct Device {
   bool operator==(const Device&) const = default;
 };
 
-// How many clusters run together if each block needs an SM. A cluster stays within one group of 16 or 18 SMs,
-// so the large ones leave some over.
+// How many clusters run together if each block needs an SM. A cluster stays within one group of SMs, and
+// those differ in size, so the large ones leave some over.
 constexpr int clusters_at_once(const Device& device, int size) {
-  const int used = size <= 2 ? 12 : size <= 4 || size == kMaxCluster ? 11 : 10;  // of every 12
-  return device.multiprocessors * used / 12 / size + (device.multiprocessors < 2 * size);
+  constexpr int kUsed[kMaxCluster] = {132, 132, 117, 120, 110, 102, 105, 120};  // of an H100's 132
+  return device.multiprocessors * kUsed[size - 1] / 132 / size + (device.multiprocessors < 2 * size);
 }
 
 // What the estimate of a candidate's time is multiplied by. It is 1, except where a test shuffles the

@@ -8,8 +8,8 @@ namespace {
 constexpr int64_t kMostElements = 1 << 30;
 constexpr int kColumnsCandidate = 60;
 
-// From an H200: the start of a pass, and its time for each element or output.
-constexpr double kPassStartup = 4, kPerSummedElement = 2.4e-6, kPerSum = 7e-6, kPerSpreadElement = 3.8e-6;
+// From Hopper: the start of a pass, and its time for each element or output.
+constexpr double kPassStartup = 3.2, kPerSummedElement = 2e-6, kPerSum = 7.2e-6, kPerSpreadElement = 3.8e-6;
 
 int64_t area_of(const ConvProblem& problem) { return int64_t{problem.y.input} * problem.x.input; }
 int64_t pixel_count(const ConvProblem& problem) { return problem.samples * area_of(problem); }

@@ -88,7 +88,8 @@ Work work_of(const ConvProblem& problem, const ConvPlan& plan) {
   return {.kernel = by_arithmetic(CostClass::kConvTileSplit, arithmetic),
           .blocks = plan.tiles_m * plan.tiles_n * plan.products * problem.groups,
           .resident = arithmetic == Arithmetic::kSplitFloat32 ? 1 : 2,
-          .steps = std::ceil(plan.depth * bytes / sm80::kStageDepthBytes),
+          .steps = std::ceil(plan.depth * bytes / sm80::kStageDepthBytes) +
+                   plan.tile.n / 32,  // and of the epilogue
           .products = plan.tile.m * plan.tile.n * depth,
           .bytes = (plan.tile.m + columns) * depth * bytes,
           .awkward_bytes =

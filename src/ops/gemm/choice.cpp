@@ -38,7 +38,9 @@ GemmChoice answer(Question question) {
   // The kernels for few rows also take few columns, unless the epilogue goes by column.
   if (problem.n <= kMostSkinnyRows && problem.n < problem.m && !second.exists() &&
       !problem.epilogue.bias.data && !problem.epilogue.addend) {
-    const GemmPlan plan = plan_gemm(transposed(problem), device);
+    constexpr double kToStoreColumn = 0.125;  // microseconds, for each of a thin tile's rows
+    GemmPlan plan = plan_gemm(transposed(problem), device);
+    if (plan.kernel == GemmKernel::kThin) plan.microseconds += kToStoreColumn * plan.rows;
     choice.is_transposed = (plan.kernel == GemmKernel::kSkinny || plan.kernel == GemmKernel::kThin) &&
                            plan.microseconds < choice.portable.microseconds;
     if (choice.is_transposed) choice.portable = plan;

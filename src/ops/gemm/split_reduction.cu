@@ -2,6 +2,8 @@
 //
 // threadIdx.x walks the vectors and threadIdx.y the pieces. With more than one y, their sums meet in shared
 // memory behind one barrier. The order is fixed.
+#include <bit>
+
 #include "block/epilogue.cuh"
 #include "ops/gemm/kernels.h"
 #include "runtime/launch.cuh"
@@ -65,7 +67,9 @@ __global__ void __launch_bounds__(kThreads)
 // Every caller bounds its partial sums, so their index fits 31 bits.
 void launch_split_reduction(const GemmProblem& problem, const float* partials, int splits,
                             const Execution& execution) {
-  const int lanes = splits > 16 * kPiecesInFlight ? 32 : splits > 2 * kPiecesInFlight ? 8 : 1;
+  // Idle threads would fill some SMs, and crowd the next kernel's blocks onto the others.
+  const int turns = ceil_div(splits, kPiecesInFlight);
+  const int lanes = turns > 2 ? std::min<int>(std::bit_floor<unsigned>(turns + 1), 32) : 1;
   const dim3 threads(kThreads / lanes, lanes);
   dispatch_type(problem.dtype, [&]<class T>() {
     dispatch_bool(problem.n % 4 == 0, [&]<bool kInVectors>() {

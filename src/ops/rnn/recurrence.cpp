@@ -7,7 +7,7 @@
 namespace fusewright {
 namespace {
 
-// From the cycles of an H200.
+// From Hopper's cycles.
 double time_of_turn(const PersistentPlan& plan, const Recurrence& recurrence, const Device& device) {
   const int warps = plan.row_tiles * plan.pieces, cluster = plan.cluster.value();
   const double products =
@@ -31,7 +31,7 @@ double time_of_narrow_turn(const Recurrence& recurrence, const Device& device) {
   const int units = narrow_units(recurrence);
   const int64_t of_sm =
       ceil_div(int64_t{recurrence.batch} * recurrence.direction_count, device.multiprocessors);
-  return ceil_div(of_sm, 256 / units) * 0.17 + of_sm * (0.02 + 0.0013 * units);
+  return ceil_div(of_sm, 256 / units) * 0.17 + of_sm * (0.009 + 1.15e-5 * units * units);
 }
 
 }  // namespace

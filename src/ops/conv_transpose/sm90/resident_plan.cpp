@@ -15,7 +15,7 @@ bool suits_output(const ConvProblem& problem) {
          problem.y.output < 1 << 16;
 }
 
-// From the cycles of an H200. Blocks that share an SM hide each other's latencies.
+// From measured cycles. Blocks that share an SM hide each other's latencies.
 double estimate(const ResidentPlan& plan, const ConvProblem& problem, bool normalizes, const Device& device) {
   const double products = plan.steps * (2 * plan.parts - 1) * 24.0, epilogue = normalizes ? 500 : 200;
   const double busy =
@@ -27,9 +27,8 @@ double estimate(const ResidentPlan& plan, const ConvProblem& problem, bool norma
   const int64_t fitting =
       std::min<int64_t>(kResidentWarpgroups / plan.warpgroups,
                         device.shared_bytes_per_block / (plan.shared_bytes() + kStaticSharedBytes));
-  return 3 + (of_sm * busy + ceil_div(of_sm, fitting) * latency) / (!normalizes       ? 2000
-                                                                    : plan.parts == 1 ? 1800
-                                                                                      : 1500);
+  const double cycles = of_sm * busy + ceil_div(of_sm, fitting) * latency;
+  return normalizes ? 3 + cycles / (plan.parts == 1 ? 1800 : 1500) : 0.8 + cycles / 1770;
 }
 
 // Without a norm, any divisor will do. This one fills its units best.

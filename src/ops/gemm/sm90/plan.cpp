@@ -162,7 +162,8 @@ class Planner {
                  of_b = awkwardness(problem_.b, problem_.n, &BatchOffsets::b);
     for (const auto& [cost, rows, columns] : {std::tuple{CostClass::kShortSquare, 64, 64},
                                               {CostClass::kShortNarrow, 128, 32},
-                                              {CostClass::kShortWide, 128, 64}}) {
+                                              {CostClass::kShortWide, 128, 64},
+                                              {CostClass::kShortWide, 64, 128}}) {
       if (least_microseconds(cost) > time_to_beat_) continue;
       for_each_split(
           problem_, {ceil_div(problem_.m, rows), ceil_div(problem_.n, columns)},

@@ -199,7 +199,8 @@ void launch_short_gemm(const GemmLaunch& gemm, const Plan& plan, const Execution
         in_vectors(problem.a, problem.m, &BatchOffsets::a),
         in_vectors(problem.b, problem.n, &BatchOffsets::b), plan.cluster > 1);
   };
-  launch_as.operator()<64, 64>(), launch_as.operator()<128, 32>(), launch_as.operator()<128, 64>();
+  launch_as.operator()<64, 64>(), launch_as.operator()<128, 32>(), launch_as.operator()<128, 64>(),
+      launch_as.operator()<64, 128>();
 }
 
 }  // namespace fusewright::sm90
