@@ -1,6 +1,6 @@
 """The classes of shapes on which stock PyTorch is the faster route. docs/performance.md lists them.
 
-The thresholds are fitted to a sweep on an H200. Each function gives its reason, or None for our kernels.
+The thresholds are fitted to sweeps on Hopper. Each function gives its reason, or None for our kernels.
 """
 
 from collections.abc import Sequence
@@ -55,25 +55,18 @@ def product_advantage(rows: Tensor, matrix: Tensor, epilogue: Epilogue) -> str |
     if epilogue == "activation" and count > 14_000 and columns <= _FEW_ROWS and work < 2 * _SMALL_WORK:
         return _THIN
     if not is_half and not matmul_allows_tf32():
-        is_linear = rows.stride(-1) == 1 and matrix.stride(-1) == 1
-        return _float32_advantage(count, columns, depth, epilogue, is_linear=is_linear)
+        is_transposed = epilogue == "none" and rows.stride(-1) != 1
+        return _transposed_float32_advantage(count, columns, depth) if is_transposed else None
     if epilogue == "none":
         return _plain_tf32_advantage(count, columns, depth, is_k_major=rows.stride(-1) == 1)
     return _fusion_advantage(count, columns, depth, rows.element_size(), is_gated=epilogue == "gate")
 
 
-def _float32_advantage(
-    count: int, columns: int, depth: int, epilogue: Epilogue, *, is_linear: bool
-) -> str | None:
+def _transposed_float32_advantage(count: int, columns: int, depth: int) -> str | None:
     outputs = count * columns
-    if epilogue == "gate" and (depth | columns) % 4 and outputs > 100_000:
-        return _UNALIGNED
-    if epilogue != "none":
-        return None
-    if depth < 96 and outputs > 200_000:
-        return "splitting float32 does not pay on so short a sum"
-    is_thin = 4 < (columns if is_linear else min(count, columns)) <= _FEW_ROWS
-    return _THIN if is_thin and outputs > 45_000 else None
+    if depth <= 48:
+        return _UNALIGNED if columns % 4 and outputs > 200_000 else None
+    return _THIN if 4 < min(count, columns) <= _FEW_ROWS and outputs > 45_000 else None
 
 
 def _plain_tf32_advantage(count: int, columns: int, depth: int, *, is_k_major: bool) -> str | None:
@@ -84,7 +77,7 @@ def _plain_tf32_advantage(count: int, columns: int, depth: int, *, is_k_major: b
 def _fusion_advantage(count: int, columns: int, depth: int, size: int, *, is_gated: bool) -> str | None:
     """cuBLAS has more tiles to choose from, which outweighs a saved pass once the product is long enough."""
     if depth * size % 16 or columns * size % 16:
-        is_behind = 8 < count <= 64 and depth * columns > 1_500_000
+        is_behind = size == 2 and depth % 8 and 4 < count <= 96 and depth * columns > 6_000_000
         return _UNALIGNED if is_behind else None
     outputs = count * columns
     if outputs >= 8_000_000 and (size == 4 or (is_gated and depth % 64 == 0)):
@@ -101,7 +94,7 @@ def _fusion_advantage(count: int, columns: int, depth: int, size: int, *, is_gat
 
 def step_advantage(hidden: Tensor) -> str | None:
     """For one step of a recurrence."""
-    is_large = hidden.ndim == 2 and hidden.shape[0] > 64 and hidden.shape[1] > 800
+    is_large = hidden.ndim == 2 and hidden.shape[0] > 128 and hidden.shape[1] > 800
     if is_large and (hidden.dtype is not torch.float32 or matmul_allows_tf32()):
         return "cuBLAS is faster on the products of so large a step"
     return None
@@ -109,13 +102,14 @@ def step_advantage(hidden: Tensor) -> str | None:
 
 def sequence_advantage(x: Tensor, batch: int, width: int) -> str | None:
     """For `nn.RNN` in inference."""
-    is_half = x.dtype is not torch.float32
-    if not torch._C._get_cudnn_enabled() or not (is_half or recurrence_allows_tf32()):
+    is_float16 = x.dtype is torch.float16
+    if not (is_float16 or (x.dtype is torch.float32 and recurrence_allows_tf32())):
         return None
-    is_long = x.shape[:-1].numel() > 24 * batch
-    if width <= 128 and batch > 100 and is_long and x.dtype is not torch.bfloat16:
+    if not torch._C._get_cudnn_enabled():
+        return None
+    if width <= 128 and batch > (200 if width > 64 and width % 4 else 1000):
         return "cuDNN is faster on a large batch of so narrow a recurrence"
-    if width > 512 and batch >= (64 if is_half else 96):
+    if is_float16 and width > 800 and width % 8 == 0 and batch >= 64:
         return "cuDNN is faster where the weights do not stay on chip"
     return None
 
@@ -132,7 +126,7 @@ def convolution_advantage(x: Tensor, weight: Tensor, stride: Sequence[int], grou
     inputs, outputs, height, width = weight.shape
     if inputs * height * width >= 360 * stride[0] * stride[1] and outputs > 32:
         return "cuDNN is faster on a deep channels_last convolution"
-    if outputs <= 8 and x.numel() > 50_000 * inputs:
+    if outputs <= 16 and inputs <= 96 and x.numel() > 15_000 * inputs:
         return "cuDNN is faster on large channels_last images of so few channels"
     return None
 

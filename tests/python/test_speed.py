@@ -17,11 +17,11 @@ def empty(*shape, kind="float32"):
     [
         (HOPPER, "float32", (8192, 768, 3072), "none", None),
         (HOPPER, "float32", (5, 0, 8), "none", None),
-        (HOPPER, "float32", (8192, 32, 3072), "none", "so short"),
+        (HOPPER, "float32", (8192, 32, 3072), "none", None),
         (HOPPER, "float32", (8192, 32, 3072), "activation", None),
         (HOPPER, "float32", (1, 4095, 4096), "activation", None),
-        (HOPPER, "float32", (512, 1024, 4095), "gate", "unaligned"),
-        (HOPPER, "float32", (20_000, 256, 16), "none", "so thin"),
+        (HOPPER, "float32", (512, 1024, 4095), "gate", None),
+        (HOPPER, "float32", (20_000, 256, 16), "none", None),
         (HOPPER, "float32", (16, 256, 20_000), "none", None),
         (AMPERE, "float32", (8192, 768, 3072), "activation", None),
         (GEFORCE, "float32", (8192, 768, 3072), "activation", "portable"),
@@ -45,6 +45,22 @@ def test_products(card, kind, size, epilogue, reason, monkeypatch):
     monkeypatch.setitem(_routing.capabilities, rows.get_device(), card)
     with tf32_flags(matmul=kind == "tf32", convolution=True):
         found = _speed.product_advantage(rows, matrix, epilogue)
+    assert found is None if reason is None else reason in found
+
+
+@pytest.mark.parametrize(
+    ("size", "reason"),
+    [
+        ((20_000, 256, 16), "so thin"),
+        ((8192, 32, 3071), "unaligned"),
+        ((8192, 32, 3072), None),
+        ((8192, 768, 3071), None),
+    ],
+)
+def test_transposed_float32_products(size, reason, monkeypatch):
+    rows, matrix = empty(size[1], size[0]).T, empty(size[2], size[1])
+    monkeypatch.setitem(_routing.capabilities, rows.get_device(), HOPPER)
+    found = _speed.product_advantage(rows, matrix, "none")
     assert found is None if reason is None else reason in found
 
 
@@ -75,7 +91,16 @@ def test_steps(batch, kind, leaves):
 
 
 @pytest.mark.parametrize(
-    ("steps", "width", "leaves"), [(100, 256, False), (100, 32, True), (5, 32, False), (5, 2048, True)]
+    ("kind", "batch", "width", "leaves"),
+    [
+        ("float32", 500, 32, False),
+        ("float32", 2000, 32, True),
+        ("float32", 300, 67, True),
+        ("float32", 200, 2048, False),
+        ("float16", 200, 2048, True),
+        ("float16", 200, 2047, False),
+        ("bfloat16", 2000, 32, False),
+    ],
 )
-def test_sequences(steps, width, leaves):
-    assert bool(_speed.sequence_advantage(empty(steps, 200, 8), 200, width)) == leaves
+def test_sequences(kind, batch, width, leaves):
+    assert bool(_speed.sequence_advantage(empty(5, batch, 8, kind=kind), batch, width)) == leaves
