@@ -24,8 +24,8 @@ __global__ void __launch_bounds__(2 * kWidth, 2)
     narrow_rnn_kernel(const __grid_constant__ Recurrence recurrence) {
   constexpr int kQuads = kWidth / 8;  // of one lane; the pair takes turns
   extern __shared__ __align__(16) char memory[];
-  auto &states = reinterpret_cast<Shared<kWidth>*>(memory)->states;
-  auto &projected = reinterpret_cast<Shared<kWidth>*>(memory)->projected;
+  auto& states = reinterpret_cast<Shared<kWidth>*>(memory)->states;
+  auto& projected = reinterpret_cast<Shared<kWidth>*>(memory)->projected;
   const int which = blockIdx.x >= recurrence.batch, sample = blockIdx.x - which * recurrence.batch;
   const Direction& direction = recurrence.directions[which];
   const int unit = threadIdx.x / 2, half = threadIdx.x % 2, steps = recurrence.steps;
@@ -100,7 +100,8 @@ void launch_narrow(const Recurrence& recurrence, const Execution& execution) {
   const int64_t blocks = int64_t{recurrence.batch} * recurrence.direction_count;
   dispatch_type(recurrence.dtype, [&]<class T>() {
     dispatch_among<32, 64, kMostNarrowUnits>(narrow_units(recurrence), [&]<int kWidth>() {
-      const int bytes = std::max<int>(sizeof(Shared<kWidth>), bytes_that_spread(blocks, 1, execution.device()));
+      const int bytes =
+          std::max<int>(sizeof(Shared<kWidth>), bytes_that_spread(blocks, 1, execution.device()));
       launch<narrow_rnn_kernel<T, kWidth>>(execution, {blocks, 2 * kWidth, bytes}, recurrence);
     });
   });
