@@ -53,6 +53,11 @@ TEST(gemm_plans_fit_every_card) {
         CHECK(plan.grid.tiles_m * kDirectTile >= problem.m && plan.grid.tiles_n * kDirectTile >= problem.n);
       } else if (plan.kernel == GemmKernel::kThin) {
         CHECK(plan.grid.tiles_m * plan.rows >= problem.m && problem.b.row_stride == 1);
+      } else if (plan.kernel == GemmKernel::kPlain) {
+        const PlainTile& tile = plan.plain_tile;
+        CHECK(tile.shared_bytes(problem.k) <= device.shared_bytes_per_block && plan.grid.splits == 1);
+        CHECK(plan.grid.tiles_m * tile.rows() >= problem.m &&
+              plan.grid.tiles_n * tile.columns() >= problem.n);
       } else {
         CHECK(plan.tile.shared_bytes() <= device.shared_bytes_per_block);
         CHECK(plan.grid.tiles_m * plan.tile.m >= problem.m && plan.grid.tiles_n * plan.tile.n >= problem.n);

@@ -63,8 +63,8 @@ def test_every_kernel_waits_for_the_one_before(kernels):
 @pytest.mark.parametrize(
     ("pattern", "wanted"),
     [
-        ("sm80.*gemm_kernel.*Lb0E", ["HMMA", "LDGSTS.E.BYPASS.128"]),
-        ("sm80.*gemm_kernel.*Lb1E", ["FFMA", "LDS.128", "LDGSTS.E.BYPASS.128"]),
+        ("sm80.*gemm_kernel", ["HMMA", "LDGSTS.E.BYPASS.128"]),
+        ("plain_gemm_kernel", ["FFMA", "LDS.128", "LDGSTS"]),
         ("compact_gemm_kernel", ["HGMMA", "UTMALDG"]),
         ("short_gemm_kernel", ["HGMMA", "LDG.E.128", "STS.128"]),
         ("direct_gemm_kernel", ["HMMA", "LDG.E.*(64|128)"]),

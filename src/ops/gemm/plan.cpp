@@ -172,7 +172,7 @@ class Planner {
         if (bytes > kMostSharedBytes) continue;
         GemmPlan plan = cover(GemmKernel::kPlain, tile.rows(), tile.columns());
         plan.plain_tile = tile;
-        plan.grid.split_k(problem_.k, 1, 1);
+        plan.grid.split_k(problem_.k, 1, 4);
         consider(plan, {rows_of_thread == 2 ? CostClass::kPlainSmall : CostClass::kPlainLarge, tile.rows(),
                         tile.columns(), 16,
                         std::min(plain_blocks_per_sm(rows_of_thread),
