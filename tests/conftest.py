@@ -1,3 +1,4 @@
+import fcntl
 import os
 import zlib
 from contextlib import nullcontext
@@ -19,6 +20,22 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _leave_memory_to_other_workers():
+    yield
+    if torch.cuda.is_initialized() and torch.cuda.memory_reserved() > 1 << 30:
+        torch.cuda.empty_cache()
+
+
+@pytest.fixture
+def much_memory(tmp_path_factory):
+    """Tests that need tens of gigabytes take turns."""
+    with (tmp_path_factory.getbasetemp().parent / "much_memory.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+        torch.cuda.empty_cache()
 
 
 @pytest.fixture(params=[torch.float32, torch.float16, torch.bfloat16], ids=["fp32", "fp16", "bf16"])

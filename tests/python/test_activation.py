@@ -100,6 +100,7 @@ def test_gating_broadcasts_and_promotes_as_stock_does():
 
 
 @pytest.mark.parametrize("offset", [0, 1])
+@pytest.mark.usefixtures("much_memory")
 def test_more_than_2_31_elements(offset):
     x = torch.ones(2**31 + 8 + offset, device="cuda", dtype=torch.float16)[offset:]
     x[-16:] = torch.arange(16, device="cuda") - 8

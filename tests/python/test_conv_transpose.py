@@ -234,6 +234,7 @@ def test_a_training_step_allocates_less_than_stock():
     assert ours < stock
 
 
+@pytest.mark.usefixtures("much_memory")
 def test_more_than_2_31_outputs():
     args, options = layer((1, 8, 512, 512), 64, (2, 2), {"stride": 2}, torch.float16)
     x, weight, bias = (torch.randint_like(tensor, -4, 5) for tensor in args)  # whose sums are exact

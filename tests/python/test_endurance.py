@@ -80,6 +80,7 @@ def test_100_000_calls_leave_no_memory_behind(op):
     assert after[1] - before[1] < 16 * 100_000  # the least that one leak a call would take
 
 
+@pytest.mark.usefixtures("much_memory")
 def test_a_sequence_of_more_than_2_31_elements():
     x, hidden = randn(33, 1, 8, dtype=torch.float16), randn(1, 64, dtype=torch.float16)
     module = fw.nn.RNN(8, 64, device="cuda", dtype=torch.float16)

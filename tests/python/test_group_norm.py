@@ -141,6 +141,7 @@ def test_huge_groups(lay_out):
     verify("group_norm", lay_out(randn(1, 32, 256, 256, 72)), 4)
 
 
+@pytest.mark.usefixtures("much_memory")
 def test_more_than_2_31_elements(lay_out):
     pattern = randn(1, 8, 1, 1024, dtype=torch.float16)
     with fw.strict():

@@ -197,6 +197,7 @@ def test_nan_is_kept_under_tf32():
 
 @pytest.mark.parametrize(("m", "n"), [(46_341, 46_341), (65_536 * 128 + 8, 72), (72, 65_536 * 128 + 8)])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+@pytest.mark.usefixtures("much_memory")
 def test_beyond_32_bit_indices_and_65535_tiles(m, n, dtype):
     a, b = (torch.randint(-4, 5, shape, device="cuda").to(dtype) for shape in ((m, 16), (n, 16)))
     with fw.strict():

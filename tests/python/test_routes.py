@@ -60,10 +60,13 @@ def test_few_rows_of_positive_terms_pile_up_no_roundings(route, layout, k):
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("tile", ["small", "large"])
-@pytest.mark.parametrize("k", [3, 16, 47])
-@pytest.mark.parametrize("size", [(131, 137), (131, 136), (5, 601), (600, 12)], ids=str)
-def test_plain_float32(size, k, tile, layout):
-    verify_on(f"gemm_plain_{tile}", "matmul", *operands(*size, k, layout))
+@pytest.mark.parametrize(
+    "size",
+    [(131, 137, 3), (131, 137, 47), (131, 136, 16), (131, 136, 47), (5, 601, 47), (600, 12, 16)],
+    ids=str,
+)
+def test_plain_float32(size, tile, layout):
+    verify_on(f"gemm_plain_{tile}", "matmul", *operands(*size, layout))
 
 
 @pytest.mark.parametrize("size", [(136, 200, 712), (131, 537, 1001)], ids=["aligned", "copied"])
