@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include "fusewright/core.h"
+#include "math/integer.h"
 
 namespace fusewright {
 
@@ -26,6 +27,14 @@ struct Device {
 constexpr int clusters_at_once(const Device& device, int size) {
   constexpr int kUsed[kMaxCluster] = {132, 132, 117, 120, 110, 102, 105, 120};  // of an H100's 132
   return device.multiprocessors * kUsed[size - 1] / 132 / size + (device.multiprocessors < 2 * size);
+}
+
+// Blocks that start while the kernel before them ends would crowd on the first SMs to fall free, and stay
+// there. With this much shared memory each, an SM has no room for more than its share.
+inline int bytes_that_spread(int64_t blocks, int cluster, const Device& device) {
+  constexpr int kLargestShare = 8, kReservedBytes = 1024;  // the driver's, for each block
+  const int64_t share = ceil_div(blocks, clusters_at_once(device, cluster) * cluster);
+  return share <= kLargestShare ? (device.shared_bytes_per_block + kReservedBytes) / (share + 1) : 0;
 }
 
 // What the estimate of a candidate's time is multiplied by. It is 1, except where a test shuffles the

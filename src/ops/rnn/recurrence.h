@@ -68,14 +68,6 @@ struct Recurrence {
 // `batch_sizes` is empty unless the sequence is packed.
 void enqueue(Recurrence recurrence, std::span<const int64_t> batch_sizes, Execution& execution);
 
-// Blocks that start while the kernel before them ends would crowd on the first SMs to fall free, and stay
-// there for all turns. With this much shared memory each, an SM has no room for more than its share.
-inline int bytes_that_spread(int64_t blocks, int cluster, const Device& device) {
-  constexpr int kLargestShare = 8, kReservedBytes = 1024;  // the driver's, for each block
-  const int64_t share = ceil_div(blocks, clusters_at_once(device, cluster) * cluster);
-  return share <= kLargestShare ? (device.shared_bytes_per_block + kReservedBytes) / (share + 1) : 0;
-}
-
 inline constexpr int kMostMultipliers = 16;  // warps
 inline constexpr int kMostCells = 128;
 inline constexpr int kPiecesAtOnce = 4;

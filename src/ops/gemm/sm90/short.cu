@@ -190,14 +190,15 @@ void launch_short_gemm(const GemmLaunch& gemm, const Plan& plan, const Execution
     const OperandLayout layout = layout_of(problem, operand, rows, side);
     return layout.major == Major::kK && layout.in_chunks && problem.k % 4 == 0;
   };
+  const int least_bytes = plan.needs_partials() ? bytes_that_spread(gemm.units(), 1, execution.device()) : 0;
   const auto launch_as = [&]<int kRows, int kColumns>() {
     if (plan.tile_m != kRows || plan.tile_n != kColumns) return;
     static_assert(SumTile<kColumns>::bytes(kRows) <= short_slot_bytes(kRows, kColumns));
-    launch<short_gemm_kernel<kRows, kColumns>>(
-        execution,
-        {gemm.units(), kWriterThreads, plan.slots * short_slot_bytes(kRows, kColumns), plan.cluster}, gemm,
-        in_vectors(problem.a, problem.m, &BatchOffsets::a),
-        in_vectors(problem.b, problem.n, &BatchOffsets::b), plan.cluster > 1);
+    const int bytes = std::max(plan.slots * short_slot_bytes(kRows, kColumns), least_bytes);
+    launch<short_gemm_kernel<kRows, kColumns>>(execution, {gemm.units(), kWriterThreads, bytes, plan.cluster},
+                                               gemm, in_vectors(problem.a, problem.m, &BatchOffsets::a),
+                                               in_vectors(problem.b, problem.n, &BatchOffsets::b),
+                                               plan.cluster > 1);
   };
   launch_as.operator()<64, 64>(), launch_as.operator()<128, 32>(), launch_as.operator()<128, 64>(),
       launch_as.operator()<64, 128>();
