@@ -102,14 +102,12 @@ def step_advantage(hidden: Tensor) -> str | None:
 
 def sequence_advantage(x: Tensor, batch: int, width: int) -> str | None:
     """For `nn.RNN` in inference."""
-    is_float16 = x.dtype is torch.float16
-    if not (is_float16 or (x.dtype is torch.float32 and recurrence_allows_tf32())):
+    is_half = x.dtype is not torch.float32
+    if not torch._C._get_cudnn_enabled() or not (is_half or recurrence_allows_tf32()):
         return None
-    if not torch._C._get_cudnn_enabled():
-        return None
-    if width <= 128 and batch > (200 if width > 64 and width % 4 else 1000):
+    if width <= 128 and batch > (200 if width % 4 else 1000) and x.dtype is not torch.bfloat16:
         return "cuDNN is faster on a large batch of so narrow a recurrence"
-    if is_float16 and width > 800 and width % 8 == 0 and batch >= 64:
+    if is_half and width > 800 and width % 8 == 0 and batch >= 20:
         return "cuDNN is faster where the weights do not stay on chip"
     return None
 
