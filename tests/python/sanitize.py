@@ -12,7 +12,7 @@ import subprocess
 import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import cache, partial
 from itertools import product
 from pathlib import Path
@@ -125,20 +125,23 @@ def short_name(kernel):
 
 
 def choose_calls():
-    calls, sizes, in_cluster = list(candidates()), [], []
+    """Each call comes with whether TMA stores into its workspace."""
+    calls, sizes, routes, stored_by_tma = list(candidates()), [], [], set()
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         for call in calls:
             with fw.record() as seen:
                 sizes.append(run(*call))
-            in_cluster.append(any("cluster" in each.route for each in seen))
+            routes.append(" ".join(each.route for each in seen))
             torch.cuda._sleep(1)  # its kernel ends each call's part of the profile
         torch.cuda.synchronize()
     smallest, index = {}, 0
     for event in sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns()):
         index += "spin_kernel" in event.name()
         if "fusewright" in event.name():
-            key = short_name(event.name()), in_cluster[index]
+            key = short_name(event.name()), "cluster" in routes[index]
             smallest[key] = min(smallest.get(key, index), index, key=sizes.__getitem__)
+            if "half_gemm_kernel" in event.name() and "backward_columns" in routes[index]:
+                stored_by_tma.add(index)
     reached = {name for name, _ in smallest}
 
     library = Path(extension.__file__).parent / "lib" / "libfusewright.so.1"
@@ -149,24 +152,26 @@ def choose_calls():
     chosen = sorted(set(smallest.values()), key=sizes.__getitem__)
     print(f"{len(chosen)} calls reach {len(reached)} of {len(built)} kernels.", flush=True)
     print(*(f"  not reached: {name}\n" for name in sorted(built - reached)), sep="", end="", flush=True)
-    return [calls[index] for index in chosen], built <= reached
+    return [(calls[index], index in stored_by_tma) for index in chosen], built <= reached
 
 
-def run_part(path, tool, part, parts):
+@contextmanager
+def zeroed_tensors(*, workspaces):
+    """initcheck cannot see what TMA stores. The tests find those gaps instead, by poisoning memory."""
     with ExitStack() as stack:
-        # initcheck cannot see what TMA stores, so it checks workspaces. The tests poison results instead.
-        for owner, name in (
-            ((torch, "empty"), (torch, "empty_like"), (torch.Tensor, "new_empty"))
-            if tool == "initcheck"
-            else ()
-        ):
+        for owner, name in (torch, "empty"), (torch, "empty_like"), (torch.Tensor, "new_empty"):
 
             def zeroed(*args, allocate=getattr(owner, name), **kwargs):  # noqa: B008
                 tensor = allocate(*args, **kwargs)
-                return tensor if tensor.dtype == torch.uint8 else tensor.zero_()
+                return tensor.zero_() if workspaces or tensor.dtype != torch.uint8 else tensor
 
             stack.enter_context(mock.patch.object(owner, name, zeroed))
-        for call in pickle.loads(Path(path).read_bytes())[int(part) :: int(parts)]:
+        yield
+
+
+def run_part(path, tool, part, parts):
+    for call, is_stored_by_tma in pickle.loads(Path(path).read_bytes())[int(part) :: int(parts)]:
+        with zeroed_tensors(workspaces=is_stored_by_tma) if tool == "initcheck" else nullcontext():
             run(*call)
     torch.cuda.synchronize()
 
