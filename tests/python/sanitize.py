@@ -34,6 +34,7 @@ TOOLS = ["memcheck", "racecheck", "synccheck", "initcheck"]
 
 
 def packed_rnn(x):
+    torch.manual_seed(0)
     module = fw.nn.RNN(x.shape[-1], 20, bidirectional=True, device=x.device, dtype=x.dtype)
     return module(pack_padded_sequence(x, [3, 2, 2]))[0].data
 
@@ -103,10 +104,11 @@ def candidates():
 
 
 def run(case, dtype, tf32, is_portable, shuffle, autocasts):
-    """Returns a measure of the work."""
+    """Returns the arguments and the results."""
     if isinstance(case, tuple):
         case = listed_cases(case[0], dtype)[case[1]]
     else:
+        torch.manual_seed(case.seed)
         args, kwargs = tree_map_only(Operand, lambda o: o.make(dtype, "cuda"), (case.args, case.kwargs))
         case = _check.Case(case.op, args, kwargs, case.grad_layout is not None)
     with (
@@ -116,8 +118,8 @@ def run(case, dtype, tf32, is_portable, shuffle, autocasts):
         torch.autocast("cuda", torch.float16 if dtype == torch.float32 else dtype, autocasts),
         _accuracy.tf32_flags(matmul=tf32, convolution=tf32),
     ):
-        results = _check.results_of(case.op if callable(case.op) else getattr(fw, case.op), case, case.args)
-    return sum(tensor.numel() for tensor in tensors_in((case.args, results)))
+        function = case.op if callable(case.op) else getattr(fw, case.op)
+        return case.args, _check.results_of(function, case, case.args)
 
 
 def short_name(kernel):
@@ -130,7 +132,7 @@ def choose_calls():
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         for call in calls:
             with fw.record() as seen:
-                sizes.append(run(*call))
+                sizes.append(sum(tensor.numel() for tensor in tensors_in(run(*call))))
             routes.append(" ".join(each.route for each in seen))
             torch.cuda._sleep(1)  # its kernel ends each call's part of the profile
         torch.cuda.synchronize()
@@ -156,22 +158,32 @@ def choose_calls():
 
 
 @contextmanager
-def zeroed_tensors(*, workspaces):
-    """initcheck cannot see what TMA stores. The tests find those gaps instead, by poisoning memory."""
+def filled_tensors(value, *, workspaces):
     with ExitStack() as stack:
         for owner, name in (torch, "empty"), (torch, "empty_like"), (torch.Tensor, "new_empty"):
 
-            def zeroed(*args, allocate=getattr(owner, name), **kwargs):  # noqa: B008
+            def filled(*args, allocate=getattr(owner, name), **kwargs):  # noqa: B008
                 tensor = allocate(*args, **kwargs)
-                return tensor.zero_() if workspaces or tensor.dtype != torch.uint8 else tensor
+                return tensor.fill_(value) if workspaces or tensor.dtype != torch.uint8 else tensor
 
-            stack.enter_context(mock.patch.object(owner, name, zeroed))
+            stack.enter_context(mock.patch.object(owner, name, filled))
         yield
+
+
+def run_on_two_fills(call, is_stored_by_tma):
+    """initcheck cannot see what TMA stores, so that memory is filled first, and the fill must not matter."""
+    results = []
+    for value in (0, 100):
+        with filled_tensors(value, workspaces=is_stored_by_tma):
+            results.append(run(*call)[1])
+    torch.testing.assert_close(*results, rtol=0, atol=0, equal_nan=True, msg=lambda text: f"{call}: {text}")
 
 
 def run_part(path, tool, part, parts):
     for call, is_stored_by_tma in pickle.loads(Path(path).read_bytes())[int(part) :: int(parts)]:
-        with zeroed_tensors(workspaces=is_stored_by_tma) if tool == "initcheck" else nullcontext():
+        if tool == "initcheck":
+            run_on_two_fills(call, is_stored_by_tma)
+        else:
             run(*call)
     torch.cuda.synchronize()
 
