@@ -5,6 +5,7 @@
 #include "fake_gpu.h"
 #include "harness.h"
 #include "ops/activation/plan.h"
+#include "ops/conv_transpose/columns.h"
 #include "ops/conv_transpose/plan.h"
 #include "ops/conv_transpose/sm90/resident.h"
 #include "ops/gemm/choice.h"
@@ -245,6 +246,28 @@ TEST(resident_convolutions_fit_a_block_and_cover_their_output) {
     CHECK(plan->pixel_tiles * sm90::kUnitPixels >= plan->rows * static_cast<int>(plan->pitch.value()));
   }
   CHECK(planned > 2000);
+}
+
+TEST(columns_in_panels_cost_the_sum_of_their_panels) {
+  const ConvAxis axis{4, 16, 8, 4, 2, 1};
+  const auto time_of = [&](int64_t samples, int64_t scratch_allowed) {
+    const ConvProblem problem{.dtype = DType::kFloat16,
+                              .samples = samples,
+                              .groups = 1,
+                              .in_channels = 192,
+                              .out_channels = 512,
+                              .y = axis,
+                              .x = axis,
+                              .input_strides = {192 * 16, 16, 4, 1},
+                              .weight_strides = {512 * 64, 64, 8, 1},
+                              .output_strides = {512 * 256, 256, 16, 1},
+                              .scratch_allowed = scratch_allowed};
+    return plan_columns(problem, kH100).value().microseconds;
+  };
+  constexpr int64_t kForTwelve = 12 * 16 * 512 * 64 * sizeof(float), kAmple = 1 << 30;
+  CHECK(time_of(12, kForTwelve) == time_of(12, kAmple));
+  CHECK(time_of(20, kForTwelve) == 2 * time_of(8, kAmple) + time_of(4, kAmple));
+  CHECK(time_of(20, kForTwelve) > time_of(20, kAmple));
 }
 
 TEST(persistent_recurrences_hold_their_weights) {

@@ -1,5 +1,7 @@
 #include "ops/conv_transpose/columns.h"
 
+#include <bit>
+
 #include "ops/activation/plan.h"
 
 namespace fusewright {
@@ -140,14 +142,11 @@ PixelMatrices enqueue_input(const ConvProblem& problem, const ColumnsPlan& plan,
                                enqueue_packing(problem, packing, false, scratch, execution).input.data);
 }
 
-}  // namespace
+int64_t bytes_of_sample(const ConvProblem& problem) {
+  return area_of(problem) * column_count(problem) * int64_t{sizeof(float)};
+}
 
-std::optional<ColumnsPlan> plan_columns(const ConvProblem& problem, const Device& device) {
-  if (!suits_columns(problem) ||
-      static_cast<double>(pixel_count(problem)) * column_count(problem) > kMaxElements)
-    return std::nullopt;
-  if (area_of(problem) * column_count(problem) * int64_t{sizeof(float)} > problem.scratch_allowed)
-    return std::nullopt;
+ColumnsPlan plan_panel(const ConvProblem& problem, const Device& device) {
   ColumnsPlan plan{lay_out(problem, DType::kFloat32, false), true};
   plan.microseconds =
       time_to_pack(problem) +
@@ -160,6 +159,29 @@ std::optional<ColumnsPlan> plan_columns(const ConvProblem& problem, const Device
   const double outputs =
       static_cast<double>(problem.samples) * problem.out_channels * problem.y.output * problem.x.output;
   plan.microseconds += kPassStartup + kPerSummedElement * plan.columns.elements + kPerSum * outputs;
+  return plan;
+}
+
+// Each panel of samples starts its passes anew, and reads the whole weight.
+double time_in_panels(ConvProblem problem, const Device& device) {
+  const int64_t samples = problem.samples;
+  problem.samples = std::bit_floor<uint64_t>(problem.scratch_allowed / bytes_of_sample(problem));
+  const double time =
+      static_cast<double>(samples / problem.samples) * plan_panel(problem, device).microseconds;
+  problem.samples = samples % problem.samples;
+  return problem.samples > 0 ? time + plan_panel(problem, device).microseconds : time;
+}
+
+}  // namespace
+
+std::optional<ColumnsPlan> plan_columns(const ConvProblem& problem, const Device& device) {
+  if (!suits_columns(problem) ||
+      static_cast<double>(pixel_count(problem)) * column_count(problem) > kMaxElements ||
+      bytes_of_sample(problem) > problem.scratch_allowed)
+    return std::nullopt;
+  ColumnsPlan plan = plan_panel(problem, device);
+  if (problem.samples * bytes_of_sample(problem) > problem.scratch_allowed)
+    plan.microseconds = time_in_panels(problem, device);
   plan.microseconds *= handicap(device, kColumnsCandidate);
   return plan;
 }
