@@ -10,6 +10,12 @@ from fusewright._native import portable_kernels, shuffled_plans
 from fusewright._swap import _runs
 
 
+def pytest_configure():
+    """Parallel workers share the cores. With a full pool each, their threads spin against each other."""
+    if workers := int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "0")):
+        torch.set_num_threads(max(torch.get_num_threads() // workers, 1))
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         if os.environ.get("FUSEWRIGHT_REQUIRE_GPU"):
