@@ -41,8 +41,10 @@ class _Cell(Operation):
         *tensors, nonlinearity = args
         return ((torch.rnn_tanh_cell if nonlinearity == "tanh" else torch.rnn_relu_cell)(*tensors),)
 
-    def stock_advantage(self, x: Tensor, hidden: Tensor, *rest: Any) -> str | None:
-        return step_advantage(hidden)
+    def stock_advantage(
+        self, x: Tensor, hidden: Tensor, _: Tensor, weight_hh: Tensor, *rest: Any
+    ) -> str | None:
+        return step_advantage(hidden, weight_hh)
 
     def allocate(self, x: Tensor, hidden: Tensor, *rest: Any) -> Results:
         return (_new_state(x, hidden),)
@@ -100,8 +102,8 @@ class _Vanilla(Operation):
             states.append(hidden)
         return F.linear(torch.stack(states) if x.ndim == 3 else hidden, h2o_weight, h2o_bias), hidden
 
-    def stock_advantage(self, x: Tensor, hidden: Tensor, *rest: Any) -> str | None:
-        return step_advantage(hidden)
+    def stock_advantage(self, x: Tensor, hidden: Tensor, i2h_weight: Tensor, *rest: Any) -> str | None:
+        return step_advantage(hidden, i2h_weight)
 
     def allocate(
         self, x: Tensor, hidden: Tensor, i2h_weight: Tensor, i2h_bias: Any, h2o_weight: Tensor, h2o_bias: Any
