@@ -39,11 +39,6 @@ def skips_routing(x: Tensor) -> bool:
     return not watchers.strict_depth and not (watchers.recorders and not is_compiling())
 
 
-def _fills_vectors(x: Tensor, *widths: int) -> bool:
-    """Whether rows so wide are multiples of 16 bytes, as stock's fastest kernels need."""
-    return all(width * x.element_size() % 16 == 0 for width in widths)
-
-
 def product_advantage(rows: Tensor, matrix: Tensor, epilogue: Epilogue) -> str | None:
     """For `rows @ matrix.T`."""
     is_half = rows.dtype is not torch.float32
@@ -101,7 +96,7 @@ def step_advantage(hidden: Tensor, weight: Tensor) -> str | None:
     """For one step of a recurrence. `weight` is the one that multiplies the state."""
     if hidden.ndim != 2 or hidden.shape[0] <= 128 or hidden.shape[1] <= 800 or weight.ndim != 2:
         return None
-    is_aligned = _fills_vectors(hidden, hidden.shape[1], weight.shape[1])
+    is_aligned = all(tensor.shape[1] * hidden.element_size() % 16 == 0 for tensor in (hidden, weight))
     if is_aligned and (hidden.dtype is not torch.float32 or matmul_allows_tf32()):
         return "cuBLAS is faster on the products of so large a step"
     return None
@@ -124,19 +119,13 @@ def _is_cudnns_best_layout(x: Tensor) -> bool:
     return x.stride(1) == 1 and (x.dtype is not torch.float32 or convolution_allows_tf32())
 
 
-def _is_deep(weight: Tensor, stride: Sequence[int]) -> bool:
-    inputs, outputs, height, width = weight.shape
-    return inputs * height * width >= 360 * stride[0] * stride[1] and outputs > 32
-
-
 def convolution_advantage(x: Tensor, weight: Tensor, stride: Sequence[int], groups: int) -> str | None:
     """For one without a norm."""
     if groups != 1 or not _is_cudnns_best_layout(x):
         return None
-    inputs, outputs = weight.shape[:2]
-    is_mid_sized = 256 * inputs < x.numel() < 12_000 * inputs
-    if is_mid_sized and _is_deep(weight, stride) and _fills_vectors(x, inputs, outputs):
-        return "cuDNN is faster on a deep channels_last convolution of this size"
+    inputs, outputs, height, width = weight.shape
+    if inputs * height * width >= 360 * stride[0] * stride[1] and outputs > 32:
+        return "cuDNN is faster on a deep channels_last convolution"
     if outputs <= 16 and inputs <= 96 and x.numel() > 15_000 * inputs:
         return "cuDNN is faster on large channels_last images of so few channels"
     return None
@@ -149,7 +138,6 @@ def convolution_backward_advantage(
         return None
     if capabilities[x.get_device()] != _HOPPER:
         return "our portable kernels are not expected to beat cuDNN on these gradients"
-    is_unstrided = max(stride) == 1 and weight.shape[1] > 32
-    if (is_unstrided or _is_deep(weight, stride)) and _is_cudnns_best_layout(x):
-        return "cuDNN is faster on the channels_last gradients of a deep or unstrided convolution"
+    if max(stride) == 1 and weight.shape[1] > 32 and _is_cudnns_best_layout(x):
+        return "cuDNN is faster on channels_last gradients with stride 1"
     return convolution_advantage(x, weight, stride, groups)

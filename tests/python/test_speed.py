@@ -65,18 +65,16 @@ def test_transposed_float32_products(size, reason, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("card", "samples", "inputs", "memory_format", "forward", "backward"),
+    ("card", "inputs", "memory_format", "forward", "backward"),
     [
-        (HOPPER, 8, 512, torch.contiguous_format, False, False),
-        (HOPPER, 8, 32, torch.channels_last, False, False),
-        (HOPPER, 8, 512, torch.channels_last, True, True),
-        (HOPPER, 8, 511, torch.channels_last, False, True),
-        (HOPPER, 64, 512, torch.channels_last, False, True),
-        (AMPERE, 8, 32, torch.contiguous_format, False, True),
+        (HOPPER, 512, torch.contiguous_format, False, False),
+        (HOPPER, 32, torch.channels_last, False, False),
+        (HOPPER, 512, torch.channels_last, True, True),
+        (AMPERE, 32, torch.contiguous_format, False, True),
     ],
 )
-def test_convolutions(card, samples, inputs, memory_format, forward, backward, monkeypatch):
-    x = empty(samples, inputs, 32, 32).contiguous(memory_format=memory_format)
+def test_convolutions(card, inputs, memory_format, forward, backward, monkeypatch):
+    x = empty(8, inputs, 32, 32).contiguous(memory_format=memory_format)
     monkeypatch.setitem(_routing.capabilities, x.get_device(), card)
     call = x, empty(inputs, 64, 4, 4), (2, 2), 1
     assert bool(_speed.convolution_advantage(*call)) == forward
