@@ -38,21 +38,24 @@ template <class Bits>
 __device__ __forceinline__ void pack_weight(const Packing& packing) {
   const ConvProblem& problem = packing.problem;
   const ConvPlan& plan = packing.plan;
-  const int row = threadIdx.x % kConvTileChannels;
-  const uint32_t index = blockIdx.x * (kPackThreads / kConvTileChannels) + threadIdx.x / kConvTileChannels;
-  uint32_t group = index;
-  const PlaneContent content(plan, peel(group, plan.chunks), kVectorWidth<Bits>);
-  int x = peel(group, plan.x.axis.kernel), y = peel(group, plan.y.axis.kernel);
-  const int out_channel = peel(group, plan.channel_tiles) * kConvTileChannels + row;
+  // Neighbours read what is adjacent, output channels or taps, and still write whole sectors.
+  const int run = problem.weight_strides.channel == 1 ? kConvTileChannels : 4;
+  const int height = plan.y.axis.kernel, width = plan.x.axis.kernel;
+  uint32_t rest = blockIdx.x * kPackThreads + threadIdx.x;
+  int row = peel(rest, run), x = peel(rest, width), y = peel(rest, height);
+  const int chunk = peel(rest, plan.chunks);
+  row += run * peel(rest, kConvTileChannels / run);
+  const int64_t index = ((int64_t{rest} * height + y) * width + x) * plan.chunks + chunk;
+  const int out_channel = peel(rest, plan.channel_tiles) * kConvTileChannels + row, group = rest;
   if (group >= problem.groups) return;
+  const PlaneContent content(plan, chunk, kVectorWidth<Bits>);
   if (problem.y.is_adjoint) {
     y = tap_at_shift(problem.y, content.phase_y, plan.y.reach - y);
     x = tap_at_shift(problem.x, content.phase_x, plan.x.reach - x);
   }
-  put<Bits>(
-      weight_chunk<Bits>(problem, group, content.channel, out_channel, y, x),
-      reinterpret_cast<Chunk*>(packing.packed.weight) + int64_t{index} * plan.parts * kConvTileChannels + row,
-      plan.parts, kConvTileChannels, true);
+  put<Bits>(weight_chunk<Bits>(problem, group, content.channel, out_channel, y, x),
+            reinterpret_cast<Chunk*>(packing.packed.weight) + index * plan.parts * kConvTileChannels + row,
+            plan.parts, kConvTileChannels, true);
 }
 
 template <class T>

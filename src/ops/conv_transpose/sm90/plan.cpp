@@ -113,6 +113,7 @@ std::optional<ConvPlan> plan_conv(const ConvProblem& problem, const Device& devi
 
   plan.input_bytes = int64_t{problem.groups} * plan.chunks * plan.parts * plan.plane * 16;
   plan.weight_bytes = channel_tiles * y.kernel * x.kernel * plan.chunks * plan.parts * kChunkOfWeights;
+  if (plan.weight_bytes / 16 > kMaxPlane) return std::nullopt;
   const bool reuses_weights = channel_tiles == 1 && plan.bundles.value() == 1 && plan.tiles > 2 * blocks;
   if (!(reuses_weights && plan_ring(plan, true)) && !plan_ring(plan, false)) return std::nullopt;
   return plan;
