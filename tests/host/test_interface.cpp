@@ -96,6 +96,21 @@ TEST(a_fused_block_needs_little_memory_beside_its_output) {
   }
 }
 
+TEST(a_large_weight_is_not_packed_again_for_each_sample) {
+  for (const int64_t channels : {384, 512, 768, 1024, 2048}) {
+    for (const Precision precision : {Precision::kTf32, Precision::kFloat32}) {
+      const ConvTranspose2dArgs args{.precision = precision,
+                                     .stride = {2, 2},
+                                     .input = fake_tensor({16, channels, 16, 16}),
+                                     .weight = fake_tensor({channels, 512, 5, 5}),
+                                     .output = fake_tensor({16, 512, 35, 35})};
+      fake_launches = 0;
+      CHECK(conv_transpose2d(args, {.workspace = fake_tensor({}).data, .workspace_bytes = 1 << 30}).ok());
+      CHECK(fake_launches < args.input.sizes[0]);
+    }
+  }
+}
+
 TEST(mismatched_products_are_refused) {
   Refusals(matmul, {.a = fake_tensor({2, 3, 4}), .b = fake_tensor({4, 5}), .output = fake_tensor({2, 3, 5})})
       .after([](auto& a) { a.b = fake_tensor({3, 5}); }, "(2, 3, 4) and b of shape (3, 5)")

@@ -264,10 +264,10 @@ TEST(columns_in_panels_cost_the_sum_of_their_panels) {
                               .scratch_allowed = scratch_allowed};
     return plan_columns(problem, kH100).value().microseconds;
   };
-  constexpr int64_t kForTwelve = 12 * 16 * 512 * 64 * sizeof(float), kAmple = 1 << 30;
-  CHECK(time_of(12, kForTwelve) == time_of(12, kAmple));
-  CHECK(time_of(20, kForTwelve) == 2 * time_of(8, kAmple) + time_of(4, kAmple));
-  CHECK(time_of(20, kForTwelve) > time_of(20, kAmple));
+  constexpr int64_t kForOne = 16 * 512 * 64 * sizeof(float), kAmple = 1 << 30;
+  CHECK(time_of(12, 13 * kForOne) == time_of(12, kAmple));
+  CHECK(time_of(32, 13 * kForOne) == 4 * time_of(8, kAmple));
+  CHECK(time_of(32, 13 * kForOne) > time_of(32, kAmple));
 }
 
 TEST(persistent_recurrences_hold_their_weights) {

@@ -205,6 +205,13 @@ def test_a_non_finite_gradient_stays_in_place(value):
     assert all(torch.equal(a.isfinite().cpu(), b.isfinite()) for a, b in zip(ours, reference, strict=True))
 
 
+@pytest.mark.parametrize("tf32", [False, True])
+def test_a_weight_far_larger_than_the_input(tf32):
+    args, options = layer((12, 1024, 8, 8), 500, (5, 5), {"stride": 2})
+    with tf32_flags(matmul=False, convolution=tf32):
+        verify("conv_transpose2d", *args, **options)
+
+
 def peak_bytes(function):
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()

@@ -47,6 +47,12 @@ ConvAxis describe_axis(const Args& args, int axis) {
           narrow(padding), narrow(dilation)};
 }
 
+// Every panel of samples packs the weight anew, so a large weight needs room for large panels.
+int64_t scratch_allowed(const Tensor& input, const Tensor& weight) {
+  const int bytes = element_bytes(input.dtype);
+  return std::max(element_count(input) * bytes / 4 * 5 + 28'000'000, 4 * element_count(weight) * bytes);
+}
+
 // All argument structs name the convolution's fields alike.
 template <class Args>
 ConvProblem describe_convolution(const Args& args, const char* output_name, const Tensor& output,
@@ -70,26 +76,25 @@ ConvProblem describe_convolution(const Args& args, const char* output_name, cons
       .has_shape({args.input.sizes[0], out_channels, y.output, x.output})
       .has_float32_or_type_of(input);
 
-  return {
-      .dtype = args.input.dtype,
-      .precision = args.precision,
-      .samples = args.input.sizes[0],
-      .groups = static_cast<int>(args.groups),
-      .in_channels = static_cast<int>(in_channels / args.groups),
-      .out_channels = static_cast<int>(args.weight.sizes[1]),
-      .y = y,
-      .x = x,
-      .input = args.input.data,
-      .weight = args.weight.data,
-      .input_strides = strides_of(args.input),
-      .weight_strides = strides_of(args.weight),
-      .weight_group_stride = in_channels / args.groups * args.weight.strides[0],
-      .output_strides = strides_of(output),
-      .epilogue = {.output = output.data,
-                   .column_stride = output.strides[1],
-                   .bias = channel_vector(bias),
-                   .dtype = output.dtype},
-      .scratch_allowed = element_count(args.input) * element_bytes(args.input.dtype) / 4 * 5 + 28'000'000};
+  return {.dtype = args.input.dtype,
+          .precision = args.precision,
+          .samples = args.input.sizes[0],
+          .groups = static_cast<int>(args.groups),
+          .in_channels = static_cast<int>(in_channels / args.groups),
+          .out_channels = static_cast<int>(args.weight.sizes[1]),
+          .y = y,
+          .x = x,
+          .input = args.input.data,
+          .weight = args.weight.data,
+          .input_strides = strides_of(args.input),
+          .weight_strides = strides_of(args.weight),
+          .weight_group_stride = in_channels / args.groups * args.weight.strides[0],
+          .output_strides = strides_of(output),
+          .epilogue = {.output = output.data,
+                       .column_stride = output.strides[1],
+                       .bias = channel_vector(bias),
+                       .dtype = output.dtype},
+          .scratch_allowed = scratch_allowed(args.input, args.weight)};
 }
 
 template <class Args>

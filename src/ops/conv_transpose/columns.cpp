@@ -1,7 +1,5 @@
 #include "ops/conv_transpose/columns.h"
 
-#include <bit>
-
 #include "ops/activation/plan.h"
 
 namespace fusewright {
@@ -142,10 +140,6 @@ PixelMatrices enqueue_input(const ConvProblem& problem, const ColumnsPlan& plan,
                                enqueue_packing(problem, packing, false, scratch, execution).input.data);
 }
 
-int64_t bytes_of_sample(const ConvProblem& problem) {
-  return area_of(problem) * column_count(problem) * int64_t{sizeof(float)};
-}
-
 ColumnsPlan plan_panel(const ConvProblem& problem, const Device& device) {
   ColumnsPlan plan{lay_out(problem, DType::kFloat32, false), true};
   plan.microseconds =
@@ -162,28 +156,29 @@ ColumnsPlan plan_panel(const ConvProblem& problem, const Device& device) {
   return plan;
 }
 
-// Each panel of samples starts its passes anew, and reads the whole weight.
-double time_in_panels(ConvProblem problem, const Device& device) {
-  const int64_t samples = problem.samples;
-  problem.samples = std::bit_floor<uint64_t>(problem.scratch_allowed / bytes_of_sample(problem));
-  const double time =
-      static_cast<double>(samples / problem.samples) * plan_panel(problem, device).microseconds;
-  problem.samples = samples % problem.samples;
-  return problem.samples > 0 ? time + plan_panel(problem, device).microseconds : time;
+// The product's own scratch memory counts too.
+bool fits_scratch(const ConvProblem& problem, const ColumnsPlan& plan, const Device& device) {
+  Execution rehearsal = Execution::rehearsal(device);
+  enqueue(problem, plan, rehearsal);
+  return static_cast<int64_t>(rehearsal.workspace_bytes()) <= problem.scratch_allowed;
 }
 
 }  // namespace
 
 std::optional<ColumnsPlan> plan_columns(const ConvProblem& problem, const Device& device) {
   if (!suits_columns(problem) ||
-      static_cast<double>(pixel_count(problem)) * column_count(problem) > kMaxElements ||
-      bytes_of_sample(problem) > problem.scratch_allowed)
+      static_cast<double>(pixel_count(problem)) * column_count(problem) > kMaxElements)
     return std::nullopt;
-  ColumnsPlan plan = plan_panel(problem, device);
-  if (problem.samples * bytes_of_sample(problem) > problem.scratch_allowed)
-    plan.microseconds = time_in_panels(problem, device);
-  plan.microseconds *= handicap(device, kColumnsCandidate);
-  return plan;
+  const int64_t bytes_of_sample = area_of(problem) * column_count(problem) * int64_t{sizeof(float)};
+  for (ConvProblem panel = problem; panel.samples > 0; panel.samples = Execution::first_part(panel.samples)) {
+    if (panel.samples * bytes_of_sample > problem.scratch_allowed) continue;
+    ColumnsPlan plan = plan_panel(panel, device);
+    if (!fits_scratch(panel, plan, device)) continue;
+    plan.needs_panels = panel.samples < problem.samples;
+    plan.microseconds *= handicap(device, kColumnsCandidate) * problem.samples / panel.samples;
+    return plan;
+  }
+  return std::nullopt;
 }
 
 void enqueue(const ConvProblem& problem, ColumnsPlan plan, Execution& execution) {

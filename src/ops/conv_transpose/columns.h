@@ -24,12 +24,14 @@ struct Columns {
 
 struct ColumnsPlan {
   Columns columns;
-  bool packs_input;         // because the product is faster on one matrix of all pixels, or needs it
-  bool packs_grad_input;    // likewise, through a copy
-  double microseconds = 0;  // an estimate
+  bool packs_input;           // because the product is faster on one matrix of all pixels, or needs it
+  bool packs_grad_input;      // likewise, through a copy
+  double microseconds = 0;    // an estimate
+  bool needs_panels = false;  // then only the estimate holds for all samples
 };
 
-// No plan if the problem has groups, or its weight or its columns do not make a matrix.
+// No plan if the problem has groups, or its weight or its columns do not make a matrix, or scratch memory has
+// no room for them.
 std::optional<ColumnsPlan> plan_columns(const ConvProblem& problem, const Device& device);
 std::optional<ColumnsPlan> plan_columns(const ConvBackwardProblem& problem, const Device& device);
 

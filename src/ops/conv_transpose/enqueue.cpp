@@ -36,19 +36,6 @@ void enqueue_halves(const ConvProblem& problem, const GroupNormProblem* norm, Ex
   }
 }
 
-// Whether it took the problem. The columns of a few samples at a time may be all that fits.
-static bool try_columns(const ConvProblem& problem, const GroupNormProblem* norm, const ColumnsPlan& plan,
-                        Execution& execution) {
-  Execution rehearsal = Execution::rehearsal(execution.device());
-  enqueue(problem, plan, rehearsal);
-  const auto bytes = static_cast<int64_t>(rehearsal.workspace_bytes());
-  if (bytes / problem.samples > problem.scratch_allowed) return false;
-  if (bytes > problem.scratch_allowed) return enqueue_halves(problem, norm, execution), true;
-  enqueue(problem, plan, execution);
-  if (norm) enqueue(*norm, execution);
-  return true;
-}
-
 // So short a sum gains little from TF32, and cuDNN often computes it in full.
 constexpr double kMostShallowTerms = 32;
 
@@ -67,7 +54,12 @@ void enqueue(const ConvProblem& given, const GroupNormProblem* norm, Execution& 
       sm90::try_enqueue(problem, norm, columns ? std::min(time, columns->microseconds) : time, execution))
     return;
 #endif
-  if (columns && columns->microseconds < time && try_columns(problem, norm, *columns, execution)) return;
+  if (columns && columns->microseconds < time) {
+    if (columns->needs_panels) return enqueue_halves(problem, norm, execution);
+    enqueue(problem, *columns, execution);
+    if (norm) enqueue(*norm, execution);
+    return;
+  }
   const int64_t packed_bytes =
       plan.packs_input ? plan.packed_input_elements(problem) * element_bytes(problem.dtype) : 0;
   if (packed_bytes > problem.scratch_allowed && problem.samples > 1)

@@ -38,7 +38,7 @@ bool try_enqueue(ConvProblem problem, const GroupNormProblem* norm, double time_
       plan->input_bytes + problem.samples * pieces_of_sample * int64_t{sizeof(Moments)};
   const int64_t allowed = problem.scratch_allowed - plan->weight_bytes;
   if (of_samples > allowed) {
-    if (problem.samples == 1 || allowed <= 0) return false;
+    if (problem.samples == 1 || allowed < plan->weight_bytes / 4) return false;
     enqueue_halves(problem, norm, execution);
     return true;
   }
