@@ -114,9 +114,13 @@ def sequence_advantage(x: Tensor, batch: int, width: int) -> str | None:
     return None
 
 
+def _suits_cudnns_tensor_cores(x: Tensor) -> bool:
+    return x.dtype is not torch.float32 or convolution_allows_tf32()
+
+
 def _is_cudnns_best_layout(x: Tensor) -> bool:
     """Whether its tensor cores can take `x` with no pass to transpose it."""
-    return x.stride(1) == 1 and (x.dtype is not torch.float32 or convolution_allows_tf32())
+    return x.stride(1) == 1 and _suits_cudnns_tensor_cores(x)
 
 
 def convolution_advantage(x: Tensor, weight: Tensor, stride: Sequence[int], groups: int) -> str | None:
@@ -138,6 +142,10 @@ def convolution_backward_advantage(
         return None
     if capabilities[x.get_device()] != _HOPPER:
         return "our portable kernels are not expected to beat cuDNN on these gradients"
-    if max(stride) == 1 and weight.shape[1] > 32 and _is_cudnns_best_layout(x):
+    inputs, outputs, height, width = weight.shape
+    is_wide = inputs >= 128 and inputs * outputs >= 16_000 and x.numel() >= 2000 * inputs
+    if is_wide and height * width >= 3 * stride[0] * stride[1] and _suits_cudnns_tensor_cores(x):
+        return "cuDNN is faster on the gradients of so wide a convolution"
+    if max(stride) == 1 and outputs > 32 and _is_cudnns_best_layout(x):
         return "cuDNN is faster on channels_last gradients with stride 1"
     return convolution_advantage(x, weight, stride, groups)

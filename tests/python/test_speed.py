@@ -67,7 +67,8 @@ def test_transposed_float32_products(size, reason, monkeypatch):
 @pytest.mark.parametrize(
     ("card", "inputs", "memory_format", "forward", "backward"),
     [
-        (HOPPER, 512, torch.contiguous_format, False, False),
+        (HOPPER, 128, torch.contiguous_format, False, False),
+        (HOPPER, 512, torch.contiguous_format, False, True),
         (HOPPER, 32, torch.channels_last, False, False),
         (HOPPER, 512, torch.channels_last, True, True),
         (AMPERE, 32, torch.contiguous_format, False, True),
