@@ -42,6 +42,10 @@ struct PhaseTaps {
 
 FUSEWRIGHT_HOST_DEVICE inline PhaseTaps taps_of_phase(const ConvAxis& axis, int phase) {
   if (axis.is_adjoint) return {axis.kernel, 0, 1, axis.padding, -axis.dilation, axis.stride};
+  if (axis.dilation == 1) {  // spares a kernel all divisions but one
+    const int count = (axis.kernel - phase + axis.stride - 1) / axis.stride;
+    return {count, count > 0 ? phase : 0, axis.stride, 0, 1};
+  }
   int divisor = axis.stride;
   for (int rest = axis.dilation; rest != 0;) {
     const int remainder = divisor % rest;

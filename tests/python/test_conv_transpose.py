@@ -29,6 +29,8 @@ LAYERS = {
     ),
     "grouped": ((2, 36, 9, 11), 45, (3, 4), {"stride": 2, "groups": 3}),
     "depthwise": ((2, 24, 9, 11), 48, (4, 4), {"stride": 2, "padding": 1, "groups": 24}),
+    "one_output_a_group": ((2, 22, 9, 11), 22, (4, 3), {"stride": 2, "padding": 1, "groups": 22}),
+    "three_inputs_to_one": ((2, 21, 9, 11), 7, (3, 3), {"stride": (1, 3), "dilation": 2, "groups": 7}),
     "stride_over_kernel": ((2, 16, 5, 6), 16, (2, 2), {"stride": 3}),
     "stride_far_over_kernel": ((2, 16, 5, 6), 16, (1, 1), {"stride": 9}),
     "cropped_to_one_row": ((40, 16, 2, 6), 16, (3, 4), {"stride": 2, "padding": (2, 1)}),

@@ -1,7 +1,7 @@
 // output = epilogue(conv_transpose2d(input, weight)), an output at a time: from the operands, where groups
 // are too narrow or sums too short for tensor cores, or from the columns of columns.h.
 //
-// A thread computes one pixel of one or four channels in plain float32. Threads follow the output's memory
+// A thread computes one pixel of four channels in plain float32. Threads follow the output's memory
 // order, and do not synchronise.
 #include "block/epilogue.cuh"
 #include "ops/conv_transpose/columns.h"
@@ -48,48 +48,72 @@ __device__ __forceinline__ void add_columns(float (&sums)[kChannels], const Conv
   }
 }
 
-template <class T, int kChannels, bool kFromColumns>
-__global__ void __launch_bounds__(kDirectThreads, kChannels == 1 ? 4 : 3)
-    direct_conv_kernel(const __grid_constant__ ConvProblem problem, Columns columns) {
-  const int bundles = ceil_div(problem.out_channels, kChannels), all_bundles = problem.groups * bundles;
+enum class Source { kGroup, kAcrossGroups, kColumns };
+
+// How the threads cover the output. Channels are bundled within a range: a group, or all groups of one
+// channel.
+struct DirectGrid {
+  int range_channels;
+  Divisor bundles_of_range;
+  Divisor bundles;
+  Divisor width;
+  Divisor height;
+};
+
+template <class T, Source kSource>
+__global__ void __launch_bounds__(kDirectThreads, 3)
+    direct_conv_kernel(const __grid_constant__ ConvProblem problem, Columns columns, DirectGrid grid) {
   const bool channels_last = problem.output_strides.channel < problem.output_strides.x;
   uint64_t sample = uint64_t{blockIdx.x} * kDirectThreads + threadIdx.x;
-  int group = channels_last ? peel(sample, all_bundles) : 0;
-  const int x = peel(sample, problem.x.output), y = peel(sample, problem.y.output);
-  if (!channels_last) group = peel(sample, all_bundles);
-  const int channel = peel(group, bundles) * kChannels, first = group * problem.out_channels;
+  const auto take = [&](const Divisor& extent) -> uint32_t {
+    if (sample > INT32_MAX) return peel(sample, extent.value());
+    uint32_t rest = sample;
+    const uint32_t coordinate = peel(rest, extent);
+    return sample = rest, coordinate;
+  };
+  uint32_t range = channels_last ? take(grid.bundles) : 0;
+  const int x = take(grid.width), y = take(grid.height);
+  if (!channels_last) range = take(grid.bundles);
+  const int channel = peel(range, grid.bundles_of_range) * kDirectChannels,
+            first = range * grid.range_channels;
   wait_for_previous_kernel();
   if (sample >= problem.samples) return;
 
-  const ColumnWriter<T, kChannels> writer(problem.epilogue, first + channel, first + problem.out_channels);
-  float sums[kChannels] = {};
-  if constexpr (kFromColumns) {
+  const ColumnWriter<T, kDirectChannels> writer(problem.epilogue, first + channel,
+                                                first + grid.range_channels);
+  float sums[kDirectChannels] = {};
+  if constexpr (kSource == Source::kColumns) {
     add_columns(sums, problem, columns, sample, channel, y, x);
+  } else if constexpr (kSource == Source::kAcrossGroups) {
+    add_direct_sums<T, true>(sums, problem, sample, channel, 0, y, x);
   } else {
-    add_direct_sums<T>(sums, problem, sample, group, channel, y, x);
+    add_direct_sums<T>(sums, problem, sample, range, channel, y, x);
   }
   writer.write({problem.output_offset(sample, y, x), 0, 1}, sums);
 }
 
-template <int kChannels, bool kFromColumns>
-void launch_as(const ConvProblem& problem, const Columns& columns, const Execution& execution) {
-  const int64_t threads = problem.samples * problem.groups * ceil_div(problem.out_channels, kChannels) *
-                          problem.y.output * problem.x.output;
+template <Source kSource>
+void launch_from(const ConvProblem& problem, const Columns& columns, const Execution& execution) {
+  const int channels = kSource == Source::kAcrossGroups ? problem.groups : problem.out_channels;
+  const int of_range = ceil_div(channels, kDirectChannels),
+            bundles = kSource == Source::kAcrossGroups ? of_range : problem.groups * of_range;
+  const DirectGrid grid{channels, of_range, bundles, problem.x.output, problem.y.output};
+  const int64_t threads = problem.samples * bundles * problem.y.output * problem.x.output;
   dispatch_type(problem.dtype, [&]<class T>() {
-    launch<direct_conv_kernel<T, kChannels, kFromColumns>>(
-        execution, {ceil_div(threads, kDirectThreads), kDirectThreads}, problem, columns);
+    launch<direct_conv_kernel<T, kSource>>(execution, {ceil_div(threads, kDirectThreads), kDirectThreads},
+                                           problem, columns, grid);
   });
 }
 
 }  // namespace
 
 void launch_direct_conv(const ConvProblem& problem, const Execution& execution) {
-  problem.out_channels == 1 ? launch_as<1, false>(problem, {}, execution)
-                            : launch_as<kDirectChannels, false>(problem, {}, execution);
+  problem.out_channels == 1 ? launch_from<Source::kAcrossGroups>(problem, {}, execution)
+                            : launch_from<Source::kGroup>(problem, {}, execution);
 }
 
 void launch_column_sums(const ConvProblem& problem, const Columns& columns, const Execution& execution) {
-  launch_as<kDirectChannels, true>(problem, columns, execution);
+  launch_from<Source::kColumns>(problem, columns, execution);
 }
 
 }  // namespace fusewright

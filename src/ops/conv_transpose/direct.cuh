@@ -19,9 +19,10 @@ struct OutputTaps {
   }
 };
 
-// Of up to kChannels neighbouring channels, without their biases. `channel` counts within the group. A single
-// sum stops at the first NaN, which nothing can undo.
-template <class T, int kChannels>
+// Of up to kChannels neighbouring channels, without their biases. `channel` counts within the group.
+// With kAcrossGroups, each is a group of its own. A single sum stops at the first NaN, which nothing can
+// undo.
+template <class T, bool kAcrossGroups = false, int kChannels>
 __device__ __forceinline__ void add_direct_sums(float (&sums)[kChannels], const ConvProblem& problem,
                                                 int64_t sample, int group, int channel, int output_y,
                                                 int output_x) {
@@ -32,6 +33,9 @@ __device__ __forceinline__ void add_direct_sums(float (&sums)[kChannels], const 
   const T* weight = static_cast<const T*>(problem.weight) + group * problem.weight_group_stride +
                     channel * of_weight.channel;
   const OutputTaps taps(problem, output_y, output_x);
+  const int count = kAcrossGroups ? problem.groups - group : problem.out_channels - channel;
+  const int64_t inputs_apart = kAcrossGroups ? problem.in_channels * of_input.channel : 0,
+                weights_apart = kAcrossGroups ? problem.weight_group_stride : of_weight.channel;
 
 #pragma unroll 1
   for (int j = 0; j < taps.y.count; ++j) {
@@ -45,14 +49,14 @@ __device__ __forceinline__ void add_direct_sums(float (&sums)[kChannels], const 
       const T* tap =
           weight + taps.y.kernel_position(j) * of_weight.y + taps.x.kernel_position(i) * of_weight.x;
       float of_tap[kChannels] = {};
-#pragma unroll(kChannels == 1 ? 1 : 2)
+#pragma unroll(kChannels == 1 || kAcrossGroups ? 1 : 2)
       for (int c = 0; c < problem.in_channels; ++c) {
-        const auto value = static_cast<float>(pixel[c * of_input.channel]);
 #pragma unroll
         for (int own = 0; own < kChannels; ++own) {
-          if (own == 0 || channel + own < problem.out_channels)
-            of_tap[own] = fmaf(value, static_cast<float>(tap[c * of_weight.outer + own * of_weight.channel]),
-                               of_tap[own]);
+          if (own == 0 || own < count)
+            of_tap[own] =
+                fmaf(static_cast<float>(pixel[c * of_input.channel + own * inputs_apart]),
+                     static_cast<float>(tap[c * of_weight.outer + own * weights_apart]), of_tap[own]);
         }
       }
 #pragma unroll

@@ -69,7 +69,7 @@ Work work_of(const ConvProblem& problem, const ConvPlan& plan) {
       static_cast<double>(problem.y.kernel) * problem.x.kernel / problem.y.phases() / problem.x.phases();
   const bool is_channels_last = problem.output_strides.channel == 1;
   if (plan.is_direct) {
-    const int channels = problem.out_channels == 1 ? 1 : kDirectChannels;
+    const int channels = problem.out_channels == 1 ? 1 : kDirectChannels;  // only a single group has a rival
     const double of_block = kDirectThreads * channels, terms = taps * problem.in_channels;
     return {.kernel = CostClass::kConvDirect,
             .blocks = static_cast<int64_t>(outputs / problem.out_channels *

@@ -7,7 +7,7 @@
 namespace fusewright {
 
 inline constexpr int kDirectThreads = 256;
-inline constexpr int kDirectChannels = 4;  // of a thread, unless there is only one
+inline constexpr int kDirectChannels = 4;  // of a thread
 
 // Each phase of the output (math/conv_phases.h) is a product: its rows are pixels, its columns output
 // channels and its K the phase's taps times the input channels.
