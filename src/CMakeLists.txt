@@ -3,6 +3,7 @@ add_library(fusewright SHARED
   ops/conv_transpose/tiled.cu
   ops/group_norm/forward.cu
   ops/group_norm/backward.cu
+  ops/group_norm/flat_backward.cu
   ops/rnn/persistent.cu
   ops/gemm/tiled_float32.cu
   ops/gemm/tiled_tf32.cu

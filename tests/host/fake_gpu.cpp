@@ -36,6 +36,13 @@ void launch_group_norm(const GroupNormProblem&, const GroupNormPlan&, GroupPiece
   count(e);
 }
 void launch_merge_pieces(GroupPieces, int64_t, Moments*, const Execution& e) { count(e); }
+void launch_flat_backward(const GroupNormBackwardProblem&, const FlatGradientPlan&, GradientSums*,
+                          const Execution& e) {
+  count(e);
+}
+void launch_parameter_fold(const GroupNormBackwardProblem&, int64_t, GradientSums*, const Execution& e) {
+  count(e);
+}
 void launch_group_norm_backward(const GroupNormBackwardProblem&, const NormGrid&, GradientSums*,
                                 GradientSums*, const Execution& e) {
   count(e);

@@ -60,6 +60,8 @@ def small_cases(dtype):
     for channels in (6, 8):
         x = draw(2, 5, 7, channels).permute(0, 3, 1, 2)
         yield _check.Case("group_norm", (x, 2, *draw(2, channels)), has_backward=True)
+    for channels in (6, 8, 16):
+        yield _check.Case("group_norm", (draw(37, channels), 2, *draw(2, channels)), has_backward=True)
     for steps, width in ((3, 20), (3, 40), (3, 100), (3, 200), (1, 900)):
         weights = draw(width, 8 + width), None, draw(8, width), None
         yield _check.Case("vanilla_rnn", (draw(steps, 2, 8), draw(2, width), *weights), has_backward=True)

@@ -33,6 +33,9 @@ SHAPES = [
     ((2, 320, 64, 64), 32),
     ((1, 128, 160, 160), 32),
     ((5, 700), 1),
+    ((3000, 512, 1, 1), 32),
+    ((3, 80_000), 2),
+    ((2, 1_200_000), 2),
     ((0, 8, 4, 4), 2),
 ]
 
@@ -100,7 +103,13 @@ def test_float32_parameters_beside_16_bit_input(dtype, lay_out):
 
 @pytest.mark.parametrize(
     ("shape", "groups"),
-    [((2, 320, 5, 7), 32), ((2, 320, 3, 5, 7), 8), ((300, 320), 4), ((1, 320, 96, 96), 1)],
+    [
+        ((2, 320, 5, 7), 32),
+        ((2, 320, 3, 5, 7), 8),
+        ((300, 320), 4),
+        ((40_001, 320), 32),
+        ((1, 320, 96, 96), 1),
+    ],
     ids=str,
 )
 def test_gradients(shape, groups, lay_out, dtype):
@@ -117,14 +126,16 @@ def test_input_gradients(shape, groups, lay_out, dtype):
         )
 
 
-def test_gradients_do_not_cancel(lay_out):
+@pytest.mark.parametrize("shape", [(2, 320, 16, 16), (500, 320)], ids=str)
+def test_gradients_do_not_cancel(shape, lay_out):
     with fw.strict():
-        verify_gradients("group_norm", lay_out(100 + 0.01 * randn(2, 320, 16, 16)), 2, randn(320), randn(320))
+        verify_gradients("group_norm", lay_out(100 + 0.01 * randn(*shape)), 2, randn(320), randn(320))
 
 
 @pytest.mark.parametrize("trained", range(3), ids=["input", "weight", "bias"])
-def test_one_gradient_alone(trained, lay_out):
-    args = [lay_out(randn(3, 320, 6, 6)), randn(320), randn(320)]
+@pytest.mark.parametrize("shape", [(3, 320, 6, 6), (50, 320)], ids=str)
+def test_one_gradient_alone(shape, trained, lay_out):
+    args = [lay_out(randn(*shape)), randn(320), randn(320)]
 
     def of_one(module):
         def function(tensor):

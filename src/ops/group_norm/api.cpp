@@ -39,7 +39,7 @@ GroupNormProblem describe_group_norm(const GroupNormArgs& args, const char* weig
           .channels = channels,
           .pixels = pixels,
           .groups = args.num_groups,
-          .channels_last = !both_contiguous || (pixels == 1 && channels > 1),
+          .channels_last = !both_contiguous,
           .input_dtype = args.input.dtype,
           .output_dtype = args.output.dtype,
           .pre_activation = args.pre_activation,
@@ -78,12 +78,21 @@ void enqueue(const GroupNormProblem& problem, Execution& execution, GroupPieces 
   launch_group_norm(problem, plan, {}, enqueue_merge(problem, pieces, scratch, execution), execution);
 }
 
+static void enqueue_flat(const GroupNormBackwardProblem& backward, Execution& execution) {
+  const FlatGradientPlan plan = plan_flat_backward(backward, execution.device());
+  execution.name_route("group_norm_backward_flat");
+  Execution::Scratch scratch(execution);
+  GradientSums* of_slab = scratch.take<GradientSums>(plan.slabs * backward.forward.channels);
+  launch_flat_backward(backward, plan, of_slab, execution);
+  if (backward.wants_parameters()) launch_parameter_fold(backward, plan.slabs, of_slab, execution);
+}
+
 static void enqueue(const GroupNormBackwardProblem& given, Execution& execution) {
   if (given.forward.channels == 0) return;
   GroupNormBackwardProblem backward = given;
   GroupNormProblem& problem = backward.forward;
-  if (is_empty(problem))
-    problem.samples = 0, problem.pixels = 1;  // the parameters' gradients are still zeroed
+  if (is_empty(problem)) problem.samples = 0;  // the parameters' gradients are still zeroed
+  if (problem.samples == 0 || problem.is_flat()) return enqueue_flat(backward, execution);
   const NormGrid grid = plan_group_norm_backward(backward, execution.device());
   execution.name_route("group_norm_backward");
   Execution::Scratch scratch(execution);

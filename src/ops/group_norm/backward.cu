@@ -165,25 +165,41 @@ __global__ void __launch_bounds__(kThreads)
   }
 }
 
+// The groups are left out if there is no place for their sums.
+void launch_fold(const BackwardLaunch& norm, const Execution& execution) {
+  const GroupNormProblem& problem = norm.problem.forward;
+  const auto team_of = [&](int64_t count) {
+    const int team = team_for(ceil_div(count * norm.grid.slices.value(), 4), kThreads);
+    return Team{team > kWarpSize ? kThreads : team};
+  };
+  const Team of_groups = team_of(problem.group_width()), of_channels = team_of(problem.samples);
+  const int64_t group_blocks =
+      norm.of_group ? ceil_div(problem.samples * problem.groups, kThreads / of_groups.size) : 0;
+  dispatch_type(problem.input_dtype, [&]<class T>() {
+    launch<fold_sums_kernel<T>>(
+        execution, {group_blocks + ceil_div(problem.channels, kThreads / of_channels.size), kThreads}, norm,
+        static_cast<uint32_t>(group_blocks), of_groups, of_channels);
+  });
+}
+
 }  // namespace
+
+void launch_parameter_fold(const GroupNormBackwardProblem& backward, int64_t slabs, GradientSums* of_slab,
+                           const Execution& execution) {
+  BackwardLaunch norm{backward, {}, of_slab};
+  norm.problem.forward.samples = slabs;
+  launch_fold(norm, execution);
+}
 
 void launch_group_norm_backward(const GroupNormBackwardProblem& backward, const NormGrid& grid,
                                 GradientSums* of_slice, GradientSums* of_group, const Execution& execution) {
   const GroupNormProblem& problem = backward.forward;
   const BackwardLaunch norm{backward, grid, of_slice, of_group, problem.group_width()};
-  const auto team_of = [&](int64_t count) {
-    const int team = team_for(ceil_div(count * grid.slices.value(), 4), kThreads);
-    return Team{team > kWarpSize ? kThreads : team};
-  };
-  const Team of_groups = team_of(problem.group_width()), of_channels = team_of(problem.samples);
-  const int64_t group_blocks = ceil_div(problem.samples * problem.groups, kThreads / of_groups.size);
-
   const int shared_bytes = kNormBatchesAhead * norm_batch_rows(grid.width) * grid.threads * grid.width *
                            (element_bytes(problem.input_dtype) + element_bytes(problem.output_dtype));
 
   dispatch_type(problem.input_dtype, [&]<class T>() {
     const auto walk = [&](bool gathers_sums) {
-      if (grid.blocks == 0) return;
       dispatch_bool(problem.output_dtype == DType::kFloat32, [&]<bool kIsWide>() {
         dispatch_bool(grid.width > 1, [&]<bool kInVectors>() {
           dispatch_bool(problem.channels_last, [&]<bool kChannelsLast>() {
@@ -195,9 +211,7 @@ void launch_group_norm_backward(const GroupNormBackwardProblem& backward, const 
       });
     };
     walk(true);
-    launch<fold_sums_kernel<T>>(
-        execution, {group_blocks + ceil_div(problem.channels, kThreads / of_channels.size), kThreads}, norm,
-        static_cast<uint32_t>(group_blocks), of_groups, of_channels);
+    launch_fold(norm, execution);
     if (backward.grad_input) walk(false);
   });
 }

@@ -33,8 +33,9 @@ struct NormLaunch {
   }
 };
 
-template <class T, int kWidth>
-__global__ void __launch_bounds__(kNormMaxThreads, 3)
+// Flat, every value has parameters of its own, so those are read as they are needed.
+template <class T, int kWidth, bool kFlat>
+__global__ void __launch_bounds__(kNormMaxThreads, kFlat ? 2 : 3)
     contiguous_norm_kernel(const __grid_constant__ NormLaunch launch) {
   extern __shared__ __align__(16) char memory[];
   __shared__ Mailbox mailbox;
@@ -47,10 +48,10 @@ __global__ void __launch_bounds__(kNormMaxThreads, 3)
   const Team team{grid.team};
   const bool exists = place.run < grid.runs, leads = exists && team.member() == 0;
   const int64_t period = problem.pixels / kWidth,
-                skipped = place.start == 0 || launch.pieces.data ? 0 : place.start / period;
-  uint32_t sample = place.run - team.index();
+                skipped = kFlat || place.start == 0 || launch.pieces.data ? 0 : place.start / period;
+  uint32_t sample = place.run - (kFlat ? 0 : team.index());
   const int first_channel = peel(sample, launch.groups) * launch.group_width.value() + skipped;
-  const int channels = launch.pieces.data ? 0 : launch.plan.channels_of_block;
+  const int channels = kFlat || launch.pieces.data ? 0 : launch.plan.channels_of_block;
   const auto fetch_affine = [&](int i) {
     uint32_t channel = first_channel + i;
     return i < channels ? Affine::fetch<T>(problem, peel(channel, launch.channels)) : uint2{};
@@ -83,6 +84,15 @@ __global__ void __launch_bounds__(kNormMaxThreads, 3)
   __syncthreads();
 
   const GroupStatistics statistics(moments, problem.eps);
+  if constexpr (kFlat) {
+    const int own = first_channel + (static_cast<int>(place.start) + team.member()) * kWidth;
+    return slice.write([&](float (&values)[kWidth], int step) {
+#pragma unroll
+      for (int i = 0; i < kWidth; ++i)
+        values[i] =
+            statistics.map_of(Affine::load<T>(problem, own + step * place.walk.stride + i))(values[i]);
+    });
+  }
   affines += team.index() * launch.group_width.value(), first_vector += team.member();
   slice.write([&](float (&values)[kWidth], int step) {
     const ChannelMap map =
@@ -250,7 +260,9 @@ void launch_group_norm(const GroupNormProblem& problem, const GroupNormPlan& pla
   dispatch_type(problem.input_dtype, [&]<class T>() {
     const auto launch_with = [&]<int kWidth>() {
       if (problem.channels_last) return launch<channels_last_norm_kernel<T, kWidth>>(execution, shape, norm);
-      launch<contiguous_norm_kernel<T, kWidth>>(execution, shape, norm);
+      dispatch_bool(problem.is_flat(), [&]<bool kFlat>() {
+        launch<contiguous_norm_kernel<T, kWidth, kFlat>>(execution, shape, norm);
+      });
     };
     if (grid.width == 1) return launch_with.template operator()<1>();
     if (grid.width == 4) return launch_with.template operator()<4>();

@@ -17,7 +17,9 @@ constexpr int kStaticSharedBytes = 1 << 10;
 
 // The widest load that the layout and every pointer allow.
 int load_width(const GroupNormProblem& problem, int widest, std::initializer_list<const void*> pointers) {
-  const int64_t run = problem.channels_last ? problem.channels : problem.pixels;
+  const int64_t run = problem.is_flat()       ? problem.group_width()
+                      : problem.channels_last ? problem.channels
+                                              : problem.pixels;
   if (!std::ranges::all_of(pointers, [](const void* pointer) { return is_aligned(pointer, 16); })) return 1;
   return run % widest == 0 ? widest : run % 4 == 0 ? 4 : 1;
 }
@@ -103,6 +105,8 @@ GroupNormPlan plan_slices(const GroupNormProblem& problem, const Device& device,
       problem.samples * problem.channels * problem.pixels * bytes > device.multiprocessors * (64 << 10);
   const int steps = (is_large || problem.channels_last ? 8 : 4) * (grid.width == 1 ? 4 : 1);
   set_threads(grid, problem, grid.slice_length, steps, kNormMaxThreads);
+  // Flat, neighbouring lanes should read neighbouring parameters.
+  if (problem.is_flat() && grid.team < 32) set_threads(grid, problem, grid.slice_length, 2, 32);
   if (slices > 1 && !problem.channels_last) grid.team = grid.threads;
   GroupNormPlan plan{.is_single = is_single, .groups_of_block = most_groups_of_tile(problem, grid)};
 
@@ -121,7 +125,7 @@ GroupNormPlan plan_slices(const GroupNormProblem& problem, const Device& device,
   } else {
     const int64_t of_run =
         std::min(problem.group_width(), grid.slice_length * grid.width / problem.pixels + 2);
-    plan.channels_of_block = static_cast<int>(of_run * (grid.threads / grid.team));
+    plan.channels_of_block = problem.is_flat() ? 0 : static_cast<int>(of_run * (grid.threads / grid.team));
     plan.slice_bytes =
         static_cast<int>(steps_for(grid, problem, grid.slice_length) * grid.threads * grid.width * bytes);
     plan.shared_bytes = plan.slice_bytes + plan.channels_of_block * 2 * sizeof(float);
@@ -225,6 +229,22 @@ NormGrid plan_group_norm_backward(const GroupNormBackwardProblem& backward, cons
   cut(grid, problem, std::max(slices, ceil_div(steps, kMaxSteps)));
   grid.blocks = blocks * grid.slices.value();
   return grid;
+}
+
+FlatGradientPlan plan_flat_backward(const GroupNormBackwardProblem& backward, const Device& device) {
+  constexpr int64_t kLeanestSlab = 4 * kFlatRows,
+                    kThickestSlab = 256 * kFlatRows;  // a thread's sum is sequential
+  const GroupNormProblem& problem = backward.forward;
+  const int64_t tiles = ceil_div(problem.channels, 32);
+  const int64_t to_fill_card =
+      ceil_div(problem.samples, ceil_div(int64_t{16} * device.multiprocessors, tiles));
+  const int64_t slab_samples = std::clamp(round_up(to_fill_card, kLeanestSlab), kLeanestSlab, kThickestSlab);
+  return {.team = team_for(ceil_div(problem.group_width(), 8), kNormMaxThreads),
+          .groups = problem.groups,
+          .group_width = problem.group_width(),
+          .tiles = tiles,
+          .slab_samples = slab_samples,
+          .slabs = backward.wants_parameters() ? ceil_div(problem.samples, slab_samples) : 0};
 }
 
 }  // namespace fusewright

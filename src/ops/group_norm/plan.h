@@ -75,4 +75,25 @@ struct alignas(8) GradientSums {
 void launch_group_norm_backward(const GroupNormBackwardProblem& problem, const NormGrid& grid,
                                 GradientSums* of_slice, GradientSums* of_group, const Execution& execution);
 
+inline constexpr int kFlatRows = 8;  // warps of a block that sums a slab
+
+struct FlatGradientPlan {
+  int team;  // of a group
+  Divisor groups;
+  Divisor group_width;
+  Divisor tiles;  // of 32 channels
+  int64_t slab_samples;
+  int64_t slabs;  // none if no parameter's gradient is wanted
+};
+
+FlatGradientPlan plan_flat_backward(const GroupNormBackwardProblem& problem, const Device& device);
+
+// Writes the input's gradient, and an entry of `of_slab` for each channel of each slab.
+void launch_flat_backward(const GroupNormBackwardProblem& problem, const FlatGradientPlan& plan,
+                          GradientSums* of_slab, const Execution& execution);
+
+// Adds those entries up, into the parameters' gradients.
+void launch_parameter_fold(const GroupNormBackwardProblem& problem, int64_t slabs, GradientSums* of_slab,
+                           const Execution& execution);
+
 }  // namespace fusewright

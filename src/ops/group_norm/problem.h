@@ -26,6 +26,8 @@ struct GroupNormProblem {
   Moments* saved;  // optional; one a group
 
   FUSEWRIGHT_HOST_DEVICE int64_t group_width() const { return channels / groups; }
+  // As after a Linear. Vectors then run across the channels of a group.
+  bool is_flat() const { return pixels == 1 && !channels_last; }
 };
 
 struct GroupNormBackwardProblem {
@@ -33,6 +35,8 @@ struct GroupNormBackwardProblem {
   void* grad_input;          // these three are optional
   ChannelVector grad_weight;
   ChannelVector grad_bias;
+
+  bool wants_parameters() const { return grad_weight.data || grad_bias.data; }
 };
 
 // Moments of parts of the groups: `count` neighbours for each group of each sample.
