@@ -34,7 +34,7 @@ __device__ __forceinline__ void add_direct_sums(float (&sums)[kChannels], const 
                     channel * of_weight.channel;
   const OutputTaps taps(problem, output_y, output_x);
   const int count = kAcrossGroups ? problem.groups - group : problem.out_channels - channel;
-  const int64_t inputs_apart = kAcrossGroups ? problem.in_channels * of_input.channel : 0,
+  const int64_t inputs_apart = problem.in_channels * of_input.channel,
                 weights_apart = kAcrossGroups ? problem.weight_group_stride : of_weight.channel;
 
 #pragma unroll 1
@@ -51,13 +51,17 @@ __device__ __forceinline__ void add_direct_sums(float (&sums)[kChannels], const 
       float of_tap[kChannels] = {};
 #pragma unroll(kChannels == 1 || kAcrossGroups ? 1 : 2)
       for (int c = 0; c < problem.in_channels; ++c) {
+        T values[kChannels] = {}, weights[kChannels] = {};  // all in flight at once
 #pragma unroll
         for (int own = 0; own < kChannels; ++own) {
-          if (own == 0 || own < count)
-            of_tap[own] =
-                fmaf(static_cast<float>(pixel[c * of_input.channel + own * inputs_apart]),
-                     static_cast<float>(tap[c * of_weight.outer + own * weights_apart]), of_tap[own]);
+          if (own > 0 && own >= count) continue;
+          if (own == 0 || kAcrossGroups) values[own] = pixel[c * of_input.channel + own * inputs_apart];
+          weights[own] = tap[c * of_weight.outer + own * weights_apart];
         }
+#pragma unroll
+        for (int own = 0; own < kChannels; ++own)
+          of_tap[own] = fmaf(static_cast<float>(values[kAcrossGroups ? own : 0]),
+                             static_cast<float>(weights[own]), of_tap[own]);
       }
 #pragma unroll
       for (int own = 0; own < kChannels; ++own) sums[own] += of_tap[own];
