@@ -36,6 +36,7 @@ add_library(fusewright SHARED
   ops/gemm/thin.cu
   ops/group_norm/api.cpp
   ops/group_norm/plan.cpp
+  ops/group_norm/statistics.cu
   ops/rnn/api.cpp
   ops/rnn/layer.cpp
   ops/rnn/layer_api.cpp

@@ -7,7 +7,7 @@ import pytest
 import torch
 from fusewright._accuracy import tf32_flags
 from fusewright._native import portable_kernels, shuffled_plans
-from fusewright._swap import _runs
+from fusewright._swap import _leaves
 
 
 def pytest_configure():
@@ -61,6 +61,6 @@ def kernel_set(request):
 def device(request, monkeypatch):
     """Swapped parents also fuse on the CPU here, into stock operations, so that CI covers their logic."""
     if request.param == "cpu":
-        monkeypatch.setattr(_runs, "suits_kernels", lambda weight: True)
+        monkeypatch.setattr(_leaves, "suits_kernels", lambda weight: True)
     with tf32_flags(matmul=False, convolution=False):
         yield request.param

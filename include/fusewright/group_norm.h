@@ -22,12 +22,16 @@ struct GroupNormArgs {
   Tensor bias;    // (C), optional
   Tensor output;  // (N, C, ...)
   Tensor saved;   // (N, num_groups, kGroupNormSavedValues), optional; float32, contiguous, 16-byte aligned
+  // What PyTorch's own norm keeps for backward. It is smaller than `saved`, and rounded.
+  Tensor mean;               // (N, num_groups), optional; contiguous; the type of `input`, or float32
+  Tensor inverse_deviation;  // as `mean`, and given with it
 };
 
 FUSEWRIGHT_API Status query(const GroupNormArgs& args, const Context& context, Plan& plan);
 FUSEWRIGHT_API Status group_norm(const GroupNormArgs& args, const Context& context);
 
-// The gradients of `group_norm`. The fields up to `saved` are those of the forward call.
+// The gradients of `group_norm`. Fields without `grad_` are those of the forward call. It needs either
+// `saved`, or `mean` and `inverse_deviation`.
 struct GroupNormBackwardArgs {
   std::size_t struct_size = sizeof(GroupNormBackwardArgs);
   std::int64_t num_groups = 1;
@@ -42,6 +46,8 @@ struct GroupNormBackwardArgs {
   Tensor grad_input;   // optional; laid out and typed as `input`
   Tensor grad_weight;  // (C), optional; the type of `input`, or float32
   Tensor grad_bias;    // likewise
+  Tensor mean;
+  Tensor inverse_deviation;
 };
 
 FUSEWRIGHT_API Status query(const GroupNormBackwardArgs& args, const Context& context, Plan& plan);

@@ -33,8 +33,10 @@ class Call {
     if (!tensor.defined()) return {};
     TORCH_CHECK(tensor.device() == device_, "fusewright: a tensor is on ", tensor.device(), ", not on ",
                 device_);
-    TORCH_CHECK(tensor.layout() == at::kStrided && !tensor.is_neg() && tensor.dim() <= kMaxRank,
-                "fusewright: a tensor is sparse, lazily negated, or has more than ", kMaxRank, " dimensions");
+    TORCH_CHECK(tensor.layout() == at::kStrided && !tensor.is_neg() && !tensor._is_zerotensor() &&
+                    tensor.dim() <= kMaxRank,
+                "fusewright: a tensor is sparse, lazily negated or zeroed, or has more than ", kMaxRank,
+                " dimensions");
     TORCH_CHECK(!(tensor.requires_grad() && at::GradMode::is_enabled()),
                 "fusewright: a tensor needs a gradient; detach it, or call from an autograd::Function");
     Tensor result{tensor.data_ptr(), dtype_of(tensor.scalar_type()), static_cast<std::int32_t>(tensor.dim())};

@@ -3,7 +3,7 @@
 from fusewright import _native, nn
 from fusewright._routing import Call, record, strict
 from fusewright._swap import SwapReport, register_activation, swap, unswap
-from fusewright.ops._activation import gated_activation, gelu, silu
+from fusewright.ops._activation import ActivationName, gated_activation, gelu, silu
 from fusewright.ops._conv_transpose import conv_transpose2d, conv_transpose2d_group_norm
 from fusewright.ops._gated_linear import gated_linear
 from fusewright.ops._group_norm import group_norm
@@ -14,6 +14,7 @@ from fusewright.ops._rnn import rnn_cell, vanilla_rnn
 __version__: str = _native.extension.version()
 
 __all__ = [
+    "ActivationName",
     "Call",
     "SwapReport",
     "conv_transpose2d",

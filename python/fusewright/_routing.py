@@ -7,22 +7,25 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor, strided
+from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
-from torch.autograd import forward_ad
-from torch.compiler import is_compiling
+from torch.autograd import profiler
+from torch.compiler import is_compiling, is_dynamo_compiling
 
 from fusewright._native import extension
+from fusewright._observers import DISPATCH_MODE, are_saves_hooked, dispatch_mode_count, observer
 
 KERNEL_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 REAL_TYPES = (Tensor, torch.nn.Parameter)
 PLAIN_TYPES = (*REAL_TYPES, FakeTensor, FunctionalTensor)
 _MAX_DIMENSIONS = 8
 
-_are_transforms_active = torch._C._are_functorch_transforms_active
-_dispatch_modes = torch._C._len_torch_dispatch_stack
-_is_jit_tracing = torch._C._is_tracing
+_IS_ROCM = torch.version.hip is not None
+_has_storage = torch._C._has_storage
+
+EMULATED_DEVICES: tuple[str, ...] = ()
+"""Tests name the CPU here, and let stock stand in for the kernels."""
 
 
 @dataclass(frozen=True)
@@ -82,41 +85,20 @@ def note(op: str, route: str, reason: str = "") -> None:
 
 
 def admit_stock(op: str, reason: str) -> None:
-    """Every use of stock PyTorch in place of a kernel passes through here first."""
+    """For a call that goes to stock PyTorch although a kernel was asked for."""
     if watchers.strict_depth:
         raise RuntimeError(f"{op} has no kernel for this call ({reason}), and fusewright.strict() is active")
+    _note_stock(op, reason)
+
+
+def admit_stock_graph(op: str) -> None:
+    """For one that needs stock's own autograd graph. `strict` allows it, so that two passes still agree."""
+    _note_stock(op, "autograd must save what stock saves")
+
+
+def _note_stock(op: str, reason: str) -> None:
     if watchers.recorders and not is_compiling():
         note(op, "stock", reason)
-
-
-def inspect(tensors: Sequence[Tensor | None]) -> tuple[str | None, bool, bool]:
-    """Three facts that a compiler's trace knows too, from one pass because every eager call pays for it.
-
-    They are why no kernel takes these tensors; whether a compiler, fake tensors or a mode are meant to see
-    the call instead of the GPU; and whether any tensor requires a gradient.
-    """
-    if _are_transforms_active():
-        return "a torch.func transform is active", False, False
-    is_traced, requires_grad = is_compiling() or _dispatch_modes() > 0, False
-    for tensor in tensors:
-        if tensor is None:
-            continue
-        if type(tensor) not in REAL_TYPES:
-            if type(tensor) not in PLAIN_TYPES:
-                return f"an argument is a {type(tensor).__name__}", False, False
-            is_traced = True
-        if not tensor.is_cuda:
-            return "a tensor is not on a CUDA device", False, False
-        if tensor.dtype not in KERNEL_DTYPES:
-            return f"a tensor is {tensor.dtype}", False, False
-        if tensor.layout is not strided or tensor.is_nested:
-            return "a tensor is sparse or nested", False, False
-        if tensor.ndim > _MAX_DIMENSIONS:
-            return f"a tensor has more than {_MAX_DIMENSIONS} dimensions", False, False
-        requires_grad = requires_grad or tensor.requires_grad
-    if is_traced and torch.onnx.is_in_onnx_export():
-        return "ONNX has only stock operations", False, False
-    return None, is_traced, requires_grad
 
 
 class _Capabilities(dict[int, tuple[int, int]]):
@@ -127,32 +109,63 @@ class _Capabilities(dict[int, tuple[int, int]]):
 capabilities = _Capabilities()
 """By device index."""
 
+Verdict = tuple[str | None, bool, bool]
+"""Why stock must take the call, if it must; whether a compiler or fake tensors are meant to see it instead
+of the GPU; and whether it needs a gradient."""
 
-def runtime_obstacle(tensor: Tensor) -> str | None:
-    """Why no kernel can run now on the device of `tensor`."""
-    if capabilities[tensor.get_device()] < (8, 0):
-        return "the GPU is older than sm_80"
-    if forward_ad._current_level >= 0:
-        return "forward-mode autograd is active"
-    if _is_jit_tracing():
-        return "torch.jit is tracing"
-    return None
+
+def inspect_tensors(tensors: Sequence[Any]) -> Verdict:
+    """In one pass, because every eager call pays for it."""
+    is_traced, requires_grad = is_dynamo_compiling(), False
+    for tensor in tensors:
+        if tensor is None:
+            continue
+        if type(tensor) not in REAL_TYPES:
+            if type(tensor) not in PLAIN_TYPES:
+                return f"an argument is a {type(tensor).__name__}", False, False
+            is_traced = True
+        if not tensor.is_cuda and tensor.device.type not in EMULATED_DEVICES:
+            return "a tensor is not on a CUDA device", False, False
+        if tensor.dtype not in KERNEL_DTYPES:
+            return f"a tensor is {tensor.dtype}", False, False
+        if tensor.is_nested or not (tensor.layout is torch.strided if is_traced else _has_storage(tensor)):
+            return "a tensor is sparse, nested or batched", False, False
+        if tensor.ndim > _MAX_DIMENSIONS:
+            return f"a tensor has more than {_MAX_DIMENSIONS} dimensions", False, False
+        requires_grad = requires_grad or tensor.requires_grad
+    if _IS_ROCM:
+        return "this build of torch is for ROCm", False, False
+    if not is_traced and capabilities[tensors[0].get_device()][0] < 8:
+        return "the GPU is older than sm_80", False, False
+    return None, is_traced, requires_grad and torch.is_grad_enabled()
+
+
+def inspect(tensors: Sequence[Any]) -> Verdict:
+    """Every door asks here whether a call is ours."""
+    if reason := observer():
+        return reason, False, False
+    verdict = inspect_tensors(tensors)
+    if verdict[1]:
+        return ("ONNX has only stock operations", False, False) if torch.onnx.is_in_onnx_export() else verdict
+    # Real tensors under a tracer's mode would leave a gap in its graph.
+    return (DISPATCH_MODE, False, False) if dispatch_mode_count() and not verdict[0] else verdict
 
 
 def is_plain_inference(*tensors: Any) -> bool:
     """Whether a call may just launch: nothing objects, traces, records or differentiates."""
-    reason, is_traced, requires_grad = inspect(tensors)
-    if reason or is_traced or watchers.recorders or (requires_grad and torch.is_grad_enabled()):
-        return False
-    return runtime_obstacle(tensors[0]) is None
+    reason, is_traced, trains = inspect(tensors)
+    return not (reason or is_traced or trains or watchers.recorders or profiler._is_profiler_enabled)
 
 
 def declines(op: str, tensors: Sequence[Tensor | None]) -> bool:
-    """For a module that has a stock `forward` of its own: whether the call goes there."""
-    reason, is_traced, _ = inspect(tensors)
-    if reason is None and not is_traced:
-        assert tensors[0] is not None
-        reason = runtime_obstacle(tensors[0])
-    if reason is not None:
+    """For a caller that has a stock spelling of its own: whether the call goes there."""
+    if reason := inspect(tensors)[0]:
         admit_stock(op, reason)
     return reason is not None
+
+
+def declines_hooked(op: str) -> bool:
+    """For a caller whose stock spelling saves other tensors than our operation's does."""
+    if is_hooked := are_saves_hooked():
+        admit_stock_graph(op)
+    return is_hooked

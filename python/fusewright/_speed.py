@@ -3,6 +3,7 @@
 The thresholds are fitted to sweeps on Hopper. Each function gives its reason, or None for our kernels.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Literal
 
@@ -34,7 +35,7 @@ def skips_routing(x: Tensor) -> bool:
 
     Models make hundreds of these, so they should cost no more than before, and a compiler should see them.
     """
-    if x.dtype is torch.float32 and not torch.is_autocast_enabled("cuda"):
+    if x.dtype is torch.float32 and not torch.is_autocast_enabled():
         return False
     return not watchers.strict_depth and not (watchers.recorders and not is_compiling())
 
@@ -123,8 +124,20 @@ def _is_cudnns_best_layout(x: Tensor) -> bool:
     return x.stride(1) == 1 and _suits_cudnns_tensor_cores(x)
 
 
+def portable_convolution_advantage(x: Tensor, weight: Tensor, groups: int) -> str | None:
+    """Off Hopper, only a small convolution or one in full float32 on an A100 is a clear win."""
+    card = capabilities[x.get_device()]
+    if card == _HOPPER or groups != 1 or x.numel() * math.prod(weight.shape[1:]) < _SMALL_WORK:
+        return None
+    if card in _FAST_TF32_CARDS and not _suits_cudnns_tensor_cores(x):
+        return None
+    return "our portable kernels are not expected to beat cuDNN on this convolution"
+
+
 def convolution_advantage(x: Tensor, weight: Tensor, stride: Sequence[int], groups: int) -> str | None:
     """For one without a norm."""
+    if reason := portable_convolution_advantage(x, weight, groups):
+        return reason
     if groups != 1 or not _is_cudnns_best_layout(x):
         return None
     inputs, outputs, height, width = weight.shape

@@ -25,6 +25,7 @@ using TorchTensor = py::handle;  // or None
 struct Torch {
   const DLPackExchangeAPI* exchange;
   py::handle is_neg;
+  py::handle is_zero;
   py::handle uint8;
   py::handle exchange_device;  // these two are None in a build without CUDA
   py::handle restore_device;
@@ -42,8 +43,12 @@ struct Torch {
       const auto keep = [](const py::object& owner, const char* name) {
         return py::getattr(owner, name, py::none()).release();
       };
-      return Torch{exchange, keep(tensor, "is_neg"), keep(module, "uint8"),
-                   keep(internals, "_cuda_exchangeDevice"), keep(internals, "_cuda_maybeExchangeDevice")};
+      return Torch{exchange,
+                   keep(tensor, "is_neg"),
+                   keep(tensor, "_is_zerotensor"),
+                   keep(module, "uint8"),
+                   keep(internals, "_cuda_exchangeDevice"),
+                   keep(internals, "_cuda_maybeExchangeDevice")};
     }();
     return torch;
   }
@@ -63,8 +68,8 @@ class Call {
     if (given.ndim > kMaxRank) refuse(name, "has more than " + std::to_string(kMaxRank) + " dimensions");
 
     // torch negates some tensors lazily, and keeps no memory for some zeros.
-    const bool has_elements = std::count(given.shape, given.shape + given.ndim, 0) == 0;
-    if ((has_elements && !given.data) || call(torch_.is_neg, tensor).is(py::handle(Py_True)))
+    if (call(torch_.is_neg, tensor).is(py::handle(Py_True)) ||
+        call(torch_.is_zero, tensor).is(py::handle(Py_True)))
       return view_of(name, read(copies_.emplace_back(tensor.attr("clone")())));
     return view_of(name, given);
   }

@@ -100,8 +100,11 @@ void gating_backward_op(TorchTensor grad_gate, TorchTensor grad_up, TorchTensor 
   call.run(epilogue_backward, args);
 }
 
-void group_norm_op(TorchTensor output, TorchTensor saved, TorchTensor x, TorchTensor weight, TorchTensor bias,
-                   int64_t num_groups, double eps, int64_t pre_activation, int64_t activation) {
+using Statistics = std::array<TorchTensor, 3>;  // saved, mean and inverse_deviation
+
+void group_norm_op(TorchTensor output, const Statistics& statistics, TorchTensor x, TorchTensor weight,
+                   TorchTensor bias, int64_t num_groups, double eps, int64_t pre_activation,
+                   int64_t activation) {
   Call call("group_norm", output);
   const GroupNormArgs args{.num_groups = num_groups,
                            .eps = static_cast<float>(eps),
@@ -111,14 +114,16 @@ void group_norm_op(TorchTensor output, TorchTensor saved, TorchTensor x, TorchTe
                            .weight = call.view("weight", weight),
                            .bias = call.view("bias", bias),
                            .output = call.view("output", output),
-                           .saved = call.view("saved", saved)};
+                           .saved = call.view("saved", statistics[0]),
+                           .mean = call.view("mean", statistics[1]),
+                           .inverse_deviation = call.view("inverse_deviation", statistics[2])};
   call.run(group_norm, args);
 }
 
 void group_norm_backward_op(TorchTensor grad, TorchTensor grad_input, TorchTensor grad_weight,
                             TorchTensor grad_bias, TorchTensor x, TorchTensor weight, TorchTensor bias,
-                            TorchTensor saved, int64_t num_groups, double eps, int64_t pre_activation,
-                            int64_t activation) {
+                            const Statistics& statistics, int64_t num_groups, double eps,
+                            int64_t pre_activation, int64_t activation) {
   Call call("group_norm_backward", grad);
   const GroupNormBackwardArgs args{.num_groups = num_groups,
                                    .eps = static_cast<float>(eps),
@@ -127,11 +132,13 @@ void group_norm_backward_op(TorchTensor grad, TorchTensor grad_input, TorchTenso
                                    .input = call.view("x", x),
                                    .weight = call.view("weight", weight),
                                    .bias = call.view("bias", bias),
-                                   .saved = call.view("saved", saved),
+                                   .saved = call.view("saved", statistics[0]),
                                    .grad_output = call.view("grad", grad),
                                    .grad_input = call.view("grad_input", grad_input),
                                    .grad_weight = call.view("grad_weight", grad_weight),
-                                   .grad_bias = call.view("grad_bias", grad_bias)};
+                                   .grad_bias = call.view("grad_bias", grad_bias),
+                                   .mean = call.view("mean", statistics[1]),
+                                   .inverse_deviation = call.view("inverse_deviation", statistics[2])};
   call.run(group_norm_backward, args);
 }
 

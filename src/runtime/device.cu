@@ -1,9 +1,11 @@
 #include "runtime/device.h"
 
 #include <array>
+#include <cstdlib>
 #include <mutex>
+#include <string_view>
 
-#include "runtime/launch.cuh"
+#include "runtime/driver.h"
 #include "runtime/unsupported.h"
 
 namespace fusewright {
@@ -20,6 +22,11 @@ void check_available(cudaError_t error) {
   if (int driver = 0; error == cudaErrorInsufficientDriver && cudaDriverGetVersion(&driver) == cudaSuccess)
     fail_for_driver(driver, CUDART_VERSION);
   check_cuda(error);
+}
+
+bool allows_dependent_launch() {
+  const char* setting = std::getenv("FUSEWRIGHT_DEPENDENT_LAUNCH");
+  return !setting || std::string_view(setting) != "0";
 }
 
 Device describe(int ordinal) {
@@ -43,7 +50,7 @@ Device describe(int ordinal) {
       .ordinal = ordinal,
       .multiprocessors = attribute(cudaDevAttrMultiProcessorCount),
       .shared_bytes_per_block = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin),
-      .dependent_launch = built_for_sm90,
+      .dependent_launch = built_for_sm90 && allows_dependent_launch(),
       .hopper = FUSEWRIGHT_HOPPER && built_for_sm90 && attribute(cudaDevAttrComputeCapabilityMajor) == 9,
   };
 }
@@ -51,7 +58,9 @@ Device describe(int ordinal) {
 }  // namespace
 
 Device current_device(KernelSet kernels) {
-  static std::array<std::once_flag, kMaxDevices> described;
+  // Not std::call_once: an exception through it aborts a process whose libgcc is static, as in the wheels.
+  static std::mutex describing;
+  static std::array<std::atomic<bool>, kMaxDevices> described;
   static std::array<Device, kMaxDevices> devices;
 
   int ordinal = 0;
@@ -59,11 +68,20 @@ Device current_device(KernelSet kernels) {
   if (ordinal >= kMaxDevices) {
     fail(StatusCode::kUnsupportedDevice, "only the first ", kMaxDevices, " GPUs can be used");
   }
-  std::call_once(described[ordinal], [&] { devices[ordinal] = describe(ordinal); });
+  if (!described[ordinal]) {
+    const std::lock_guard lock(describing);
+    if (!described[ordinal]) devices[ordinal] = describe(ordinal), described[ordinal] = true;
+  }
 
   Device device = devices[ordinal];
   if (kernels == KernelSet::kPortable) device.dependent_launch = device.hopper = false;
   return device;
+}
+
+std::optional<uint64_t> current_context() {
+  static const auto get_id = driver_function<PFN_cuCtxGetId_v12000>("cuCtxGetId");
+  unsigned long long id = 0;
+  return get_id(nullptr, &id) == CUDA_SUCCESS ? std::optional<uint64_t>(id) : std::nullopt;
 }
 
 }  // namespace fusewright

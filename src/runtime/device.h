@@ -1,15 +1,18 @@
 // What planners know about a GPU. It is a plain value, so tests can describe cards that they do not have.
 #pragma once
 
+#include <algorithm>
 #include <cmath>
 #include <cstdint>
+#include <optional>
 
 #include "fusewright/core.h"
 #include "math/integer.h"
 
 namespace fusewright {
 
-inline constexpr int kMaxCluster = 8;  // the largest that needs no opt-in
+inline constexpr int kMaxCluster = 8;              // the largest that needs no opt-in
+inline constexpr int kReservedSharedBytes = 1024;  // the driver's, for each block
 
 struct Device {
   int ordinal = 0;
@@ -29,12 +32,18 @@ constexpr int clusters_at_once(const Device& device, int size) {
   return device.multiprocessors * kUsed[size - 1] / 132 / size + (device.multiprocessors < 2 * size);
 }
 
+// How many blocks share an SM, if its registers would hold `by_registers`.
+constexpr int resident_blocks(const Device& device, int shared_bytes, int by_registers) {
+  return std::min(by_registers, (device.shared_bytes_per_block + kReservedSharedBytes) /
+                                    (shared_bytes + kReservedSharedBytes));
+}
+
 // Blocks that start while the kernel before them ends would crowd on the first SMs to fall free, and stay
 // there. With this much shared memory each, an SM has no room for more than its share.
 inline int bytes_that_spread(int64_t blocks, int cluster, const Device& device) {
-  constexpr int kLargestShare = 8, kReservedBytes = 1024;  // the driver's, for each block
+  constexpr int kLargestShare = 8;
   const int64_t share = ceil_div(blocks, clusters_at_once(device, cluster) * cluster);
-  return share <= kLargestShare ? (device.shared_bytes_per_block + kReservedBytes) / (share + 1) : 0;
+  return share <= kLargestShare ? (device.shared_bytes_per_block + kReservedSharedBytes) / (share + 1) : 0;
 }
 
 // What the estimate of a candidate's time is multiplied by. It is 1, except where a test shuffles the
@@ -48,5 +57,8 @@ inline double handicap(const Device& device, uint64_t candidate) {
 
 // Describes the current device, or fails with kUnsupportedDevice.
 Device current_device(KernelSet kernels);
+
+// A number that no other context of the process has had. A thread has none until the runtime needs one.
+std::optional<uint64_t> current_context();
 
 }  // namespace fusewright

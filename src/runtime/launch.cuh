@@ -30,6 +30,19 @@ struct LaunchShape {
   int cluster = 1;
 };
 
+// The limit belongs to a context, so it is lost with cudaDeviceReset and missing from a second context.
+template <auto kKernel>
+void raise_shared_memory_limit(const Device& device) {
+  static std::atomic<uint64_t> raised_in[kMaxDevices];  // the last such context, plus one
+  const std::optional<uint64_t> context = current_context();
+  if (context && raised_in[device.ordinal] == *context + 1) return;
+  cudaFuncAttributes kernel;
+  check_cuda(cudaFuncGetAttributes(&kernel, kKernel));
+  check_cuda(cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                  device.shared_bytes_per_block - static_cast<int>(kernel.sharedSizeBytes)));
+  if (context) raised_in[device.ordinal] = *context + 1;
+}
+
 // Does nothing in a rehearsal. The kernel must call wait_for_previous_kernel() before it touches memory.
 template <auto kKernel, class... Params>
 void launch(const Execution& execution, const LaunchShape& shape, const Params&... params) {
@@ -37,15 +50,7 @@ void launch(const Execution& execution, const LaunchShape& shape, const Params&.
   if (!execution.is_live()) return;
 
   const Device& device = execution.device();
-  static std::atomic<bool> limit_raised[kMaxDevices];
-  if (shape.shared_bytes > 0 && !limit_raised[device.ordinal].load(std::memory_order_acquire)) {
-    cudaFuncAttributes kernel;
-    check_cuda(cudaFuncGetAttributes(&kernel, kKernel));
-    check_cuda(
-        cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                             device.shared_bytes_per_block - static_cast<int>(kernel.sharedSizeBytes)));
-    limit_raised[device.ordinal].store(true, std::memory_order_release);
-  }
+  if (shape.shared_bytes > 0) raise_shared_memory_limit<kKernel>(device);
 
   cudaLaunchAttribute attributes[2];
   cudaLaunchConfig_t config{.gridDim = dim3(static_cast<unsigned>(shape.blocks)),

@@ -1,22 +1,12 @@
 #include "runtime/tensor_map.h"
 
-#include <cudaTypedefs.h>
-
-#include "runtime/launch.cuh"
+#include "runtime/driver.h"
 
 namespace fusewright {
 
 CUtensorMap make_tensor_map(const void* data, DType dtype, const TensorMapShape& shape, int box_lines,
                             TensorMapOptions options) {
-  // Fetched through the runtime, so that loading the library needs no driver.
-  static const auto encode = [] {
-    void* function = nullptr;
-    check_cuda(
-        cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault));
-    if (!function) fail(StatusCode::kUnsupportedDevice, "the driver has no cuTensorMapEncodeTiled");
-    return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
-  }();
-
+  static const auto encode = driver_function<PFN_cuTensorMapEncodeTiled_v12000>("cuTensorMapEncodeTiled");
   constexpr int kRank = TensorMapShape::kRank;
   const int bytes = element_bytes(dtype);
   cuuint64_t sizes[kRank], strides[kRank];

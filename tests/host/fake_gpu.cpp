@@ -36,6 +36,12 @@ void launch_group_norm(const GroupNormProblem&, const GroupNormPlan&, GroupPiece
   count(e);
 }
 void launch_merge_pieces(GroupPieces, int64_t, Moments*, const Execution& e) { count(e); }
+void launch_statistics_rounding(const GroupNormProblem&, const RoundedStatistics&, const Execution& e) {
+  count(e);
+}
+void launch_moments_restoring(const GroupNormProblem&, const RoundedStatistics&, const Execution& e) {
+  count(e);
+}
 void launch_flat_backward(const GroupNormBackwardProblem&, const FlatGradientPlan&, GradientSums*,
                           const Execution& e) {
   count(e);

@@ -1,18 +1,16 @@
 """Which modules and functions compute one of our activations."""
 
 import functools
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.overrides import TorchFunctionMode
 
 from fusewright._swap._classes import derivation_of, is_untouched
 from fusewright.nn._children import is_plain
 from fusewright.nn._drop_in import GELU, SWAP_MARK, SiLU
-from fusewright.ops._activation import ActivationName, check_activation, stock_activation
+from fusewright.ops._activation import ActivationName, check_activation
 
 # By their paths, so that their libraries need not be imported.
 _OF_LIBRARIES: dict[str, ActivationName] = {
@@ -50,7 +48,8 @@ _FUNCTIONS: tuple[tuple[Any, ActivationName], ...] = (
 def register_activation(cls: type[nn.Module], name: ActivationName) -> None:
     """Tells `swap` that modules of exactly this class compute the activation `name`.
 
-    `swap` tries each such module on a range of values, and leaves it alone if the results differ.
+    `swap` tries each such module on a range of values. It leaves one alone whose results differ, or that has
+    tensors or other state that could change unseen. Once an attribute that it reads changes, it runs itself.
     """
     if not (isinstance(cls, type) and issubclass(cls, nn.Module)):
         raise TypeError(f"register_activation: cls must be a subclass of nn.Module, but is {cls!r}")
@@ -62,33 +61,6 @@ def register_activation(cls: type[nn.Module], name: ActivationName) -> None:
 
 def claimed_activation(kind: type) -> ActivationName | None:
     return _REGISTERED.get(kind) or _OF_LIBRARIES.get(f"{kind.__module__}.{kind.__qualname__}")
-
-
-class _Calls(TorchFunctionMode):
-    def __init__(self) -> None:
-        self.names: set[str] = set()
-
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        self.names.add(func.__name__.strip("_"))
-        return func(*args, **(kwargs or {}))
-
-
-def examine(module: nn.Module, name: ActivationName) -> dict[str, Any] | None:
-    """The mark for a module that is said to compute `name`, or None if it does not."""
-    if next(module.parameters(), None) is not None or next(module.children(), None) is not None:
-        return None
-    x = torch.linspace(-6, 6, 193, dtype=torch.float64, device="cpu").sinh()
-    given = x.clone()
-    try:
-        with torch.no_grad(), _Calls() as calls:
-            result = type(module).forward(module, given)
-        torch.testing.assert_close(result, stock_activation(x, name), rtol=1e-6, atol=1e-9)
-    except Exception:  # whatever it does instead, it is not for us
-        return None
-    widens = not calls.names.isdisjoint(("pow", "exp", "expm1", "reciprocal", "rdiv", "rtruediv", "softplus"))
-    return {"activation": name, "in_place": not torch.equal(given, x), "widens": widens}
 
 
 class Activation(NamedTuple):
@@ -131,7 +103,10 @@ def activation_of(step: Any) -> Activation | None:
     derivation, mark = derivation_of(kind), getattr(step, SWAP_MARK)
     if derivation is None or derivation.role != "activation":
         return None
-    return Activation(mark["activation"], in_place or mark["in_place"], mark["widens"])
+    finding = mark.get("finding")
+    if finding is None or not finding.holds_for(step):
+        return None
+    return Activation(mark["activation"], in_place or finding.in_place, finding.widens)
 
 
 def is_ready(step: Any) -> bool:
@@ -145,4 +120,4 @@ def is_ready(step: Any) -> bool:
 
 
 def in_stock_type(result: torch.Tensor, activation: Activation) -> torch.Tensor:
-    return result.float() if activation.widens and torch.is_autocast_enabled("cuda") else result
+    return result.float() if activation.widens and torch.is_autocast_enabled() else result

@@ -2,11 +2,14 @@
 
 import abc
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from torch import nn
 
+from fusewright._swap._bytecode import depends_on_own_class
+from fusewright._swap._decorators import innermost, rewrapped
 from fusewright.nn._patches import is_intercepted
 
 
@@ -18,6 +21,8 @@ class Derivation(NamedTuple):
     original: type[nn.Module]
     forward: Any
     """The original's, when the class was derived."""
+    code: Any
+    """That function's. A notebook's reloader gives a function new code in place."""
     role: str
     sites: tuple[str, ...]
 
@@ -28,7 +33,10 @@ def derivation_of(kind: type) -> Derivation | None:
 
 
 def is_untouched(module: nn.Module, derivation: Derivation) -> bool:
-    return derivation.original.forward is derivation.forward and not is_intercepted(module)
+    forward = derivation.original.forward
+    return (
+        forward is derivation.forward and forward.__code__ is derivation.code and not is_intercepted(module)
+    )
 
 
 def obstacle_to_deriving(kind: type[nn.Module]) -> str | None:
@@ -36,39 +44,51 @@ def obstacle_to_deriving(kind: type[nn.Module]) -> str | None:
         return "its class has a metaclass"
     if kind.__reduce_ex__ is not object.__reduce_ex__ or kind.__reduce__ is not object.__reduce__:
         return "its class has its own way to be pickled"
+    if kind.__basicsize__ != nn.Module.__basicsize__:
+        return "its class has __slots__ or a built-in base"
+    if depends_on_own_class(kind):
+        return "its class uses type(self), which a subclass would change"
     return None
+
+
+def subclass(original: type[nn.Module], namespace: dict[str, Any]) -> Any:
+    """It has the same name, because libraries look classes up by that."""
+    names = {name: getattr(original, name) for name in ("__module__", "__qualname__", "__doc__")}
+    # The base is set afterwards, so that no `__init_subclass__` enters the class in a registry.
+    metaclass: Any = type(original)
+    kind = metaclass(original.__name__, (nn.Module,), names | namespace)
+    kind.__bases__ = (original,)
+    return kind
 
 
 def derive(
     original: type[nn.Module],
     role: str,
-    methods: dict[str, Callable[..., Any]],
+    bodies: dict[str, Callable[..., Any]],
     sites: tuple[str, ...] = (),
     **attributes: Any,
 ) -> type[nn.Module]:
-    """A subclass with the same name, because libraries look classes up by that."""
-    namespace: dict[str, Any] = {
-        name: _unless_patched(original, name, method) for name, method in methods.items()
-    }
-    names = {name: getattr(original, name) for name in ("__module__", "__qualname__", "__doc__")}
-    namespace |= {**names, **attributes, "__reduce_ex__": _reduce}
-    # The base is set afterwards, so that no `__init_subclass__` enters the class in a registry.
-    metaclass: Any = type(original)
-    kind = metaclass(original.__name__, (nn.Module,), namespace)
-    kind.__bases__ = (original,)
-    kind._fusewright = Derivation(kind, original, original.forward, role, sites)
+    """Each of `bodies` takes the place of a method, within its decorators."""
+    kind = subclass(original, {**attributes, "__reduce_ex__": _reduce})
+    for name, body in bodies.items():
+        setattr(kind, name, _while_valid(kind, original, name, body))
+    kind._fusewright = Derivation(kind, original, original.forward, original.forward.__code__, role, sites)
     return kind  # type: ignore[no-any-return]
 
 
-def _unless_patched(original: type, name: str, ours: Callable[..., Any]) -> Callable[..., Any]:
-    replaced = getattr(original, name)
+def _while_valid(kind: type, original: type, name: str, body: Callable[..., Any]) -> Callable[..., Any]:
+    """The original's method runs once it is patched or reloaded, or if ours was kept past an `unswap`."""
+    replaced = inspect.getattr_static(original, name)
+    inner = innermost(replaced)
+    code = inner.__code__
 
     def method(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        if getattr(original, name) is replaced:
+        if getattr(original, name) is replaced and inner.__code__ is code and isinstance(self, kind):
             return ours(self, *args, **kwargs)
         return getattr(original, name)(self, *args, **kwargs)
 
     method.__code__ = method.__code__.replace()  # Dynamo limits the variants of each code object
+    ours = rewrapped(replaced, body, method)
     return functools.update_wrapper(method, replaced, updated=())
 
 

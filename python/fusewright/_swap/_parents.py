@@ -4,14 +4,15 @@ import functools
 import inspect
 import threading
 from collections.abc import Iterator
-from types import FunctionType, ModuleType
-from typing import Any
+from types import CodeType, FunctionType, ModuleType
+from typing import Any, NamedTuple
 
 from torch import nn
 
 from fusewright._swap import _runs
 from fusewright._swap._activations import activation_of
 from fusewright._swap._classes import derive, obstacle_to_deriving
+from fusewright._swap._decorators import innermost
 from fusewright._swap._leaves import Unswappable
 from fusewright._swap._rewrite import Rewriter, Site, Step
 from fusewright._swap._source import source_of
@@ -30,37 +31,51 @@ def _is_sequence(kind: type[nn.Module]) -> bool:
     return kind.forward is nn.Sequential.forward and not is_patched(nn.Sequential)
 
 
-def _methods(kind: type[nn.Module]) -> tuple[tuple[str, FunctionType], ...]:
-    """`forward`, and the methods that it names."""
-    forward = inspect.getattr_static(kind, "forward")
-    if not isinstance(forward, FunctionType):
-        return ()
-    names = dict.fromkeys(
-        ("forward", *(name for name in forward.__code__.co_names if not hasattr(nn.Module, name)))
+class _Method(NamedTuple):
+    name: str
+    outermost: Any
+    body: Any
+    """Within its decorators."""
+    code: CodeType
+    """So that a cache tells a reloaded function from the old one."""
+
+
+def _method(kind: type[nn.Module], name: str) -> _Method | None:
+    found = inspect.getattr_static(kind, name, None)
+    return (
+        _Method(name, found, body := innermost(found), body.__code__)
+        if isinstance(found, FunctionType)
+        else None
     )
-    found = ((name, inspect.getattr_static(kind, name, None)) for name in names)
-    return tuple((name, method) for name, method in found if isinstance(method, FunctionType))
+
+
+def _methods(kind: type[nn.Module]) -> tuple[_Method, ...]:
+    """`forward`, and the methods that it names."""
+    if (forward := _method(kind, "forward")) is None:
+        return ()
+    others = (_method(kind, name) for name in forward.code.co_names if not hasattr(nn.Module, name))
+    return forward, *filter(None, others)
 
 
 @functools.cache
-def _candidates(method: FunctionType) -> tuple[Site, ...] | None:
+def _candidates(method: _Method) -> tuple[Site, ...] | None:
     sites: dict[Site, None] = {}
     with _trees_lock:
-        if (source := source_of(method)) is None:
+        if (source := source_of(method.body)) is None:
             return None
         Rewriter(source, lambda site: bool(sites.setdefault(site)))
     return tuple(sites)
 
 
 @functools.cache
-def _derived(kind: Any, methods: tuple[tuple[str, FunctionType], ...], wanted: frozenset[str]) -> Any:
+def _derived(kind: Any, methods: tuple[_Method, ...], wanted: frozenset[str]) -> Any:
     rewritten: dict[str, Any] = {}
     sites: list[Site] = []
-    for name, method in methods:
+    for method in methods:
         with _trees_lock:
-            source = source_of(method)
+            source = source_of(method.body)
             if source and (rewriter := Rewriter(source, lambda site: str(site) in wanted)).sites:
-                rewritten[name] = source.with_body(rewriter.body)
+                rewritten[method.name] = source.with_body(rewriter.body)
                 sites += rewriter.sites
     used = tuple(dict.fromkeys(map(str, sites)))
     if used and frozenset(used) != wanted:  # so that copies, which know only what was used, share the class
@@ -113,26 +128,27 @@ def _sites_in_methods(parent: nn.Module) -> Iterator[str]:
         if child is not None and SWAP_MARK in vars(child)
     }
     heads = {name for name, child in taken.items() if activation_of(child) is None}
-    for _, method in _methods(type(parent)) if heads else ():
-        if heads.isdisjoint(method.__code__.co_names):
-            inner = getattr(inspect.unwrap(method), "__code__", method.__code__)
+    for method in _methods(type(parent)) if heads else ():
+        if heads.isdisjoint(method.code.co_names):
+            inner = getattr(inspect.unwrap(method.body), "__code__", method.code)
             if len(taken) > len(heads) and not heads.isdisjoint(inner.co_names):
-                raise Unswappable(f"only its children were swapped: its {method.__name__} is wrapped")
+                raise Unswappable(f"only its children were swapped: its {method.name} is wrapped")
             continue
         if (candidates := _candidates(method)) is None:
             raise Unswappable(
-                f"only its children were swapped: the source of its {method.__name__} is not at hand"
+                f"only its children were swapped: the source of its {method.name} is not at hand"
             )
-        yield from (str(site) for site in candidates if _fits(site, parent, method))
+        yield from (str(site) for site in candidates if _fits(site, parent, method.body))
 
 
-def fuse_children(parent: nn.Module) -> tuple[str, ...]:
+def fuse_children(parent: nn.Module, was_swapped: bool) -> tuple[str, ...]:
     """Describes what it fused."""
     kind = type(parent)
     sites = tuple(_runs_of_sequence(parent) if _is_sequence(kind) else _sites_in_methods(parent))
     if not sites:
         return ()
-    obstacle = "its forward has been replaced" if "forward" in vars(parent) else obstacle_to_deriving(kind)
+    is_replaced = "forward" in vars(parent) and not was_swapped
+    obstacle = "its forward has been replaced" if is_replaced else obstacle_to_deriving(kind)
     if obstacle:
         raise Unswappable(f"only its children were swapped: {obstacle}")
     derived: Any = parent_class(kind, frozenset(sites))

@@ -1,7 +1,7 @@
 """What `swap` did."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
 
@@ -10,13 +10,15 @@ class SwapReport:
     """Each dict is keyed by the names of `named_modules`. Printing it gives a summary."""
 
     swapped: dict[str, str] = field(default_factory=dict)
-    """The name of each leaf's class."""
+    """The name of each leaf's class. Leaves that their parents never call are in `left`."""
     fused: dict[str, tuple[str, ...]] = field(default_factory=dict)
     """For each parent, the children that run as one operation while nothing intercepts their calls."""
     left: dict[str, str] = field(default_factory=dict)
     """Why each was left, of the modules that might have been swapped or fused."""
     bypassing: dict[str, str] = field(default_factory=dict)
     """Parents that are known to use their children's weights without calling them, and when."""
+    without_kernel: dict[str, str] = field(default_factory=dict)
+    """The name of the class of each layer with weights that fusewright has no kernel for."""
 
     def __str__(self) -> str:
         sections = {
@@ -34,4 +36,7 @@ class SwapReport:
             for (pattern, text), names in alike.items():
                 place = f"{pattern} ({len(names)})" if len(names) > 1 else names[0] or "the model"
                 lines.append(f"  {place}: {text}")
-        return "\n".join(lines) or "Nothing was swapped: the model has no layer that fusewright replaces."
+        lines = lines or ["Nothing was swapped: the model has no layer that fusewright replaces."]
+        if kinds := Counter(self.without_kernel.values()).most_common():
+            lines.append("No kernel for: " + ", ".join(f"{kind} ({count})" for kind, count in kinds))
+        return "\n".join(lines)

@@ -7,21 +7,19 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 
-from fusewright._routing import KERNEL_DTYPES, PLAIN_TYPES
 from fusewright._speed import skips_routing
 from fusewright._swap._activations import Activation, activation_of, in_stock_type, is_ready
-from fusewright._swap._leaves import role_of
+from fusewright._swap._leaves import may_fuse, role_of, transposed_weight
 from fusewright.nn._drop_in import (
     ConvTranspose2d,
     GroupNorm,
     Linear,
+    in_norms_format,
     is_left_to_compiler,
-    keeps_channels_last,
-    norm_input,
+    run_norm,
 )
 from fusewright.ops._conv_transpose import conv_transpose2d, conv_transpose2d_group_norm
 from fusewright.ops._gated_linear import gated_linear
-from fusewright.ops._group_norm import group_norm
 from fusewright.ops._linear import linear
 
 LONGEST_RUN = 4
@@ -41,7 +39,7 @@ def _is_linear(step: Any) -> bool:
 
 
 def _weight(layer: Any) -> Any:
-    return layer.weight if isinstance(layer, nn.Linear) else layer.weight.t()
+    return layer.weight if isinstance(layer, nn.Linear) else transposed_weight(layer)
 
 
 def _geometry(conv: Any) -> tuple[Any, Any, Any, Any, Any, Any, Any]:
@@ -73,11 +71,8 @@ def _run_norm(conv: Any, before: Any, norm: Any, after: Any, x: Tensor) -> Tenso
             pre_activation=before,
             activation=after,
         )
-        return output if keeps_channels_last(norm) else output.contiguous()
-    x = norm_input(norm, x if conv is None else conv(x))
-    return group_norm(
-        x, norm.num_groups, norm.weight, norm.bias, norm.eps, pre_activation=before, activation=after
-    )
+        return in_norms_format(norm, output)
+    return run_norm(norm, x if conv is None else conv(x), before, after)
 
 
 def longest_run(steps: Sequence[Any]) -> Run | None:
@@ -128,16 +123,7 @@ def _may_run(run: Run, steps: Sequence[Any]) -> bool:
     for step in steps[: run.length]:
         if not is_ready(step):
             return False
-    # Where no kernel would run, the children give exactly the bits that they did before.
-    for step in run.weighted:
-        weight = step.weight
-        if weight is not None and not (type(weight) in PLAIN_TYPES and suits_kernels(weight)):
-            return False
-    return True
-
-
-def suits_kernels(weight: Tensor) -> bool:
-    return weight.is_cuda and weight.dtype in KERNEL_DTYPES
+    return may_fuse(*[step.weight for step in run.weighted])
 
 
 def fuse_chain(*steps: Any) -> Fused | None:

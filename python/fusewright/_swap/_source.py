@@ -9,6 +9,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from types import CodeType, FunctionType
 
+from fusewright._swap._decorators import copy_of
+
 
 @functools.lru_cache(maxsize=4)
 def _parse(text: str) -> ast.Module:
@@ -47,16 +49,17 @@ class Source:
         finally:
             self.definition.body = kept
         assert code is not None
-        old = self.function
-        new = FunctionType(code, old.__globals__, old.__name__, old.__defaults__, old.__closure__)
-        new.__kwdefaults__ = old.__kwdefaults__
-        return new
+        return copy_of(self.function, code, self.function.__closure__)
+
+
+def source_of(function: FunctionType) -> Source | None:
+    """None unless the file is there, and compiles to the very code that is running."""
+    return _source_of(function, function.__code__)
 
 
 @functools.cache
-def source_of(function: FunctionType) -> Source | None:
-    """None unless the file is there, and compiles to the very code that is running."""
-    code = function.__code__
+def _source_of(function: FunctionType, code: CodeType) -> Source | None:
+    linecache.checkcache(code.co_filename)  # it may have been reloaded
     try:
         statements = _parse("".join(linecache.getlines(code.co_filename, function.__globals__))).body
     except (SyntaxError, ValueError):

@@ -8,8 +8,9 @@ from fusewright.nn._drop_in import ConvTranspose2d, GroupNorm, Linear, output_pa
 from fusewright.ops._activation import ActivationName, check_activation, stock_activation
 from fusewright.ops._conv_transpose import conv_transpose2d_group_norm
 from fusewright.ops._group_norm import group_norm
-from fusewright.ops._linear import linear
-from fusewright.ops._rnn import vanilla_rnn
+from fusewright.ops._linear import linear, scaled
+from fusewright.ops._rnn import step_by_step, vanilla_rnn
+from fusewright.ops._stock_norm import in_format_of
 
 _Device = torch.device | str | int | None
 _Size = int | tuple[int, int]
@@ -37,7 +38,7 @@ class LinearActivation(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         if not is_plain(self.linear, nn.Linear):
-            return stock_activation(self.linear(x), self.activation) * self.scale
+            return scaled(stock_activation(self.linear(x), self.activation), self.scale)
         return linear(x, self.linear.weight, self.linear.bias, activation=self.activation, scale=self.scale)
 
     def extra_repr(self) -> str:
@@ -55,7 +56,8 @@ class _AroundNorm(nn.Module):
         self.activation = activation
 
     def _call_norm(self, x: Tensor) -> Tensor:
-        return stock_activation(self.norm(stock_activation(x, self.pre_activation)), self.activation)
+        output = stock_activation(self.norm(stock_activation(x, self.pre_activation)), self.activation)
+        return in_format_of(x, output) if output.ndim == x.ndim else output
 
     def extra_repr(self) -> str:
         return f"pre_activation={self.pre_activation!r}, activation={self.activation!r}"
@@ -135,9 +137,7 @@ class ConvTranspose2dGroupNorm(_AroundNorm):
 
     def forward(self, x: Tensor, output_size: list[int] | None = None) -> Tensor:
         conv, norm = self.conv, self.norm
-        if not (is_plain(conv, nn.ConvTranspose2d) and is_plain(norm, nn.GroupNorm)) or isinstance(
-            conv.padding, str
-        ):
+        if not (is_plain(conv, nn.ConvTranspose2d) and is_plain(norm, nn.GroupNorm)):
             return self._call_norm(conv(x) if output_size is None else conv(x, output_size))
         return conv_transpose2d_group_norm(
             x,
@@ -182,8 +182,4 @@ class VanillaRNN(nn.Module):
         i2h, h2o = self.i2h, self.h2o
         if is_plain(i2h, nn.Linear) and is_plain(h2o, nn.Linear):
             return vanilla_rnn(x, hidden, i2h.weight, i2h.bias, h2o.weight, h2o.bias)
-        outputs = []
-        for step in x.unbind(0) if x.ndim == 3 else (x,):
-            hidden = torch.tanh(i2h(torch.cat((step, hidden), dim=1)))
-            outputs.append(h2o(hidden))
-        return torch.stack(outputs) if x.ndim == 3 else outputs[0], hidden
+        return step_by_step(x, hidden, i2h, h2o)

@@ -9,9 +9,10 @@ from torch.compiler import is_compiling
 from torch.nn.utils.rnn import PackedSequence
 
 from fusewright import _routing
+from fusewright._observers import are_saves_hooked
 from fusewright._precision import lowered
 from fusewright._speed import sequence_advantage
-from fusewright.nn._patches import is_patched
+from fusewright.nn._drop_in import is_stocks
 from fusewright.ops._operation import needs_gradient
 from fusewright.ops._rnn_layer import rnn_layer
 
@@ -19,10 +20,12 @@ from fusewright.ops._rnn_layer import rnn_layer
 class RNN(nn.RNN):
     def forward(self, input: Any, hx: Tensor | None = None) -> tuple[Any, Tensor]:
         is_packed = isinstance(input, PackedSequence)
+        data = input.data if is_packed else input
+        if is_stocks(self, RNN, "rnn") or self._needs_stocks_graph(data):
+            return nn.RNN.forward(self, input, hx)
         # By name, because a parametrization computes its weight when it is read.
-        weights = [getattr(self, name) for name in self._flat_weights_names]
-        tensors = input.data if is_packed else input, hx, *weights
-        if is_patched(nn.RNN) or _routing.declines("rnn", tensors):
+        tensors = data, hx, *[getattr(self, name) for name in self._flat_weights_names]
+        if _routing.declines("rnn", tensors):
             return super().forward(input, hx)
 
         # Whatever type autocast has, stock runs cuDNN's recurrences in float16.
@@ -59,6 +62,13 @@ class RNN(nn.RNN):
             return output.squeeze(1), hidden.squeeze(1)
         return output.transpose(0, 1) if self.batch_first else output, hidden
 
+    def _needs_stocks_graph(self, x: Tensor) -> bool:
+        """No kernel of ours can save what cuDNN does. In eval mode, cuDNN has no gradient to agree with."""
+        if are_saves_hooked() and (self.training or not torch.cudnn_is_acceptable(x)):
+            _routing.admit_stock_graph("rnn")
+            return True
+        return False
+
     def _fits(self, x: Tensor, hidden: Tensor | None, weight: Any, ndim: int) -> bool:
         if x.ndim != ndim or x.shape[0] == 0 or x.shape[-1] != self.input_size or x.dtype != weight.dtype:
             return False
@@ -85,6 +95,8 @@ class RNN(nn.RNN):
                 x, first, *[next(remaining) if exists else None for exists in present], *options
             )
             last_states.append(last)
+        if x.requires_grad and not is_compiling() and not torch.cudnn_is_acceptable(x):
+            x = x.clone()  # only cuDNN saves its output, so the caller may write to it
         return x, last_states[0] if self.num_layers == 1 else torch.cat(last_states)
 
 

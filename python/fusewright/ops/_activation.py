@@ -8,8 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fusewright._native import extension
-from fusewright._routing import is_plain_inference
-from fusewright.ops._operation import Gradients, Operation, Results
+from fusewright._routing import admit_stock_graph, declines, is_plain_inference
+from fusewright.ops._autograd import Gradients, Results, differentiate
+from fusewright.ops._operation import Form, Gradient, Operation, needs_gradient, or_empty
 
 ActivationName = Literal["gelu", "gelu_tanh", "silu", "relu", "tanh", "sigmoid"]
 
@@ -23,6 +24,10 @@ CODES: dict[str | None, int] = {
     "tanh": 5,
     "sigmoid": 6,
 }
+
+# Stock saves the argument of the first kind for backward, and the result of the second.
+SLOPE_FROM_INPUT = ("gelu", "gelu_tanh", "silu")
+SLOPE_FROM_OUTPUT = ("relu", "tanh", "sigmoid")
 
 
 def check_activation(name: str | None, argument: str = "activation") -> None:
@@ -41,17 +46,26 @@ def stock_activation(x: Tensor, name: str | None) -> Tensor:
     return result
 
 
-def stock_times_slope(grad: Tensor, kept: Tensor, activation: str | None, is_output: bool = False) -> Any:
+def recomputed_activation(x: Tensor, name: str | None) -> Any:
+    """For backward, in which a patched function has no say."""
+    if name == "gelu_tanh":
+        return torch.ops.aten.gelu(x, approximate="tanh")
+    return x if name is None else getattr(torch.ops.aten, name)(x)
+
+
+def stock_times_slope(grad: Any, kept: Tensor, activation: str | None, is_output: bool = False) -> Any:
     """The gradient of an activation's argument. `kept` is that argument or, with `is_output`, its result."""
     if activation is None:
         return grad
     aten = torch.ops.aten
     if activation in ("gelu", "gelu_tanh"):
         return aten.gelu_backward(grad, kept, approximate="none" if activation == "gelu" else "tanh")
-    if activation == "silu":  # aten.silu_backward has no derivative of its own
-        sigmoid = torch.sigmoid(kept)
+    if activation == "silu":
+        if not torch.is_grad_enabled():
+            return aten.silu_backward(grad, kept)
+        sigmoid = kept.sigmoid()  # that operator has no derivative of its own
         return grad * sigmoid * (1 + kept * (1 - sigmoid))
-    output = kept if is_output else stock_activation(kept, activation)
+    output = kept if is_output else recomputed_activation(kept, activation)
     if activation == "relu":
         return aten.threshold_backward(grad, output, 0)
     return getattr(aten, f"{activation}_backward")(grad, output)
@@ -71,10 +85,19 @@ class _Elementwise(Operation):
     def launch(self, output: Tensor, x: Tensor, up: Tensor | None, activation: str | None) -> None:
         extension.activate(output, x, up, CODES[activation])
 
+    def saves_as_stock(self, x: Tensor, up: Tensor | None, activation: str | None) -> bool:
+        return up is None and activation in SLOPE_FROM_INPUT
+
+    def training_form(self, x: Tensor, up: Tensor | None, activation: str | None) -> Form | None:
+        return (self, (x, up, activation)) if activation in SLOPE_FROM_INPUT and x.requires_grad else None
+
+    def saved(self, args: Sequence[Any], results: Results, needs: Sequence[bool]) -> tuple[Gradients, Any]:
+        return args[:2], args[2]
+
     def backward(
-        self, saved: Sequence[Any], options: Sequence[Any], needs: Sequence[bool], grads: Gradients
+        self, saved: Sequence[Any], facts: Any, needs: Sequence[bool], grads: Gradients
     ) -> Gradients:
-        return (*_backward(*grads, *saved, *options), None)[:2]
+        return (*_backward(*grads, *saved, facts), None)[:2]
 
 
 class _Gelu(_Elementwise):
@@ -93,12 +116,15 @@ class _Gated(_Elementwise):
             return "gate or up is a scalar"
         return None
 
+    def in_steps(self, x: Tensor, up: Tensor, activation: str | None) -> Results:
+        return (activate(x, activation) * up,)
+
 
 class _Named(_Elementwise):
     name = "activation"
 
 
-class _Backward(Operation):
+class _Backward(Gradient):
     """The gradient of `x`, and that of `up` if there is one."""
 
     name = "activation_backward"
@@ -108,7 +134,7 @@ class _Backward(Operation):
     def stock(self, grad: Tensor, x: Tensor, up: Tensor | None, activation: str | None) -> Results:
         if up is None:
             return (stock_times_slope(grad, x, activation),)
-        return stock_times_slope(grad * up, x, activation), grad * stock_activation(x, activation)
+        return stock_times_slope(grad * up, x, activation), grad * recomputed_activation(x, activation)
 
     def allocate(self, grad: Tensor, x: Tensor, up: Tensor | None, activation: str | None) -> Results:
         return (torch.empty_like(x),) if up is None else (torch.empty_like(x), torch.empty_like(up))
@@ -117,6 +143,15 @@ class _Backward(Operation):
         *results, grad, x, up, activation = args
         extension.activate_backward(
             results[0], None if up is None else results[1], grad, x, up, CODES[activation]
+        )
+
+    def in_steps(self, grad: Tensor, x: Tensor, up: Tensor | None, activation: str | None) -> Results:
+        """Stock's own backward, since the order in which it saves the terms of a slope is its compiler's."""
+        if up is not None:
+            return super().in_steps(grad, x, up, activation)
+        admit_stock_graph(self.name)
+        return or_empty(
+            differentiate(lambda t: (recomputed_activation(t, activation),), (x,), (True,), (grad,)), x
         )
 
 
@@ -135,11 +170,7 @@ def activate(x: Tensor, name: str | None, operation: Operation = _named) -> Tens
     return output
 
 
-def activation_gradient(grad: Tensor | None, x: Tensor, name: str) -> Tensor:
-    return _backward(grad, x, None, name)[0]
-
-
-def gelu(x: Tensor, approximate: str = "none") -> Tensor:
+def gelu(x: Tensor, approximate: Literal["none", "tanh"] = "none") -> Tensor:
     """`torch.nn.functional.gelu`: the erf form, or the tanh form with `approximate="tanh"`."""
     if approximate not in ("none", "tanh"):
         raise RuntimeError(f"gelu: approximate must be 'none' or 'tanh', but is {approximate!r}")
@@ -154,7 +185,11 @@ def silu(x: Tensor) -> Tensor:
 def gated_activation(gate: Tensor, up: Tensor, *, activation: ActivationName | None = "silu") -> Tensor:
     """`activation(gate) * up`. The halves of one tensor, as `chunk` gives them, are read in place."""
     check_activation(activation)
-    if (gate.shape != up.shape or gate.dtype != up.dtype) and gate.is_cuda and gate.ndim and up.ndim:
+    if (gate.shape != up.shape or gate.dtype != up.dtype) and gate.ndim and up.ndim:
+        if declines("gated_activation", (gate, up)):
+            return _gated.stock(gate, up, activation)[0]
+        if needs_gradient(gate, up):  # converted operands may be larger than those that stock saves
+            return _gated.in_steps(gate, up, activation)[0]
         dtype = torch.promote_types(gate.dtype, up.dtype)
         gate, up = torch.broadcast_tensors(gate.to(dtype), up.to(dtype))
     return _gated(gate, up, activation)[0]

@@ -1,6 +1,6 @@
 """Transposed 2-D convolution, alone or followed by GroupNorm."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -8,43 +8,59 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fusewright._native import extension
-from fusewright._precision import convolution_allows_tf32, lowered
-from fusewright._speed import convolution_advantage, convolution_backward_advantage
+from fusewright._precision import convolution_allows_tf32, lowered, matmul_allows_tf32
+from fusewright._routing import declines, watchers
+from fusewright._speed import (
+    convolution_advantage,
+    convolution_backward_advantage,
+    portable_convolution_advantage,
+)
 from fusewright.ops._activation import (
     CODES,
+    SLOPE_FROM_INPUT,
+    SLOPE_FROM_OUTPUT,
     ActivationName,
     activate,
-    activation_gradient,
     check_activation,
     stock_activation,
+    stock_times_slope,
 )
+from fusewright.ops._autograd import Gradients, Results
 from fusewright.ops._group_norm import (
     NORM_OPTIONS,
     check_enough_values,
-    memory_format_of,
+    launch_norm,
     native_options,
     norm_arguments,
     normalize,
-    stock_group_norm,
 )
-from fusewright.ops._operation import Gradients, Operation, Results, differentiate, trains_on_gpu, wanted
+from fusewright.ops._operation import Form, Gradient, Operation, needs_gradient, wanted
+from fusewright.ops._stock_norm import memory_format_of, stock_group_norm
 
 Pair = int | Sequence[int]
+Padding = Pair | str
+"""A module's `padding` has this type, although no transposed convolution takes a name."""
 
 
 _GEOMETRY = "SymInt[] stride, SymInt[] padding, SymInt[] output_padding, SymInt groups, SymInt[] dilation"
 _GEOMETRY_COUNT = 5
 
 
-def _pair(name: str, value: Pair) -> list[int]:
+def _pair(name: str, value: Padding) -> list[int]:
     values = list(value) if isinstance(value, (tuple, list)) else [value]
-    if len(values) not in (1, 2):
+    if len(values) not in (1, 2) or isinstance(value, str):
         raise RuntimeError(f"conv_transpose2d: {name} must be one or two integers, but is {value!r}")
     return [values[0], values[-1]]  # type: ignore[list-item]
 
 
 def _geometry(
-    x: Tensor, weight: Tensor, stride: Pair, padding: Pair, output_padding: Pair, groups: int, dilation: Pair
+    x: Tensor,
+    weight: Tensor,
+    stride: Pair,
+    padding: Padding,
+    output_padding: Pair,
+    groups: int,
+    dilation: Pair,
 ) -> tuple[Any, ...]:
     """Checks what the output's shape depends on; the library checks the rest."""
     if x.ndim not in (3, 4) or weight.ndim != 4:
@@ -61,10 +77,18 @@ def _flat(geometry: Sequence[Any]) -> list[int]:
     return [*stride, *padding, *output_padding, *dilation, groups]
 
 
-def _output_format(x: Tensor, weight: Tensor, geometry: Sequence[Any]) -> torch.memory_format:
-    """Stock keeps channels_last only through cuDNN, which takes no output_padding as large as the stride."""
+def _stock_uses_cudnn(geometry: Sequence[Any]) -> bool:
+    """Otherwise it uses products, which follow their own flag and give a contiguous result."""
     stride, _, output_padding, _, _ = geometry
-    if output_padding[0] >= stride[0] or output_padding[1] >= stride[1] or not torch._C._get_cudnn_enabled():
+    return output_padding[0] < stride[0] and output_padding[1] < stride[1] and torch._C._get_cudnn_enabled()
+
+
+def _allows_tf32(geometry: Sequence[Any]) -> bool:
+    return convolution_allows_tf32() if _stock_uses_cudnn(geometry) else matmul_allows_tf32()
+
+
+def _output_format(x: Tensor, weight: Tensor, geometry: Sequence[Any]) -> torch.memory_format:
+    if not _stock_uses_cudnn(geometry):
         return torch.contiguous_format
     is_channels_last = torch.channels_last in (memory_format_of(x), memory_format_of(weight))
     return torch.channels_last if is_channels_last else torch.contiguous_format
@@ -103,20 +127,30 @@ class _Conv(Operation):
     def launch(self, output: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> None:
         *geometry, activation = options
         extension.conv_transpose2d(
-            output, x, weight, bias, _flat(geometry), CODES[activation], convolution_allows_tf32()
+            output, x, weight, bias, _flat(geometry), CODES[activation], _allows_tf32(geometry)
         )
 
+    def saves_as_stock(self, *args: Any) -> bool:
+        return args[-1] is None
+
+    def training_form(self, *args: Any) -> Form | None:
+        return None if args[-1] in SLOPE_FROM_INPUT else (self, args)
+
+    def in_steps(self, *args: Any) -> Results:
+        return (activate(self(*args[:-1], None)[0], args[-1]),)
+
+    def saved(self, args: Sequence[Any], results: Results, needs: Sequence[bool]) -> tuple[Gradients, Any]:
+        return (*args[:2], None if args[-1] is None else results[0]), args[3:]
+
     def backward(
-        self, saved: Sequence[Any], options: Sequence[Any], needs: Sequence[bool], grads: Gradients
+        self, saved: Sequence[Any], facts: Any, needs: Sequence[bool], grads: Gradients
     ) -> Gradients:
-        *geometry, activation = options
-        grad = grads[0]
-        if activation is not None:  # a program that was exported for inference has not kept the argument
-            grad = activation_gradient(grad, _conv(*saved, *geometry, None)[0], activation)
-        return wanted(_backward(grad, *saved[:2], *geometry, list(needs)), needs)
+        (x, weight, output), (*geometry, activation) = saved, facts
+        grad = stock_times_slope(grads[0], output, activation, is_output=True)
+        return wanted(_backward(grad, x, weight, *geometry, list(needs)), needs)
 
 
-class _Backward(Operation):
+class _Backward(Gradient):
     name = "conv_transpose2d_backward"
     schema = f"(Tensor grad, Tensor x, Tensor weight, {_GEOMETRY}, bool[] needs) -> (Tensor, Tensor, Tensor)"
 
@@ -143,14 +177,8 @@ class _Backward(Operation):
     def launch(self, *args: Any) -> None:
         results, (grad, x, weight, *geometry, needs) = args[:3], args[3:]
         extension.conv_transpose2d_backward(
-            grad, *wanted(results, needs), x, weight, _flat(geometry), convolution_allows_tf32()
+            grad, *wanted(results, needs), x, weight, _flat(geometry), _allows_tf32(geometry)
         )
-
-
-def _convolve_then_normalize(x: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> Results:
-    """The training form of the fused block. It keeps the convolution's output, but no activation."""
-    parameters, geometry, options = rest[:2], rest[2 : 2 + _GEOMETRY_COUNT], rest[2 + _GEOMETRY_COUNT :]
-    return (normalize(_conv(x, weight, bias, *geometry, None)[0], parameters, options),)
 
 
 class _ConvGroupNorm(Operation):
@@ -170,24 +198,29 @@ class _ConvGroupNorm(Operation):
         *options: Any,
     ) -> Results:
         convolved = F.conv_transpose2d(x, weight, bias, *options[:_GEOMETRY_COUNT])
-        output = stock_group_norm(convolved, norm_weight, norm_bias, *options[_GEOMETRY_COUNT:])
-        return (output.contiguous(memory_format=memory_format_of(convolved)),)
+        return (stock_group_norm(convolved, norm_weight, norm_bias, *options[_GEOMETRY_COUNT:]),)
 
     def allocate(self, x: Tensor, weight: Tensor, *rest: Any) -> Results:
         return _allocate(x, weight, rest[3 : 3 + _GEOMETRY_COUNT], torch.float32 if rest[-1] else x.dtype)
 
     def launch(self, output: Tensor, *args: Any) -> None:
         tensors, geometry, options = args[:5], args[5 : 5 + _GEOMETRY_COUNT], args[5 + _GEOMETRY_COUNT :]
+        if not watchers.strict_depth and portable_convolution_advantage(args[0], args[1], geometry[3]):
+            launch_norm(output, _conv(*tensors[:3], *geometry, None)[0], *tensors[3:], *options)
+            return
         check_enough_values(output, options[0])
         extension.conv_transpose2d_group_norm(
-            output, *tensors, _flat(geometry), *native_options(options), convolution_allows_tf32()
+            output, *tensors, _flat(geometry), *native_options(options), _allows_tf32(geometry)
         )
 
-    def backward(
-        self, saved: Sequence[Any], options: Sequence[Any], needs: Sequence[bool], grads: Gradients
-    ) -> Gradients:
-        """Only a program that was exported for inference comes this way."""
-        return differentiate(_convolve_then_normalize, saved, options, needs, grads)
+    def in_steps(self, x: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> Results:
+        parameters, geometry = rest[:2], rest[2 : 2 + _GEOMETRY_COUNT]
+        num_groups, eps, pre_activation, *options = rest[2 + _GEOMETRY_COUNT :]
+        in_epilogue = pre_activation in SLOPE_FROM_OUTPUT  # the others are recomputed by the norm
+        (convolved,) = _conv(x, weight, bias, *geometry, pre_activation if in_epilogue else None)
+        return normalize(
+            convolved, *parameters, num_groups, eps, None if in_epilogue else pre_activation, *options
+        )
 
 
 _conv, _backward, _conv_group_norm = _Conv(), _Backward(), _ConvGroupNorm()
@@ -198,7 +231,7 @@ def conv_transpose2d(
     weight: Tensor,
     bias: Tensor | None = None,
     stride: Pair = 1,
-    padding: Pair = 0,
+    padding: Padding = 0,
     output_padding: Pair = 0,
     groups: int = 1,
     dilation: Pair = 1,
@@ -208,12 +241,15 @@ def conv_transpose2d(
     """`activation(torch.nn.functional.conv_transpose2d(...))`"""
     check_activation(activation)
     geometry = _geometry(x, weight, stride, padding, output_padding, groups, dilation)
-    tensors = lowered(x if x.ndim == 4 else x.unsqueeze(0), weight, bias)
-    if activation is not None and trains_on_gpu(*tensors):  # backward needs the activation's argument
-        output = activate(_conv(*tensors, *geometry, None)[0], activation)
-    else:
-        (output,) = _conv(*tensors, *geometry, activation)
-    return output if x.ndim == 4 else output.squeeze(0)
+    tensors: Any = lowered(x, weight, bias)
+    if x.ndim == 4:
+        return _conv(*tensors, *geometry, activation)[0]
+    if declines("conv_transpose2d", tensors):
+        return _conv.stock(*tensors, *geometry, activation)[0]
+    batch = tensors[0].unsqueeze(0), *tensors[1:]
+    if needs_gradient(*tensors):  # stock saves the activation's tensor without the batch
+        return activate(_conv(*batch, *geometry, None)[0].squeeze(0), activation)
+    return _conv(*batch, *geometry, activation)[0].squeeze(0)
 
 
 def conv_transpose2d_group_norm(
@@ -221,7 +257,7 @@ def conv_transpose2d_group_norm(
     weight: Tensor,
     bias: Tensor | None = None,
     stride: Pair = 1,
-    padding: Pair = 0,
+    padding: Padding = 0,
     output_padding: Pair = 0,
     groups: int = 1,
     dilation: Pair = 1,
@@ -245,6 +281,4 @@ def conv_transpose2d_group_norm(
     parameters, options = norm_arguments(
         x, norm_weight, norm_bias, num_groups, eps, pre_activation, activation
     )
-    tensors = *lowered(x, weight, bias), *parameters
-    block: Callable[..., Results] = _convolve_then_normalize if trains_on_gpu(*tensors) else _conv_group_norm
-    return block(*tensors, *geometry, *options)[0]
+    return _conv_group_norm(*lowered(x, weight, bias), *parameters, *geometry, *options)[0]

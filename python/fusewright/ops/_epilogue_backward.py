@@ -5,14 +5,12 @@ from typing import Any
 from torch import Tensor
 
 from fusewright._native import extension
-from fusewright.ops._activation import CODES, stock_activation, stock_times_slope
-from fusewright.ops._operation import Operation, Results
-
-SLOPE_FROM_OUTPUT = ("relu", "tanh", "sigmoid")
-"""Their derivative follows from their result, so nothing more need be saved."""
+from fusewright.ops._activation import CODES, recomputed_activation, stock_times_slope
+from fusewright.ops._autograd import Results
+from fusewright.ops._operation import Form, Gradient, Operation
 
 
-class _EpilogueBackward(Operation):
+class _EpilogueBackward(Gradient):
     name = "epilogue_backward"
     schema = (
         "(Tensor grad, Tensor? kept, str? activation, float scale, bool is_output, bool sums_columns)"
@@ -28,7 +26,8 @@ class _EpilogueBackward(Operation):
         is_output: bool,
         sums_columns: bool,
     ) -> Results:
-        grad = grad * scale
+        if scale != 1.0 or kept is None or activation is None:  # the result is never the argument itself
+            grad = grad * scale
         if kept is not None:
             grad = stock_times_slope(grad, kept, activation, is_output)
         return grad, grad.sum(0) if sums_columns else grad.new_empty(0)
@@ -51,6 +50,10 @@ class _EpilogueBackward(Operation):
             grad, grad_input, grad_bias if sums_columns else None, kept, CODES[activation], scale, is_output
         )
 
+    def training_form(self, *args: Any) -> Form | None:
+        """Where the slope is constant, stock does not save the gradient."""
+        return None if args[2] in (None, "relu") else (self, args)
+
 
 class _BiasBackward(Operation):
     name = "bias_backward"
@@ -66,7 +69,7 @@ class _BiasBackward(Operation):
         extension.epilogue_backward(grad, None, grad_bias, None, CODES[None], 1.0, False)
 
 
-class _GatingBackward(Operation):
+class _GatingBackward(Gradient):
     """The gradients of `gate` and `up` in `activation(gate) * up`, then their column sums."""
 
     name = "gating_backward"
@@ -79,7 +82,7 @@ class _GatingBackward(Operation):
         self, grad: Tensor, gate: Tensor, up: Tensor, activation: str | None, sums_columns: bool
     ) -> Results:
         grad_gate = stock_times_slope(grad * up, gate, activation)
-        grads = grad_gate, grad * stock_activation(gate, activation)
+        grads = grad_gate, grad * recomputed_activation(gate, activation)
         return *grads, *(matrix.sum(0) if sums_columns else grad.new_empty(0) for matrix in grads)
 
     def allocate(self, grad: Tensor, *rest: Any) -> Results:
@@ -98,6 +101,10 @@ _epilogue_backward, _bias_backward = _EpilogueBackward(), _BiasBackward()
 gating_backward = _GatingBackward()
 
 
+def bias_gradient(grad: Tensor | None) -> Tensor:
+    return _bias_backward(grad)[0]
+
+
 def epilogue_gradients(
     grad: Tensor, kept: Tensor | None, activation: str | None, scale: float, is_output: bool, needs_bias: bool
 ) -> tuple[Tensor, Tensor | None]:
@@ -106,6 +113,6 @@ def epilogue_gradients(
     `kept` is the pre-activation or, with `is_output`, the activation's result.
     """
     if activation is None and scale == 1.0:
-        return grad, _bias_backward(grad)[0] if needs_bias else None
+        return grad, bias_gradient(grad) if needs_bias else None
     grad, grad_bias = _epilogue_backward(grad, kept, activation, scale, is_output, needs_bias)
     return grad, grad_bias if needs_bias else None

@@ -1,6 +1,6 @@
 """The gated product of Llama's and T5's feed-forward blocks."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -10,10 +10,12 @@ from torch import Tensor
 from fusewright._native import extension
 from fusewright._precision import lowered, matmul_allows_tf32
 from fusewright._speed import product_advantage
-from fusewright.ops._activation import CODES, ActivationName, check_activation, stock_activation
+from fusewright.ops._activation import CODES, ActivationName, activate, check_activation, stock_activation
+from fusewright.ops._autograd import Gradients, Results
 from fusewright.ops._epilogue_backward import gating_backward
-from fusewright.ops._linear import as_rows, evenly_spaced, projection_obstacle, weight_gradients
-from fusewright.ops._operation import Gradients, Operation, Results, needs_gradient, new_with_width
+from fusewright.ops._linear import Factors, as_rows, evenly_spaced, project, projection, projection_obstacle
+from fusewright.ops._operation import Form, Operation, needs_gradient, new_with_width
+from fusewright.ops._profile import Product
 
 _ARGUMENTS = (
     "(Tensor x, Tensor gate_weight, Tensor up_weight, Tensor? gate_bias, Tensor? up_bias, str? activation)"
@@ -39,8 +41,9 @@ class _GatedTraining(Operation):
         up_bias: Tensor | None,
         activation: str | None,
     ) -> Results:
-        gate, up = F.linear(x, gate_weight, gate_bias), F.linear(x, up_weight, up_bias)
-        return (stock_activation(gate, activation) * up, gate, up)[: self._result_count]
+        gate = F.linear(x, gate_weight, gate_bias)
+        activated, up = stock_activation(gate, activation), F.linear(x, up_weight, up_bias)
+        return (activated * up, gate, up)[: self.result_count]
 
     def obstacle(self, x: Tensor, gate_weight: Tensor, up_weight: Tensor, *rest: Any) -> str | None:
         return projection_obstacle(x, gate_weight, rest[0]) or projection_obstacle(x, up_weight, rest[1])
@@ -49,7 +52,7 @@ class _GatedTraining(Operation):
         return product_advantage(x, gate_weight, "gate")
 
     def allocate(self, x: Tensor, gate_weight: Tensor, *rest: Any) -> Results:
-        return tuple(new_with_width(x, gate_weight.shape[0]) for _ in range(self._result_count))
+        return tuple(new_with_width(x, gate_weight.shape[0]) for _ in range(self.result_count))
 
     def launch(self, output: Tensor, *args: Any) -> None:
         gate, up, x, *parameters, activation = args
@@ -57,25 +60,41 @@ class _GatedTraining(Operation):
             output, gate, up, evenly_spaced(x), *parameters, CODES[activation], matmul_allows_tf32()
         )
 
-    def saved(self, args: Sequence[Any], results: Results) -> Sequence[Tensor | None]:
-        return (*args[:5], *results[1:])
+    def products(self, x: Tensor, *parameters: Any) -> Iterable[Product]:
+        return [projection(x.shape, parameters[i], parameters[2 + i]) for i in range(2)]
+
+    def training_form(self, x: Tensor, *rest: Any) -> Form | None:
+        """Where only one product needs a gradient, stock may save less than both."""
+        if needs_gradient(x, rest[0], rest[2]) and needs_gradient(x, rest[1], rest[3]):
+            return _gated_training, (evenly_spaced(x), *rest)
+        return None
+
+    def in_steps(self, x: Tensor, *rest: Any) -> Results:
+        gate_weight, up_weight, gate_bias, up_bias, activation = rest
+        gate = project(x, gate_weight, gate_bias)
+        activated, up = activate(gate, activation), project(x, up_weight, up_bias)
+        return (activated * up, gate, up)[: self.result_count]
+
+    def saved(self, args: Sequence[Any], results: Results, needs: Sequence[bool]) -> tuple[Gradients, Any]:
+        x, weights = args[0], args[1:3]
+        tensors = x if needs[1] or needs[2] else None, *(weights if needs[0] else (None, None)), *results[1:]
+        return tensors, ([Factors.of(x, weight) for weight in weights], args[5])
 
     def backward(
-        self, saved: Sequence[Any], options: Sequence[Any], needs: Sequence[bool], grads: Gradients
+        self, saved: Sequence[Any], facts: Any, needs: Sequence[bool], grads: Gradients
     ) -> Gradients:
-        # A program that was exported for inference has not kept the two products.
-        gate, up = saved[5:] or _gated_training(*saved, *options)[1:]
+        (x, *weights, gate, up), (factors, activation) = saved, facts
         grad = torch.zeros_like(gate) if grads[0] is None else grads[0]
-        found = gating_backward(as_rows(grad), as_rows(gate), as_rows(up), *options, needs[3] or needs[4])
+        found = gating_backward(as_rows(grad), as_rows(gate), as_rows(up), activation, needs[3] or needs[4])
 
         grad_x, grad_weights, grad_biases = None, [], []
-        for i, direct in enumerate((*grads, None, None)[1:3]):
+        for i, direct in enumerate(grads[1:]):
             grad_product, grad_bias = found[i], found[2 + i]
             if direct is not None:  # only a second derivative comes this way
                 grad_product = grad_product + as_rows(direct)
                 grad_bias = grad_product.sum(0)
-            through_product, grad_weight = weight_gradients(
-                saved[0], saved[1 + i], grad_product, (needs[0], needs[1 + i])
+            through_product, grad_weight = factors[i].gradients(
+                x, weights[i], grad_product, (needs[0], needs[1 + i])
             )
             grad_x = _sum(grad_x, through_product)
             grad_weights.append(grad_weight)
@@ -105,5 +124,4 @@ def gated_linear(
 ) -> Tensor:
     """`activation(x @ gate_weight.T + gate_bias) * (x @ up_weight.T + up_bias)`"""
     check_activation(activation)
-    tensors = lowered(x, gate_weight, up_weight, gate_bias, up_bias)
-    return (_gated_training if needs_gradient(*tensors) else _gated)(*tensors, activation)[0]
+    return _gated(*lowered(x, gate_weight, up_weight, gate_bias, up_bias), activation)[0]

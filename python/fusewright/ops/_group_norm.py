@@ -1,51 +1,48 @@
-"""GroupNorm with an activation before or after it."""
+"""GroupNorm with an activation before or after it.
 
+It trains in one of two forms. Where an activation's argument or a float32 copy need not be kept, there is
+room for exact statistics (`_Training`). Otherwise it keeps just what stock does (`_AsStock`).
+"""
+
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
-from torch._prims_common import suggest_memory_format
 
+from fusewright import _routing
 from fusewright._native import extension
+from fusewright._observers import are_saves_hooked, observer
 from fusewright._precision import is_autocast
-from fusewright.ops._activation import CODES, ActivationName, check_activation, stock_activation
-from fusewright.ops._operation import Gradients, Operation, Results, stock_gradients, trains_on_gpu, wanted
+from fusewright.ops._activation import (
+    CODES,
+    SLOPE_FROM_INPUT,
+    ActivationName,
+    activate,
+    check_activation,
+    recomputed_activation,
+    stock_activation,
+    stock_times_slope,
+)
+from fusewright.ops._autograd import Gradients, Results, differentiate
+from fusewright.ops._operation import Form, Gradient, Operation, needs_gradient, or_empty, wanted
+from fusewright.ops._stock_norm import (
+    as_float32,
+    composed,
+    in_format_of,
+    is_widened,
+    memory_format_of,
+    statistics_dtype,
+    stock_format,
+    stock_group_norm,
+    stock_saves_a_copy,
+)
 
 _SAVED_VALUES = 4  # kGroupNormSavedValues
 
 NORM_OPTIONS = "SymInt num_groups, float eps, str? pre_activation, str? activation, bool float32_output"
-
-
-def memory_format_of(x: Tensor) -> torch.memory_format:
-    if x.ndim < 4 or x.stride(1) > x.stride(-1):  # spares the common case torch's slow general test
-        return torch.contiguous_format
-    return suggest_memory_format(x)
-
-
-def stock_group_norm(
-    x: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    num_groups: int,
-    eps: float,
-    pre_activation: str | None,
-    activation: str | None,
-    float32_output: bool,
-) -> Tensor:
-    x = stock_activation(x, pre_activation)
-    # On CUDA, stock has no norm with 16-bit input and float32 parameters.
-    is_mixed = (
-        x.is_cuda
-        and x.element_size() == 2
-        and any(p is not None and p.dtype == torch.float32 for p in (weight, bias))
-    )
-    if not (float32_output or is_mixed):
-        return stock_activation(F.group_norm(x, num_groups, weight, bias, eps), activation)
-    weight, bias = (None if p is None else p.float() for p in (weight, bias))
-    output = stock_activation(F.group_norm(x.float(), num_groups, weight, bias, eps), activation)
-    return output if float32_output else output.to(x.dtype)
+_ARGUMENTS = f"(Tensor x, Tensor? weight, Tensor? bias, {NORM_OPTIONS})"
 
 
 def norm_arguments(
@@ -56,16 +53,15 @@ def norm_arguments(
     eps: float,
     pre_activation: str | None,
     activation: str | None,
-) -> tuple[tuple[Tensor | None, ...], tuple[Any, ...]]:
+) -> tuple[Sequence[Tensor | None], tuple[Any, ...]]:
     """The parameters and NORM_OPTIONS. Under autocast a norm runs in float32, as stock's does."""
     check_activation(pre_activation, "pre_activation")
     check_activation(activation)
     if num_groups <= 0:
         raise RuntimeError(f"group_norm: num_groups must be positive, but is {num_groups}")
-    float32_output = is_autocast(x) and x.dtype != torch.float64
-    if float32_output:
-        weight, bias = (None if p is None else p.float() for p in (weight, bias))
-    return (weight, bias), (num_groups, float(eps), pre_activation, activation, float32_output)
+    float32_output = is_autocast(x) and x.dtype != torch.float64 and not observer()
+    parameters = as_float32(weight, bias) if float32_output else (weight, bias)
+    return parameters, (num_groups, float(eps), pre_activation, activation, float32_output)
 
 
 def native_options(options: Sequence[Any]) -> tuple[Any, ...]:
@@ -82,106 +78,223 @@ def check_enough_values(output: Tensor, num_groups: int) -> None:
         )
 
 
+def launch_norm(
+    output: Tensor,
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    *options: Any,
+    statistics: Sequence[Tensor | None] = (None, None, None),
+) -> None:
+    """`statistics` are the exact ones, then stock's mean and inverse deviation."""
+    check_enough_values(output, options[0])
+    x = x.contiguous(memory_format=memory_format_of(x))
+    extension.group_norm(output, statistics, x, weight, bias, *native_options(options))
+
+
+def _has_room(x: Tensor, num_groups: int) -> bool:
+    """Whether two bytes for each element pay for exact statistics and a copy of the bias."""
+    return x.ndim >= 2 and x.numel() >= 2 * (_SAVED_VALUES * x.shape[0] * num_groups + x.shape[1])
+
+
 class _GroupNorm(Operation):
     name = "group_norm"
-    schema = f"(Tensor x, Tensor? weight, Tensor? bias, {NORM_OPTIONS}) -> Tensor"
+    schema = _ARGUMENTS + " -> Tensor"
 
     def stock(self, x: Tensor, *rest: Any) -> Results:
-        output = stock_group_norm(x, *rest)
-        memory_format = memory_format_of(x)
-        return (
-            output
-            if memory_format == torch.contiguous_format
-            else output.contiguous(memory_format=memory_format),
-        )
+        return (stock_group_norm(x, *rest),)
 
     def allocate(self, x: Tensor, *rest: Any) -> Results:
         dtype = torch.float32 if rest[-1] else x.dtype
         return (torch.empty_like(x, dtype=dtype, memory_format=memory_format_of(x)),)
 
-    def launch(self, output: Tensor, *args: Any) -> None:
-        self._launch(output, None, *args)
+    def launch(self, *args: Any) -> None:
+        launch_norm(*args)
 
-    def _launch(
-        self,
-        output: Tensor,
-        statistics: Tensor | None,
-        x: Tensor,
-        weight: Tensor | None,
-        bias: Tensor | None,
-        *options: Any,
-    ) -> None:
-        check_enough_values(output, options[0])
-        x = x.contiguous(memory_format=memory_format_of(x))
-        extension.group_norm(output, statistics, x, weight, bias, *native_options(options))
+    def training_form(self, x: Tensor, weight: Any, bias: Any, *options: Any) -> Form | None:
+        num_groups, eps, before, after, float32_output = options
+        keeps_before = before in SLOPE_FROM_INPUT and x.requires_grad
+        spares_a_tensor = (
+            keeps_before or after in SLOPE_FROM_INPUT or is_widened(x, weight, bias, float32_output)
+        )
+        if spares_a_tensor and not _has_room(x, num_groups):
+            return None
+        if not keeps_before:
+            x, before = activate(x, before), None
+        if not spares_a_tensor:
+            return _as_stock, (x, weight, bias, num_groups, eps, None, after, False)
+        # Stock does not save the bias, so its owner may still write to it.
+        return _training, (
+            x,
+            weight,
+            None if bias is None else bias.clone(),
+            num_groups,
+            eps,
+            before,
+            after,
+            float32_output,
+        )
 
-    def backward(
-        self, saved: Sequence[Any], options: Sequence[Any], needs: Sequence[bool], grads: Gradients
-    ) -> Gradients:
-        # A program that was exported for inference has not kept the statistics.
-        statistics = saved[3] if len(saved) > 3 else _training(*saved, *options)[1]
-        if grads[0] is None:
-            return None, None, None
-        return wanted(_backward(grads[0], *saved[:3], statistics.detach(), *options, list(needs)), needs)
+    def in_steps(self, x: Tensor, *rest: Any) -> Results:
+        return (in_format_of(x, composed(activate, _norm_as_stock, x, *rest)),)
 
 
 class _Training(_GroupNorm):
-    """Also returns the statistics for backward. Their meaning is private, and stock leaves them zero."""
+    """Also returns the statistics for backward, which are the library's `Moments`."""
 
     name = "group_norm_training"
-    schema = f"(Tensor x, Tensor? weight, Tensor? bias, {NORM_OPTIONS}) -> (Tensor, Tensor)"
+    schema = _ARGUMENTS + " -> (Tensor, Tensor)"
 
     def stock(self, x: Tensor, *rest: Any) -> Results:
-        return *super().stock(x, *rest), self._new_statistics(x, rest[2]).zero_()
+        return *super().stock(x, *rest), self._stock_statistics(x, *rest)
+
+    def _stock_statistics(self, x: Tensor, weight: Any, bias: Any, num_groups: int, *options: Any) -> Tensor:
+        """Backward may run on our kernels even if forward did not."""
+        groups = (
+            recomputed_activation(x.detach(), options[1]).flatten(1).unflatten(1, (num_groups, -1)).float()
+        )
+        mean = groups.mean(2)
+        deviations = groups - mean.unsqueeze(2)
+        return torch.stack((torch.ones_like(mean), mean, deviations.mean(2), deviations.square().mean(2)), 2)
 
     def allocate(self, x: Tensor, *rest: Any) -> Results:
-        return *super().allocate(x, *rest), self._new_statistics(x, rest[2])
+        return *super().allocate(x, *rest), x.new_empty(
+            *x.shape[:1], rest[2], _SAVED_VALUES, dtype=torch.float32
+        )
 
-    def _new_statistics(self, x: Tensor, num_groups: int) -> Tensor:
-        return x.new_empty(*x.shape[:1], num_groups, _SAVED_VALUES, dtype=torch.float32)
-
-    def launch(self, output: Tensor, *args: Any) -> None:
+    def launch(self, output: Tensor, statistics: Tensor, *args: Any) -> None:
         if output.numel() == 0:
-            args[0].zero_()
-        self._launch(output, *args)
+            statistics.zero_()
+        launch_norm(output, *args, statistics=(statistics, None, None))
 
-    def saved(self, args: Sequence[Any], results: Results) -> Sequence[Tensor | None]:
-        return *args[:3], results[1]
+    def training_form(self, x: Tensor, weight: Any, bias: Any, *options: Any) -> Form:
+        return self, (x, weight, None if bias is None else bias.clone(), *options)
+
+    def in_steps(self, x: Tensor, *rest: Any) -> Results:
+        return *super().in_steps(x, *rest), self._stock_statistics(x, *rest)
+
+    def saved(self, args: Sequence[Any], results: Results, needs: Sequence[bool]) -> tuple[Gradients, Any]:
+        return (*args[:3], results[1]), args[3:]
+
+    def backward(
+        self, saved: Sequence[Any], facts: Any, needs: Sequence[bool], grads: Gradients
+    ) -> Gradients:
+        if grads[0] is None:
+            return None, None, None
+        return wanted(_backward(grads[0], *saved[:3], saved[3].detach(), *facts, list(needs)), needs)
 
 
-class _Backward(Operation):
+class _AsStock(_GroupNorm):
+    """Also returns stock's mean and inverse deviation. Any activation has its slope in its result."""
+
+    name = "native_group_norm"
+    schema = _ARGUMENTS + " -> (Tensor, Tensor, Tensor)"
+
+    def stock(self, x: Tensor, weight: Any, bias: Any, num_groups: int, eps: float, *options: Any) -> Results:
+        sizes = *x.shape[:2], math.prod(x.shape[2:]), num_groups
+        parameters = (None if p is None else p.contiguous() for p in (weight, bias))
+        output, *statistics = torch.native_group_norm(x.contiguous(), *parameters, *sizes, eps)
+        output = in_format_of(x, stock_activation(output, options[1]))
+        return output, *(tensor.to(statistics_dtype(x)) for tensor in statistics)
+
+    def allocate(self, x: Tensor, *rest: Any) -> Results:
+        mean = x.new_empty(*x.shape[:1], rest[2], dtype=statistics_dtype(x))
+        return *super().allocate(x, *rest), mean, torch.empty_like(mean)
+
+    def launch(self, output: Tensor, mean: Tensor, inverse_deviation: Tensor, *args: Any) -> None:
+        launch_norm(output, *args, statistics=(None, mean, inverse_deviation))
+
+    def saves_as_stock(self, *args: Any) -> bool:
+        return True
+
+    def training_form(self, *args: Any) -> Form:
+        return self, args
+
+    def saved(self, args: Sequence[Any], results: Results, needs: Sequence[bool]) -> tuple[Gradients, Any]:
+        x, weight, _, num_groups, eps, _, activation, _ = args
+        return (x, weight, *results[1:], None if activation is None else results[0]), (
+            num_groups,
+            eps,
+            activation,
+        )
+
+    def backward(
+        self, saved: Sequence[Any], facts: Any, needs: Sequence[bool], grads: Gradients
+    ) -> Gradients:
+        (x, weight, mean, inverse_deviation, output), (num_groups, eps, activation) = saved, facts
+        if grads[0] is None:
+            return None, None, None
+        grad = stock_times_slope(grads[0], output, activation, is_output=True)
+        statistics = mean.detach().contiguous(), inverse_deviation.detach().contiguous()
+        options = num_groups, eps, None, None, False, list(needs)
+        return wanted(_backward_as_stock(grad, x, weight, None, *statistics, *options), needs)
+
+
+class _Backward(Gradient):
     name = "group_norm_backward"
     schema = (
         f"(Tensor grad, Tensor x, Tensor? weight, Tensor? bias, Tensor statistics, {NORM_OPTIONS}, "
         "bool[] needs) -> (Tensor, Tensor, Tensor)"
     )
 
-    def stock(self, grad: Tensor, *rest: Any) -> Results:
-        tensors, (*options, needs) = rest[:3], rest[4:]
-        return stock_gradients(_group_norm.stock, (grad,), tensors, options, needs)
+    def stock(self, grad: Tensor, x: Tensor, weight: Any, bias: Any, *rest: Any) -> Results:
+        *options, needs = rest[-6:]
+        if bias is None and needs[2]:  # its value does not matter then
+            bias = x.new_zeros(x.shape[1])
+
+        def forward(*tensors: Any) -> Results:
+            return (composed(recomputed_activation, torch.ops.aten.group_norm, *tensors, *options),)
+
+        return or_empty(differentiate(forward, (x, weight, bias), needs, (grad,)), x)
 
     def allocate(self, grad: Tensor, x: Tensor, weight: Any, bias: Any, *rest: Any) -> Results:
         needs = rest[-1]
         return (
             torch.empty_like(x, memory_format=memory_format_of(x)) if needs[0] else x.new_empty(0),
             weight.new_empty(weight.shape[0]) if needs[1] else x.new_empty(0),
-            bias.new_empty(bias.shape[0]) if needs[2] else x.new_empty(0),
+            (x if bias is None else bias).new_empty(x.shape[1]) if needs[2] else x.new_empty(0),
         )
 
     def launch(self, *args: Any) -> None:
-        results, (grad, x, weight, bias, statistics, *options, needs) = args[:3], args[3:]
+        results, (grad, x, weight, bias), (*options, needs) = args[:3], args[3:7], args[-6:]
         grad, x = (tensor.contiguous(memory_format=memory_format_of(x)) for tensor in (grad, x))
+        statistics = self._statistics(*args[7:-6])
         extension.group_norm_backward(
             grad, *wanted(results, needs), x, weight, bias, statistics, *native_options(options)
         )
 
+    def _statistics(self, *given: Tensor) -> Gradients:
+        return *given, None, None
 
-_group_norm, _training, _backward = _GroupNorm(), _Training(), _Backward()
+
+class _BackwardAsStock(_Backward):
+    name = "native_group_norm_backward"
+    schema = _Backward.schema.replace("Tensor statistics", "Tensor mean, Tensor inverse_deviation")
+
+    def _statistics(self, *given: Tensor) -> Gradients:
+        return None, *given
 
 
-def normalize(x: Tensor, parameters: Sequence[Tensor | None], options: Sequence[Any]) -> Tensor:
-    """Takes what `norm_arguments` gives."""
-    return (_training if trains_on_gpu(x, *parameters) else _group_norm)(x, *parameters, *options)[0]
+def _norm_as_stock(
+    x: Tensor, num_groups: int, weight: Tensor | None, bias: Tensor | None, eps: float
+) -> Tensor:
+    if type(x) in _routing.REAL_TYPES and stock_saves_a_copy(x):
+        x = x.contiguous(memory_format=stock_format(x))
+    return _as_stock(x, weight, bias, num_groups, eps, None, None, False)[0]
+
+
+normalize, _training, _as_stock = _GroupNorm(), _Training(), _AsStock()
+_backward, _backward_as_stock = _Backward(), _BackwardAsStock()
+
+
+def _is_shielded_on_stock(x: Tensor, weight: Any, bias: Any, *options: Any) -> bool:
+    """Whether stock saves a copy of `x`, so that the caller may still write to it."""
+    if options[2] is not None or (x.is_contiguous() and not is_widened(x, weight, bias, options[-1])):
+        return False
+    reason, is_traced, _ = _routing.inspect((x, weight, bias))
+    if reason or is_traced or are_saves_hooked():
+        return False
+    return is_widened(x, weight, bias, options[-1]) or stock_saves_a_copy(x)
 
 
 def group_norm(
@@ -195,4 +308,7 @@ def group_norm(
     activation: ActivationName | None = None,
 ) -> Tensor:
     """`activation(group_norm(pre_activation(x)))`. A channels_last input gives a channels_last result."""
-    return normalize(x, *norm_arguments(x, weight, bias, num_groups, eps, pre_activation, activation))
+    parameters, options = norm_arguments(x, weight, bias, num_groups, eps, pre_activation, activation)
+    if needs_gradient(x, weight, bias) and _is_shielded_on_stock(x, *parameters, *options):
+        x = x.clone(memory_format=memory_format_of(x))
+    return normalize(x, *parameters, *options)[0]

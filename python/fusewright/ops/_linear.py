@@ -1,7 +1,8 @@
-"""`linear` with its epilogue, and that epilogue's gradient."""
+"""`linear` with its epilogue."""
 
-from collections.abc import Sequence
-from typing import Any
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -10,26 +11,31 @@ from torch import Tensor
 from fusewright._native import extension
 from fusewright._precision import lowered, matmul_allows_tf32
 from fusewright._speed import product_advantage, skips_routing
-from fusewright.ops._activation import CODES, ActivationName, check_activation, stock_activation
-from fusewright.ops._epilogue_backward import SLOPE_FROM_OUTPUT, epilogue_gradients
-from fusewright.ops._matmul import product, right_gradient
-from fusewright.ops._operation import Gradients, Operation, Results, needs_gradient, new_with_width
+from fusewright.ops._activation import (
+    CODES,
+    SLOPE_FROM_OUTPUT,
+    ActivationName,
+    activate,
+    check_activation,
+    stock_activation,
+)
+from fusewright.ops._autograd import Gradients, Results
+from fusewright.ops._epilogue_backward import bias_gradient, epilogue_gradients
+from fusewright.ops._matmul import is_column_major, left_gradient, product, right_gradient
+from fusewright.ops._operation import Form, Operation, new_with_width
+from fusewright.ops._profile import Product
 
 _ARGUMENTS = "(Tensor x, Tensor weight, Tensor? bias, str? activation, float scale)"
 
 
-def _slope_is_in_output(activation: str | None, scale: float) -> bool:
-    return activation in SLOPE_FROM_OUTPUT and scale == 1.0
-
-
-def _finish(pre_activation: Tensor, activation: str | None, scale: float) -> Tensor:
-    output = stock_activation(pre_activation, activation)
-    return output if scale == 1.0 else output * scale
+def scaled(x: Tensor, scale: float) -> Tensor:
+    return x if scale == 1.0 else x * scale
 
 
 def as_rows(x: Tensor) -> Tensor:
     """`x` as a matrix, which is a view wherever its strides allow."""
-    return x.unsqueeze(0) if x.ndim == 1 else x.flatten(0, -2)
+    # Batched gradients have no `flatten`.
+    return x if x.ndim == 2 else x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
 
 
 def evenly_spaced(x: Tensor) -> Tensor:
@@ -46,12 +52,67 @@ def projection_obstacle(x: Tensor, weight: Tensor, bias: Tensor | None) -> str |
     return None
 
 
-def weight_gradients(x: Tensor, weight: Tensor, grad: Tensor, needs: Sequence[bool]) -> Gradients:
-    """The gradients of `x` and `weight` in `x @ weight.T`, given that of the product as a matrix."""
-    return (
-        product(grad, weight).view(x.shape) if needs[0] else None,
-        right_gradient(as_rows(x), grad, weight.T).T if needs[1] else None,
-    )
+def projection(shape: Sequence[int], weight: Tensor, bias: Tensor | None) -> Product:
+    """The product in `F.linear` of an input of that shape."""
+    return Product((math.prod(shape[:-1]), *shape[-1:]), weight.shape[::-1], bias is not None)
+
+
+class Factors(NamedTuple):
+    """What the gradients of `x @ weight.T` need to know of a factor that was not saved."""
+
+    shape: torch.Size
+    is_weight_by_columns: bool
+
+    @classmethod
+    def of(cls, x: Tensor, weight: Tensor) -> "Factors":
+        return cls(x.shape, is_column_major(weight))
+
+    def gradients(self, x: Any, weight: Any, grad: Tensor, needs: Sequence[bool]) -> Gradients:
+        """Those of `x` and `weight`, given that of the product as a matrix."""
+        return (
+            product(grad, weight).view(self.shape) if needs[0] else None,
+            right_gradient(grad, as_rows(x), self.is_weight_by_columns) if needs[1] else None,
+        )
+
+
+class _Addmm(Operation):
+    """`linear` with a bias and matrices, in the form in which stock saves it."""
+
+    name = "linear"
+    schema = "(Tensor a, Tensor b, Tensor bias) -> Tensor"
+    decomposes = True
+
+    def stock(self, a: Tensor, b: Tensor, bias: Tensor) -> Results:
+        return (torch.addmm(bias, a, b),)
+
+    def stock_advantage(self, a: Tensor, b: Tensor, bias: Tensor) -> str | None:
+        return product_advantage(a, b.mT, "none")
+
+    def allocate(self, a: Tensor, b: Tensor, bias: Tensor) -> Results:
+        return (new_with_width(a, b.shape[1]),)
+
+    def launch(self, output: Tensor, a: Tensor, b: Tensor, bias: Tensor) -> None:
+        _linear.launch(output, a, b.mT, bias, None, 1.0)
+
+    def products(self, a: Tensor, b: Tensor, bias: Tensor) -> Iterable[Product]:
+        return [Product(a.shape, b.shape, has_bias=True)]
+
+    def saves_as_stock(self, *args: Any) -> bool:
+        return True
+
+    def saved(self, args: Sequence[Any], results: Results, needs: Sequence[bool]) -> tuple[Gradients, Any]:
+        a, b, _ = args
+        return (a if needs[1] else None, b if needs[0] else None), (is_column_major(a), is_column_major(b))
+
+    def backward(
+        self, saved: Sequence[Any], facts: Any, needs: Sequence[bool], grads: Gradients
+    ) -> Gradients:
+        (a, b), (grad,) = saved, grads
+        return (
+            left_gradient(grad, b, facts[0]) if needs[0] else None,
+            right_gradient(a, grad, facts[1]) if needs[1] else None,
+            bias_gradient(grad) if needs[2] else None,
+        )
 
 
 class _Linear(Operation):
@@ -61,7 +122,10 @@ class _Linear(Operation):
     def stock(
         self, x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None, scale: float
     ) -> Results:
-        return (_finish(F.linear(x, weight, bias), activation, scale),)
+        pre_activation = F.linear(x, weight, bias)
+        return (scaled(stock_activation(pre_activation, activation), scale), pre_activation)[
+            : self.result_count
+        ]
 
     def obstacle(self, x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> str | None:
         return projection_obstacle(x, weight, bias)
@@ -88,26 +152,47 @@ class _Linear(Operation):
             output, kept, evenly_spaced(x), weight, bias, CODES[activation], scale, matmul_allows_tf32()
         )
 
-    def saved(self, args: Sequence[Any], results: Results) -> Sequence[Tensor | None]:
-        return (*args[:3], results[0] if _slope_is_in_output(*args[3:]) else None)
+    def products(self, x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> Iterable[Product]:
+        return [projection(x.shape, weight, bias)]
+
+    def training_form(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None, scale: float
+    ) -> Form:
+        suffices = activation is None or (activation in SLOPE_FROM_OUTPUT and scale == 1.0)
+        return self if suffices else _linear_training, (evenly_spaced(x), weight, bias, activation, scale)
+
+    def in_steps(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None, scale: float
+    ) -> Results:
+        if bias is None and x.ndim > 1:
+            pre_activation = product(x, weight.t())
+        elif bias is not None and x.ndim == 2:
+            (pre_activation,) = _addmm(x, weight.t(), bias)
+        elif bias is not None and x.is_contiguous() and bias.is_contiguous():
+            pre_activation = _addmm(as_rows(x), weight.t(), bias)[0].view(*x.shape[:-1], weight.shape[0])
+        else:  # here stock's way depends on its version and on the environment
+            return super().in_steps(x, weight, bias, activation, scale)
+        return (scaled(activate(pre_activation, activation), scale), pre_activation)[: self.result_count]
+
+    def saved(self, args: Sequence[Any], results: Results, needs: Sequence[bool]) -> tuple[Gradients, Any]:
+        x, weight, _, activation, scale = args
+        kept = None if activation is None else results[-1]
+        facts = Factors.of(x, weight), activation, scale
+        return (x if needs[1] else None, weight if needs[0] else None, kept), facts
 
     def backward(
-        self, saved: Sequence[Any], options: Sequence[Any], needs: Sequence[bool], grads: Gradients
+        self, saved: Sequence[Any], facts: Any, needs: Sequence[bool], grads: Gradients
     ) -> Gradients:
-        (x, weight, bias, kept), (activation, scale) = saved, options
+        (x, weight, kept), (factors, activation, scale) = saved, facts
         grad, grad_pre_activation = (*grads, None)[:2]
         grad_bias = None
         if grad is not None:
-            is_output = _slope_is_in_output(activation, scale)
-            if kept is None and activation is not None:  # a program that was exported for inference
-                kept = _linear(x, weight, bias, None, 1.0)[0]
-            kept = None if kept is None else as_rows(kept)
+            kept, is_output = None if kept is None else as_rows(kept), self.result_count == 1
             grad, grad_bias = epilogue_gradients(as_rows(grad), kept, activation, scale, is_output, needs[2])
         if grad_pre_activation is not None:  # only a second derivative comes this way
             grad = as_rows(grad_pre_activation) if grad is None else grad + as_rows(grad_pre_activation)
             grad_bias = grad.sum(0) if needs[2] else None
-        assert grad is not None
-        return *weight_gradients(x, weight, grad, needs), grad_bias
+        return *factors.gradients(x, weight, grad, needs), grad_bias
 
 
 class _LinearTraining(_Linear):
@@ -115,12 +200,6 @@ class _LinearTraining(_Linear):
 
     name = "linear_training"
     schema = _ARGUMENTS + " -> (Tensor, Tensor)"
-
-    def stock(
-        self, x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None, scale: float
-    ) -> Results:
-        pre_activation = F.linear(x, weight, bias)
-        return _finish(pre_activation, activation, scale), pre_activation
 
     def allocate(self, x: Tensor, weight: Tensor, *rest: Any) -> Results:
         (output,) = super().allocate(x, weight)
@@ -130,11 +209,13 @@ class _LinearTraining(_Linear):
         output, pre_activation, x, weight, bias, activation, scale = args
         super().launch(output, x, weight, bias, activation, scale, pre_activation)
 
-    def saved(self, args: Sequence[Any], results: Results) -> Sequence[Tensor | None]:
-        return (*args[:3], results[1])
+
+_addmm, _linear, _linear_training = _Addmm(), _Linear(), _LinearTraining()
 
 
-_linear, _linear_training = _Linear(), _LinearTraining()
+def project(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None = None) -> Tensor:
+    """`linear` as a step of another operation, whose operands are already lowered."""
+    return _linear(x, weight, bias, activation, 1.0)[0]
 
 
 def linear(
@@ -154,10 +235,4 @@ def linear(
     if activation is None and scale == 1.0 and skips_routing(x):
         return F.linear(x, weight, bias)
     check_activation(activation)
-    keeps_pre_activation = (
-        activation is not None
-        and needs_gradient(x, weight, bias)
-        and not _slope_is_in_output(activation, scale)
-    )
-    operation = _linear_training if keeps_pre_activation else _linear
-    return operation(*lowered(x, weight, bias), activation, float(scale))[0]
+    return _linear(*lowered(x, weight, bias), activation, float(scale))[0]

@@ -1,6 +1,7 @@
 """The plain product, and the gradients that every product shares."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -8,8 +9,29 @@ from torch import Tensor
 
 from fusewright._native import extension
 from fusewright._precision import lowered, matmul_allows_tf32
+from fusewright._routing import declines, declines_hooked
 from fusewright._speed import product_advantage
-from fusewright.ops._operation import Gradients, Operation, Results
+from fusewright.ops._autograd import Gradients, Results
+from fusewright.ops._operation import Form, Operation
+from fusewright.ops._profile import Product
+
+
+def _batch_of(a: Tensor, b: Tensor) -> Sequence[int]:
+    if b.ndim == 2:
+        return a.shape[:-2]
+    try:
+        return torch.broadcast_shapes(a.shape[:-2], b.shape[:-2])  # type: ignore[no-any-return]
+    except RuntimeError:
+        raise RuntimeError(
+            f"matmul: the batches of a {tuple(a.shape)} and b {tuple(b.shape)} do not broadcast"
+        ) from None
+
+
+def _folds(batch: Tensor, matrix: Tensor) -> bool:
+    """Whether stock takes all the rows of `batch` as one matrix."""
+    if matrix.requires_grad or batch.numel() == 0:
+        return True
+    return all(batch.stride(i - 1) == batch.stride(i) * batch.shape[i] for i in range(1, batch.ndim - 1))
 
 
 class _Matmul(Operation):
@@ -19,34 +41,56 @@ class _Matmul(Operation):
     schema = "(Tensor a, Tensor b) -> Tensor"
 
     def stock(self, a: Tensor, b: Tensor) -> Results:
-        return (torch.matmul(a, b),)
+        return (a.matmul(b),)  # a patched `torch.matmul` has no say in a gradient
 
     def stock_advantage(self, a: Tensor, b: Tensor) -> str | None:
         return product_advantage(a, b.mT, "none")
 
     def allocate(self, a: Tensor, b: Tensor) -> Results:
-        batch = a.shape[:-2]
-        if b.ndim > 2:
-            try:
-                batch = torch.broadcast_shapes(batch, b.shape[:-2])
-            except RuntimeError:
-                raise RuntimeError(
-                    f"matmul: the batches of a {tuple(a.shape)} and b {tuple(b.shape)} do not broadcast"
-                ) from None
-        return (a.new_empty(*batch, a.shape[-2], b.shape[-1]),)
+        return (a.new_empty(*_batch_of(a, b), a.shape[-2], b.shape[-1]),)
 
     def launch(self, output: Tensor, a: Tensor, b: Tensor) -> None:
         extension.matmul(output, a, b, matmul_allows_tf32())
 
+    def products(self, a: Tensor, b: Tensor) -> Iterable[Product]:
+        count = math.prod(_batch_of(a, b))
+        if b.ndim == 2:
+            return [Product((count * a.shape[-2], a.shape[-1]), b.shape)]
+        return [Product((count, *a.shape[-2:]), (count, *b.shape[-2:]))]
+
+    def saves_as_stock(self, a: Tensor, b: Tensor) -> bool:
+        """As `mm` or `bmm`."""
+        return a.ndim <= 3 and a.shape[:-2] == b.shape[:-2]
+
+    def training_form(self, a: Tensor, b: Tensor) -> Form | None:
+        return (self, (a, b)) if self.saves_as_stock(a, b) else None
+
+    def in_steps(self, a: Tensor, b: Tensor) -> Results:
+        """The cases of `torch.matmul`, which saves the copies that it makes on the way to `mm` or `bmm`."""
+        batch = _batch_of(a, b)
+        shape = *batch, a.shape[-2], b.shape[-1]
+        if b.ndim == 2 and _folds(a, b):
+            return (product(a.flatten(0, -2), b).view(shape),)
+        if a.ndim == 2 and a.requires_grad:
+            return (product(b.mT, a.mT).mT.contiguous(),)
+        if a.ndim == b.ndim == 3:
+            if a.shape[0] == 1 and a.requires_grad:
+                return self(a.squeeze(0), b)
+            if b.shape[0] == 1 and b.requires_grad:
+                return self(a, b.squeeze(0))
+        a, b = (operand.expand(*batch, -1, -1).flatten(0, -3) for operand in (a, b))
+        return (product(a, b).view(shape),)
+
+    def saved(self, args: Sequence[Any], results: Results, needs: Sequence[bool]) -> tuple[Gradients, Any]:
+        a, b = args
+        return (b if needs[0] else None, a if needs[1] else None), (is_column_major(a), is_column_major(b))
+
     def backward(
-        self, saved: Sequence[Any], options: Sequence[Any], needs: Sequence[bool], grads: Gradients
+        self, saved: Sequence[Any], facts: Any, needs: Sequence[bool], grads: Gradients
     ) -> Gradients:
-        (a, b), (grad,) = saved, grads
-        assert grad is not None
-        return (
-            right_gradient(b.mT, grad.mT, a.mT).mT if needs[0] else None,
-            right_gradient(a, grad, b) if needs[1] else None,
-        )
+        (b, a), (grad,) = saved, grads
+        grad_b = right_gradient(a, grad, facts[1]) if needs[1] else None
+        return left_gradient(grad, b, facts[0]) if needs[0] else None, grad_b
 
 
 _matmul = _Matmul()
@@ -57,23 +101,33 @@ def product(a: Tensor, b: Tensor) -> Tensor:
     return _matmul(a, b)[0]
 
 
-def right_gradient(a: Tensor, grad: Tensor, b: Tensor) -> Tensor:
-    """The gradient of `b` in `a @ b`, in the memory order of `b`, so that autograd need not copy it."""
-    if b.ndim == 2 and a.ndim > 2:  # one long sum, instead of a product per matrix and a sum of those
-        a, grad = a.flatten(0, -2), grad.flatten(0, -2)
-    is_transposed = b.stride(-2) < b.stride(-1)
-    gradient = product(grad.mT, a).mT if is_transposed else product(a.mT, grad)
-    return gradient.sum_to_size(b.shape)
+def is_column_major(matrix: Tensor) -> bool:
+    return matrix.ndim == 2 and matrix.stride() == (1, matrix.shape[0])
+
+
+def left_gradient(grad: Any, b: Tensor, by_columns: bool) -> Tensor:
+    """The gradient of `a` in `a @ b`, in the memory order of `a`, so that autograd need not copy it."""
+    return product(b, grad.mT).mT if by_columns else product(grad, b.mT)
+
+
+def right_gradient(a: Tensor, grad: Any, by_columns: bool) -> Tensor:
+    """Likewise that of `b`."""
+    return product(grad.mT, a).mT if by_columns else product(a.mT, grad)
 
 
 def matmul(a: Tensor, b: Tensor) -> Tensor:
     """`torch.matmul`. Transposed and other strided operands are read in place."""
+    if declines("matmul", (a, b)) and a.ndim != 0 and b.ndim != 0:
+        return torch.matmul(a, b)
     if a.ndim == 0 or b.ndim == 0:
         raise RuntimeError(
             f"matmul: a {tuple(a.shape)} and b {tuple(b.shape)} need at least one dimension each"
         )
-    if b.ndim == 1:
-        return matmul(a, b.unsqueeze(1)).squeeze(-1)
-    if a.ndim == 1:
-        return matmul(a.unsqueeze(0), b).squeeze(-2)
-    return _matmul(*lowered(a, b))[0]
+    if a.ndim > 1 and b.ndim > 1:
+        return _matmul(*lowered(a, b))[0]
+    if declines_hooked("matmul"):
+        return torch.matmul(a, b)
+    a, b = lowered(a, b)  # type: ignore[assignment]
+    output = product(a.unsqueeze(0) if a.ndim == 1 else a, b.unsqueeze(1) if b.ndim == 1 else b)
+    output = output.squeeze(-2) if a.ndim == 1 else output
+    return output.squeeze(-1) if b.ndim == 1 else output

@@ -1,46 +1,56 @@
-"""What every operation shares: routing, autograd, and the custom op that compilers and exporters see."""
+"""The way of one call: to stock, to a compiler's trace, or to a kernel, with or without a gradient."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
+from torch.autograd import profiler
 
 from fusewright import _routing
 from fusewright._native import extension
+from fusewright._observers import are_saves_hooked
+from fusewright.ops._autograd import Gradients, Results, attach, differentiate
+from fusewright.ops._operator import register
+from fusewright.ops._profile import Product, shown_to_profiler
 
-Results = tuple[Tensor, ...]
-Gradients = Sequence[Tensor | None]
+NO_ROOM = "there is no memory for the kernel's workspace"
+
+Form = tuple["Operation", Sequence[Any]]
+"""An operation and its arguments."""
 
 
 class Operation:
     """A subclass says what it computes (`stock`), what its results look like (`allocate`) and how to fill
     them (`launch`). Its arguments are tensors first, then options; its results are always a tuple.
 
-    An eager call routes and launches directly, through an `autograd.Function` only if a gradient is needed.
-    Traces see the custom op `fusewright::<name>`, which does the same when it runs, because Dynamo can follow
-    neither the extension nor a read of the precision flags.
+    An eager call launches directly. Traces see the operator `fusewright::<name>`, which routes when it runs,
+    because Dynamo can follow neither the extension nor a read of the precision flags.
+
+    For backward, an operation saves no more than `stock` would, and nothing that the caller can still write
+    to and `stock` would not save (`training_form`). Under saved-tensor hooks it saves exactly what `stock`
+    would, in that order and form (`saves_as_stock`). Where it cannot, it runs `in_steps`.
     """
 
     name: ClassVar[str]
     schema: ClassVar[str]
     """Public: exported programs store it. New arguments go last, with defaults."""
     decomposes: ClassVar[bool] = False
-    """Whether traces see stock operations instead, which a compiler can fuse with their neighbours."""
+    """Whether it has no operator. Traces then see stock operations, which a compiler can fuse."""
 
     def __init__(self) -> None:
         parsed = torch._C.parse_schema(self.name + self.schema)
         kinds = ["Tensor" in str(argument.type) for argument in parsed.arguments]
-        self._tensor_count = [*kinds, False].index(False)
-        self._result_count = len(parsed.returns)
+        self.tensor_count = [*kinds, False].index(False)
+        self.result_count = len(parsed.returns)
         # Each call that is skipped is a twentieth of a small kernel's cost on the host.
         self._has_obstacles = type(self).obstacle is not Operation.obstacle
         self._has_rivals = type(self).stock_advantage is not Operation.stock_advantage
         if not self.decomposes:
-            self._custom_op = self._register()
+            self._operator = register(self)
 
     def stock(self, *args: Any, **kwargs: Any) -> Results:
-        """The operation in stock PyTorch. This defines it."""
+        """The operation in stock PyTorch, as users would spell it. This defines it."""
         raise NotImplementedError
 
     def allocate(self, *args: Any, **kwargs: Any) -> Results:
@@ -59,144 +69,118 @@ class Operation:
         """Why stock is the faster route. `strict` overrides this."""
         return None
 
-    def saved(self, args: Sequence[Any], results: Results) -> Sequence[Tensor | None]:
-        """The tensors that `backward` needs."""
-        return args[: self._tensor_count]
+    def products(self, *args: Any, **kwargs: Any) -> Iterable[Product]:
+        """Those that a profiler would count in `stock`."""
+        return ()
+
+    def training_form(self, *args: Any, **kwargs: Any) -> Form | None:
+        """What runs when a gradient is needed. Its results start with this operation's."""
+        return None
+
+    def saves_as_stock(self, *args: Any, **kwargs: Any) -> bool:
+        return False
+
+    def in_steps(self, *args: Any, **kwargs: Any) -> Results:
+        """`stock`, with our operations for those of its steps that have one."""
+        _routing.admit_stock_graph(self.name)
+        return self.stock(*args)
+
+    def saved(self, args: Sequence[Any], results: Results, needs: Sequence[bool]) -> tuple[Gradients, Any]:
+        """The tensors that `backward` takes, and whatever else it must know."""
+        raise NotImplementedError
 
     def backward(
-        self, saved: Sequence[Any], options: Sequence[Any], needs: Sequence[bool], grads: Gradients
+        self, saved: Sequence[Any], facts: Any, needs: Sequence[bool], grads: Gradients
     ) -> Gradients:
-        """The gradient of each tensor argument. By default, `stock` is run again and differentiated."""
-        _routing.admit_stock(f"{self.name}_backward", "this gradient is computed by stock operations")
-        return differentiate(self.stock, saved, options, needs, grads)
+        """The gradient of each tensor argument that `needs` names."""
+        raise NotImplementedError
 
     def __call__(self, *args: Any) -> Results:
-        reason, is_traced, requires_grad = _routing.inspect(args[: self._tensor_count])
+        reason, is_traced, trains = _routing.inspect(args[: self.tensor_count])
         if reason is None and self._has_obstacles:
             reason = self.obstacle(*args)
         if reason is None and is_traced:
-            if self.decomposes:
-                return self.stock(*args)
-            traced = self._custom_op(*args)
-            return (traced,) if self._result_count == 1 else tuple(traced)
-        if (
-            reason := reason
-            or _routing.runtime_obstacle(args[0])
-            or (self.rival(args) if self._has_rivals else None)
-        ):
-            return self._on_stock(reason, args)
-        if requires_grad and torch.is_grad_enabled():
-            results: Results = _with_gradient(self, *args)
-            return results
-        return self._on_kernels(args)
+            return self.stock(*args) if self.decomposes else self._through_operator(args)
+        if reason := reason or (self.rival(args) if self._has_rivals else None):
+            return self.on_stock(reason, args)
+        if trains:
+            return self.with_gradient(args, is_traced=False)
+        return self.on_kernels(args) or self.on_stock(NO_ROOM, args)
 
     def rival(self, args: Sequence[Any]) -> str | None:
         """`stock_advantage`, unless `strict` is active."""
         return None if _routing.watchers.strict_depth else self.stock_advantage(*args)
 
-    def _on_stock(self, reason: str, args: Sequence[Any]) -> Results:
+    def on_stock(self, reason: str, args: Sequence[Any]) -> Results:
         _routing.admit_stock(self.name, reason)
         return self.stock(*args)
 
-    def _on_kernels(self, args: Sequence[Any]) -> Results:
-        results = self.allocate(*args)
-        self.launch(*results, *args)
+    def on_kernels(self, args: Sequence[Any]) -> Results | None:
+        """None if memory ran out, where stock may need less."""
+        try:
+            results = self.allocate(*args)
+            if profiler._is_profiler_enabled:
+                with shown_to_profiler(self.products(*args)):
+                    self.launch(*results, *args)
+            else:
+                self.launch(*results, *args)
+        except torch.OutOfMemoryError:
+            if _routing.watchers.strict_depth:
+                raise
+            return None
         if _routing.watchers.recorders:
             _routing.note(self.name, extension.last_route())
         return results
 
-    def _save(self, ctx: Any, args: Sequence[Any], results: Results) -> None:
-        ctx.set_materialize_grads(False)
-        ctx.save_for_backward(*self.saved(args, results))
-        ctx.options = args[self._tensor_count :]
+    def without_gradient(self, args: Sequence[Any]) -> Results:
+        """The operator's own body, below autograd."""
+        reason = _routing.inspect_tensors(args[: self.tensor_count])[0] or self.obstacle(*args)
+        reason = reason or self.rival(args)
+        results = None if reason else self.on_kernels(args)
+        return results or self.laid_out(self.on_stock(reason or NO_ROOM, args), args)
 
-    def _differentiate(self, ctx: Any, needs: Sequence[bool], grads: Gradients) -> tuple[Tensor | None, ...]:
-        if all(grad is None for grad in grads):
-            return (None,) * len(needs)
-        found = self.backward(ctx.saved_tensors, ctx.options, needs[: self._tensor_count], grads)
-        return (*found, *(None,) * len(ctx.options))
+    def with_gradient(self, args: Sequence[Any], *, is_traced: bool) -> Results:
+        if are_saves_hooked():
+            form = (self, args) if self.saves_as_stock(*args) else None
+        else:
+            form = self.training_form(*args)
+        if form is None:
+            return self.in_steps(*args)
+        operation, own_args = form
+        if is_traced:
+            with torch._C._AutoDispatchBelowAutograd():
+                results = operation._through_operator(own_args)
+        elif not (results := operation.on_kernels(own_args) or ()):
+            return self.on_stock(NO_ROOM, args)
+        results = attach(operation, results, *own_args)
+        return results if operation is self else results[: self.result_count]
 
-    def _register(self) -> Any:
-        def unwrapped(results: Results) -> Tensor | Results:
-            return results[0] if self._result_count == 1 else results
-
-        def run(*args: Any) -> Tensor | Results:
-            obstacle, _, _ = _routing.inspect(args[: self._tensor_count])
-            reason = (
-                obstacle or self.obstacle(*args) or _routing.runtime_obstacle(args[0]) or self.rival(args)
-            )
-            if reason is None:
-                return unwrapped(self._on_kernels(args))
-            # The trace has already relied on the strides that `allocate` gives.
-            return unwrapped(tuple(map(_laid_out_as, self.allocate(*args), self._on_stock(reason, args))))
-
-        def save(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
-            self._save(ctx, inputs, (output,) if self._result_count == 1 else output)
-
-        operator = torch.library.custom_op(
-            f"fusewright::{self.name}", run, mutates_args=(), schema=self.schema
+    def laid_out(self, results: Results, args: Sequence[Any]) -> Results:
+        """A trace has already relied on the strides that `allocate` gives."""
+        return tuple(
+            result if result.stride() == template.stride() else template.copy_(result)
+            for template, result in zip(self.allocate(*args), results, strict=True)
         )
-        operator.register_fake(lambda *args: unwrapped(self.allocate(*args)))
-        operator.register_autograd(
-            lambda ctx, *grads: self._differentiate(ctx, ctx.needs_input_grad, grads), setup_context=save
-        )
-        return getattr(torch.ops.fusewright, self.name).default
+
+    def _through_operator(self, args: Sequence[Any]) -> Results:
+        results = self._operator(*args)
+        return (results,) if self.result_count == 1 else tuple(results)
 
 
-def differentiate(
-    function: Callable[..., Results],
-    tensors: Sequence[Any],
-    options: Sequence[Any],
-    needs: Sequence[bool],
-    grads: Gradients,
-) -> Gradients:
-    """Runs `function(*tensors, *options)` and returns the gradients of the tensors that `needs` names."""
-    create_graph = torch.is_grad_enabled()
-    with torch.enable_grad(), torch.autocast(tensors[0].device.type, enabled=False):
-        # Fresh nodes keep the gradients apart when one tensor is passed as two arguments.
-        inputs = [
-            (
-                tensor.view_as(tensor)
-                if create_graph and tensor.requires_grad
-                else tensor.detach().requires_grad_()
-            )
-            if need
-            else tensor
-            for tensor, need in zip(tensors, needs, strict=True)
-        ]
-        results = function(*inputs, *options)
-        used = [i for i, grad in enumerate(grads) if grad is not None and results[i].requires_grad]
-        if not used:
-            return [None] * len(needs)
-        leaves = [tensor for tensor, need in zip(inputs, needs, strict=True) if need]
-        grads_used: list[Any] = [grads[i] for i in used]
-        found = iter(
-            torch.autograd.grad(
-                [results[i] for i in used], leaves, grads_used, create_graph=create_graph, allow_unused=True
-            )
-        )
-    return [next(found) if need else None for need in needs]
+class Gradient(Operation):
+    """A step of backward. Its own gradient, a second derivative, comes from running `stock` again."""
 
+    def training_form(self, *args: Any) -> Form | None:
+        return self, args
 
-def stock_gradients(
-    function: Callable[..., Results],
-    grads: Gradients,
-    tensors: Sequence[Any],
-    options: Sequence[Any],
-    needs: Sequence[bool],
-) -> Results:
-    """The `stock` of a backward operation, from that of its forward one. It can be differentiated in turn."""
+    def saved(self, args: Sequence[Any], results: Results, needs: Sequence[bool]) -> tuple[Gradients, Any]:
+        return args[: self.tensor_count], args[self.tensor_count :]
 
-    def of_leaves(*leaves: Tensor) -> list[Tensor]:
-        remaining = iter(leaves)
-        arguments = (next(remaining) if need else tensor for tensor, need in zip(tensors, needs, strict=True))
-        results = function(*arguments, *options)
-        return [result for result, grad in zip(results, grads, strict=True) if grad is not None]
-
-    # Unlike autograd, `vjp` also works inside a custom op.
-    leaves = [tensor for tensor, need in zip(tensors, needs, strict=True) if need]
-    found = iter(torch.func.vjp(of_leaves, *leaves)[1]([grad for grad in grads if grad is not None]))
-    return tuple(next(found) if need else tensors[0].new_empty(0) for need in needs)
+    def backward(
+        self, saved: Sequence[Any], facts: Any, needs: Sequence[bool], grads: Gradients
+    ) -> Gradients:
+        _routing.admit_stock(f"{self.name}_backward", "this gradient is computed by stock operations")
+        return differentiate(lambda *tensors: self.stock(*tensors, *facts), saved, needs, grads)
 
 
 def wanted(results: Sequence[Tensor], needs: Sequence[bool]) -> list[Tensor | None]:
@@ -204,9 +188,9 @@ def wanted(results: Sequence[Tensor], needs: Sequence[bool]) -> list[Tensor | No
     return [result if need else None for result, need in zip(results, needs, strict=True)]
 
 
-def trains_on_gpu(*tensors: Tensor | None) -> bool:
-    """Whether to take an operation's training form. Off the GPU, stock's own graph serves."""
-    return needs_gradient(*tensors) and _routing.inspect(tensors)[0] is None
+def or_empty(gradients: Gradients, like: Tensor) -> Results:
+    """The other way round."""
+    return tuple(like.new_empty(0) if gradient is None else gradient for gradient in gradients)
 
 
 def needs_gradient(*tensors: Tensor | None) -> bool:
@@ -221,23 +205,3 @@ def new_with_width(x: Tensor, width: int) -> Tensor:
     """An empty tensor like `x`, but for its last size. torch parses loose sizes 2 us faster than a tuple."""
     *leading, _ = x.shape
     return x.new_empty(*leading, width)
-
-
-def _laid_out_as(template: Tensor, result: Tensor) -> Tensor:
-    return result if result.stride() == template.stride() else template.copy_(result)
-
-
-class _Differentiable(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, operation: Operation, *args: Any) -> Results:
-        results = operation._on_kernels(args)
-        ctx.operation = operation
-        operation._save(ctx, args, results)
-        return results
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        return None, *ctx.operation._differentiate(ctx, ctx.needs_input_grad[1:], grads)
-
-
-_with_gradient: Callable[..., Results] = _Differentiable.apply

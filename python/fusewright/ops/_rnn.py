@@ -1,28 +1,23 @@
 """Single Elman steps, and `vanilla_rnn`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.compiler import is_compiling
 
 from fusewright._native import extension
+from fusewright._observers import are_saves_hooked
 from fusewright._precision import lowered, matmul_allows_tf32
 from fusewright._routing import is_plain_inference
 from fusewright._speed import step_advantage
-from fusewright.ops._activation import CODES
+from fusewright.ops._activation import CODES, activate
+from fusewright.ops._autograd import Gradients, Results
 from fusewright.ops._epilogue_backward import epilogue_gradients
-from fusewright.ops._linear import linear, weight_gradients
-from fusewright.ops._operation import (
-    Gradients,
-    Operation,
-    Results,
-    differentiate,
-    new_with_width,
-    trains_on_gpu,
-)
+from fusewright.ops._linear import Factors, project, projection
+from fusewright.ops._operation import Form, Operation, new_with_width
+from fusewright.ops._profile import Product
 from fusewright.ops._rnn_layer import rnn_layer
 
 
@@ -52,32 +47,48 @@ class _Cell(Operation):
     def launch(self, *args: Any) -> None:
         extension.rnn_cell(*args[:-1], CODES[args[-1]], matmul_allows_tf32())
 
-    def saved(self, args: Sequence[Any], results: Results) -> Sequence[Tensor | None]:
-        return *args[:4], results[0]
+    def products(self, x: Tensor, hidden: Tensor, *rest: Any) -> Iterable[Product]:
+        return projection(hidden.shape, rest[1], rest[3]), projection(x.shape, rest[0], rest[2])
+
+    def training_form(self, *args: Any) -> Form:
+        return self, args
+
+    def in_steps(self, x: Tensor, hidden: Tensor, *rest: Any) -> Results:
+        weight_ih, weight_hh, bias_ih, bias_hh, nonlinearity = rest
+        if x.ndim != 2 or hidden.shape != (x.shape[0], *weight_ih.shape[:1]):  # the sum would broadcast
+            return super().in_steps(x, hidden, *rest)
+        return (activate(project(hidden, weight_hh, bias_hh) + project(x, weight_ih, bias_ih), nonlinearity),)
+
+    def saved(self, args: Sequence[Any], results: Results, needs: Sequence[bool]) -> tuple[Gradients, Any]:
+        # Each factor is needed for the gradient of the other.
+        factors = [tensor if needs[i ^ 2] else None for i, tensor in enumerate(args[:4])]
+        return (*factors, results[0]), (Factors.of(*args[0:3:2]), Factors.of(*args[1:4:2]), args[-1])
 
     def backward(
-        self, saved: Sequence[Any], options: Sequence[Any], needs: Sequence[bool], grads: Gradients
+        self, saved: Sequence[Any], facts: Any, needs: Sequence[bool], grads: Gradients
     ) -> Gradients:
-        (x, hidden, weight_ih, weight_hh, state), (grad,) = saved, grads
+        (x, hidden, weight_ih, weight_hh, state), (of_input, of_state, nonlinearity), (grad,) = (
+            saved,
+            facts,
+            grads,
+        )
         assert grad is not None
-        grad, grad_bias = epilogue_gradients(grad, state, options[0], 1.0, True, needs[4] or needs[5])
-        grad_x, grad_ih = weight_gradients(x, weight_ih, grad, needs[0:3:2])
-        grad_hidden, grad_hh = weight_gradients(hidden, weight_hh, grad, needs[1:4:2])
+        grad, grad_bias = epilogue_gradients(grad, state, nonlinearity, 1.0, True, needs[4] or needs[5])
+        grad_x, grad_ih = of_input.gradients(x, weight_ih, grad, needs[0:3:2])
+        grad_hidden, grad_hh = of_state.gradients(hidden, weight_hh, grad, needs[1:4:2])
         return grad_x, grad_hidden, grad_ih, grad_hh, *(grad_bias if need else None for need in needs[4:])
 
 
-def _recur_then_read_out(
-    x: Tensor, hidden: Tensor, i2h_weight: Tensor, i2h_bias: Tensor | None, *h2o: Any
-) -> Results:
-    """The training form of `vanilla_rnn`, which keeps the states."""
-    if x.ndim == 2:  # one product, so that the weight's gradient need not be joined from two
-        states = last = linear(torch.cat((x, hidden), 1), i2h_weight, i2h_bias, activation="tanh")
-    else:
-        weights = i2h_weight.split((x.shape[-1], hidden.shape[1]), 1)
-        options = "tanh", False, None, x.shape[1]
-        states, last = rnn_layer(x, hidden.unsqueeze(0), *weights, i2h_bias, *(None,) * 5, *options)
-        last = last.squeeze(0)
-    return linear(states, *h2o), last
+Layer = Callable[[Tensor], Tensor]
+
+
+def step_by_step(x: Tensor, hidden: Tensor, i2h: Layer, h2o: Layer) -> tuple[Tensor, Tensor]:
+    """`vanilla_rnn` on any two linear layers."""
+    outputs = []
+    for step in x.unbind(0) if x.ndim == 3 else (x,):
+        hidden = torch.tanh(i2h(torch.cat((step, hidden), dim=1)))
+        outputs.append(h2o(hidden))
+    return torch.stack(outputs) if x.ndim == 3 else outputs[0], hidden
 
 
 class _Vanilla(Operation):
@@ -87,20 +98,9 @@ class _Vanilla(Operation):
         " -> (Tensor, Tensor)"
     )
 
-    def stock(
-        self,
-        x: Tensor,
-        hidden: Tensor,
-        i2h_weight: Tensor,
-        i2h_bias: Tensor | None,
-        h2o_weight: Tensor,
-        h2o_bias: Tensor | None,
-    ) -> Results:
-        states = []
-        for step in x.unbind(0) if x.ndim == 3 else (x,):
-            hidden = torch.tanh(F.linear(torch.cat((step, hidden), dim=1), i2h_weight, i2h_bias))
-            states.append(hidden)
-        return F.linear(torch.stack(states) if x.ndim == 3 else hidden, h2o_weight, h2o_bias), hidden
+    def stock(self, x: Tensor, hidden: Tensor, *parameters: Any) -> Results:
+        i2h, h2o = parameters[:2], parameters[2:]
+        return step_by_step(x, hidden, lambda rows: F.linear(rows, *i2h), lambda rows: F.linear(rows, *h2o))
 
     def stock_advantage(self, x: Tensor, hidden: Tensor, i2h_weight: Tensor, *rest: Any) -> str | None:
         return step_advantage(hidden, i2h_weight)
@@ -113,11 +113,33 @@ class _Vanilla(Operation):
     def launch(self, *args: Any) -> None:
         extension.vanilla_rnn(*args, matmul_allows_tf32())
 
-    def backward(
-        self, saved: Sequence[Any], options: Sequence[Any], needs: Sequence[bool], grads: Gradients
-    ) -> Gradients:
-        """Only a program that was exported for inference comes this way."""
-        return differentiate(_recur_then_read_out, saved, options, needs, grads)
+    def products(self, x: Tensor, hidden: Tensor, *parameters: Any) -> Iterable[Product]:
+        layers = parameters[:2], parameters[2:]
+        return [projection((*x.shape[:-1], *weight.shape[1:]), weight, bias) for weight, bias in layers]
+
+    def training_form(self, x: Tensor, hidden: Tensor, i2h_weight: Tensor, *rest: Any) -> Form | None:
+        """Only arguments that do not fit stay whole, for the library to name."""
+        fits = (
+            hidden.ndim == 2
+            and (hidden.shape[0], hidden.dtype) == (x.shape[-2], x.dtype)
+            and i2h_weight.shape == (hidden.shape[1], x.shape[-1] + hidden.shape[1])
+        )
+        return None if fits else (self, (x, hidden, i2h_weight, *rest))
+
+    def in_steps(self, x: Tensor, hidden: Tensor, *parameters: Any) -> Results:
+        (weight, bias), h2o = parameters[:2], parameters[2:]
+        if are_saves_hooked():
+            return step_by_step(
+                x, hidden, lambda rows: project(rows, weight, bias), lambda rows: project(rows, *h2o)
+            )
+        if x.ndim == 2:  # one product, so that the weight's gradient need not be joined from two
+            hidden = project(torch.cat((x, hidden), 1), weight, bias, "tanh")
+            return project(hidden, *h2o), hidden
+        if weight.requires_grad:  # stock saves joined copies, so the caller may still write to these
+            x, hidden = x.clone(), hidden.clone()
+        weights, options = weight.split((x.shape[-1], hidden.shape[1]), 1), ("tanh", False, None, x.shape[1])
+        states, last = rnn_layer(x, hidden.unsqueeze(0), *weights, bias, *(None,) * 5, *options)
+        return project(states, *h2o), last.squeeze(0)
 
 
 _cell, _vanilla = _Cell(), _Vanilla()
@@ -137,10 +159,8 @@ def rnn_cell(
     if nonlinearity not in ("tanh", "relu"):
         raise ValueError(f"rnn_cell: nonlinearity must be 'tanh' or 'relu', but is {nonlinearity!r}")
     if x.ndim == 1 and hidden.ndim == 1:
-        parameters = weight_ih, weight_hh, bias_ih, bias_hh
-        return rnn_cell(x.unsqueeze(0), hidden.unsqueeze(0), *parameters, nonlinearity=nonlinearity).squeeze(
-            0
-        )
+        batch = x.unsqueeze(0), hidden.unsqueeze(0), weight_ih, weight_hh, bias_ih, bias_hh
+        return rnn_cell(*batch, nonlinearity=nonlinearity).squeeze(0)
     return _cell(*lowered(x, hidden, weight_ih, weight_hh, bias_ih, bias_hh), nonlinearity)[0]
 
 
@@ -167,17 +187,12 @@ def vanilla_rnn(
     tensors: Any = lowered(x, hidden, i2h_weight, i2h_bias, h2o_weight, h2o_bias)
     if x.ndim == 2 and hidden.ndim == 2 and is_plain_inference(*tensors) and not _vanilla.rival(tensors):
         # The general path would add a fifth to the cost of so short a call.
-        (batch, width), like = hidden.shape, tensors[0]
-        output, new_hidden = like.new_empty(x.shape[0], h2o_weight.shape[0]), like.new_empty(batch, width)
-        extension.vanilla_rnn(output, new_hidden, *tensors, matmul_allows_tf32())
-        return output, new_hidden
-    # Shapes that do not fit are left for the library to name.
-    trains = (
-        trains_on_gpu(*tensors)
-        and hidden.ndim == 2
-        and (hidden.shape[0], tensors[1].dtype) == (x.shape[-2], tensors[0].dtype)
-        and i2h_weight.shape == (hidden.shape[1], x.shape[-1] + hidden.shape[1])
-        and (is_compiling() or not _vanilla.rival(tensors))
-    )
-    output, hidden = (_recur_then_read_out if trains else _vanilla)(*tensors)
+        try:
+            (batch, width), like = hidden.shape, tensors[0]
+            output, new_hidden = like.new_empty(x.shape[0], h2o_weight.shape[0]), like.new_empty(batch, width)
+            extension.vanilla_rnn(output, new_hidden, *tensors, matmul_allows_tf32())
+            return output, new_hidden
+        except torch.OutOfMemoryError:
+            pass  # the general path has a way out
+    output, hidden = _vanilla(*tensors)
     return output, hidden

@@ -1,6 +1,6 @@
 """One recurrent layer over a whole sequence, in one or both directions."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -9,8 +9,11 @@ from torch import Tensor
 
 from fusewright._native import extension
 from fusewright._precision import matmul_allows_tf32, recurrence_allows_tf32
-from fusewright.ops._activation import CODES, stock_activation
-from fusewright.ops._operation import Gradients, Operation, Results, stock_gradients, wanted
+from fusewright.ops._activation import CODES, stock_activation, stock_times_slope
+from fusewright.ops._autograd import Gradients, Results
+from fusewright.ops._linear import as_rows, projection
+from fusewright.ops._operation import Form, Operation, or_empty, wanted
+from fusewright.ops._profile import Product
 
 _TENSORS = (
     "Tensor x, Tensor? hidden, Tensor weight_ih, Tensor weight_hh, Tensor? bias_ih, Tensor? bias_hh, "
@@ -27,6 +30,21 @@ def _native_layer(x: Tensor, hidden: Tensor | None, *rest: Any) -> extension.Lay
     return extension.Layer(x, hidden, weights, CODES[nonlinearity], sizes, tf32)
 
 
+def _steps(sequence: Tensor, batch_sizes: Tensor | None, direction: int) -> Sequence[Tensor]:
+    """In the order in which that direction takes them."""
+    steps = sequence.unbind(0) if batch_sizes is None else sequence.split(batch_sizes.tolist())
+    return steps[::-1] if direction else steps
+
+
+def _joined(steps: list[Tensor], batch_sizes: Tensor | None, direction: int) -> Tensor:
+    return (torch.stack if batch_sizes is None else torch.cat)(steps[::-1] if direction else steps)
+
+
+def _replace_rows(state: Tensor, rows: Tensor) -> Tensor:
+    """Sequences that have ended, or not yet begun, keep theirs."""
+    return rows if rows.shape[0] == state.shape[0] else torch.cat((rows, state[rows.shape[0] :]))
+
+
 class _Layer(Operation):
     """The states of all steps, and the last of each direction. `x` is (T, B, I), or packed rows."""
 
@@ -40,17 +58,14 @@ class _Layer(Operation):
         for direction in range(1 if weights[5] is None else 2):
             weight_ih, weight_hh, bias_ih, bias_hh = weights[4 * direction : 4 * direction + 4]
             # As a matrix, because torch 2.10 cannot trace the gradient of a 3-D `linear` here.
-            projected = F.linear(x.flatten(0, -2), weight_ih, bias_ih).unflatten(0, x.shape[:-1])
-            steps = projected.unbind(0) if batch_sizes is None else projected.split(batch_sizes.tolist())
+            projected = F.linear(as_rows(x), weight_ih, bias_ih).unflatten(0, x.shape[:-1])
             state = x.new_zeros(batch, weight_hh.shape[0]) if hidden is None else hidden[direction]
-            order, states = slice(None, None, -1 if direction else 1), []
-            for step in steps[order]:
-                active = step.shape[0]
-                states.append(
-                    stock_activation(step + F.linear(state[:active], weight_hh, bias_hh), nonlinearity)
-                )
-                state = torch.cat((states[-1], state[active:]))
-            outputs.append((torch.stack if batch_sizes is None else torch.cat)(states[order]))
+            states = []
+            for step in _steps(projected, batch_sizes, direction):
+                recurred = F.linear(state[: step.shape[0]], weight_hh, bias_hh)
+                states.append(stock_activation(step + recurred, nonlinearity))
+                state = _replace_rows(state, states[-1])
+            outputs.append(_joined(states, batch_sizes, direction))
             last_states.append(state)
         return torch.cat(outputs, -1), torch.stack(last_states)
 
@@ -61,14 +76,57 @@ class _Layer(Operation):
     def launch(self, output: Tensor, last_hidden: Tensor, *args: Any) -> None:
         extension.rnn(output, last_hidden, _native_layer(*args))
 
-    def saved(self, args: Sequence[Any], results: Results) -> Sequence[Tensor | None]:
-        return *args[:_TENSOR_COUNT], results[0]
+    def products(self, x: Tensor, hidden: Tensor | None, *rest: Any) -> Iterable[Product]:
+        pairs = [(rest[i], rest[i + 2]) for i in (0, 1, 4, 5) if rest[i] is not None]
+        return [projection((*x.shape[:-1], *weight.shape[1:]), weight, bias) for weight, bias in pairs]
+
+    def training_form(self, *args: Any) -> Form:
+        return self, args
+
+    def saved(self, args: Sequence[Any], results: Results, needs: Sequence[bool]) -> tuple[Gradients, Any]:
+        """Only the factors of the products that backward will make, as stock saves without cuDNN."""
+        x, batch_sizes = args[0], args[-2]
+        recurs = needs[1] or batch_sizes is not None or x.shape[0] > 1
+        used = needs[2] or needs[6], needs[3] or needs[7], *(needs[0], recurs, False, False) * 2
+        tensors = args[:_TENSOR_COUNT]
+        shapes = [None if tensor is None else tensor.shape for tensor in tensors]
+        return (*wanted(tensors, used), results[0]), (shapes, args[_TENSOR_COUNT:])
 
     def backward(
-        self, saved: Sequence[Any], options: Sequence[Any], needs: Sequence[bool], grads: Gradients
+        self, saved: Sequence[Any], facts: Any, needs: Sequence[bool], grads: Gradients
     ) -> Gradients:
-        *tensors, output = saved
-        return wanted(_backward(output.detach(), *grads, *tensors, *options, list(needs)), needs)
+        (*tensors, output), (shapes, options) = saved, facts
+        unused = output.new_empty(1)  # what was not saved gives only its shape
+        tensors = [
+            unused.expand(shape) if tensor is None and shape is not None else tensor
+            for tensor, shape in zip(tensors, shapes, strict=True)
+        ]
+        return wanted(_backward(output, *grads, *tensors, *options, list(needs)), needs)
+
+
+def _previous_states(states: Sequence[Tensor], first: Tensor) -> list[Tensor]:
+    previous = []
+    for state in states:
+        previous.append(first[: state.shape[0]])
+        first = _replace_rows(first, state)
+    return previous
+
+
+def _through_time(
+    states: Sequence[Tensor],
+    direct: Sequence[Tensor] | None,
+    carried: Tensor,
+    weight: Tensor,
+    nonlinearity: str,
+) -> tuple[list[Tensor], Tensor]:
+    """The gradients of each step's pre-activation and of the first state, from that of the last."""
+    grads = []
+    for i in reversed(range(len(states))):
+        grad = carried.narrow(0, 0, states[i].shape[0])
+        grad = grad if direct is None else grad + direct[i]
+        grads.append(stock_times_slope(grad, states[i], nonlinearity, is_output=True))
+        carried = _replace_rows(carried, grads[-1] @ weight)
+    return grads[::-1], carried
 
 
 class _Backward(Operation):
@@ -78,9 +136,37 @@ class _Backward(Operation):
         f"bool[] needs) -> ({', '.join(['Tensor'] * _TENSOR_COUNT)})"
     )
 
-    def stock(self, output: Tensor, *args: Any) -> Results:
-        grads, tensors, (*options, needs) = args[:2], args[2 : 2 + _TENSOR_COUNT], args[2 + _TENSOR_COUNT :]
-        return stock_gradients(rnn_layer.stock, grads, tensors, options, needs)
+    def stock(
+        self, output: Tensor, grad_output: Any, grad_last: Any, x: Tensor, hidden: Any, *rest: Any
+    ) -> Results:
+        """From the states alone, and in operations that autograd can differentiate in turn."""
+        *weights, nonlinearity, _, batch_sizes, batch, needs = rest
+        width = weights[1].shape[0]
+        zeros = output.new_zeros(batch, width)
+        grad_x, grad_hidden, grad_weights = [], [], list[Tensor | None]([None] * len(weights))
+        for direction in range(1 if weights[5] is None else 2):
+            own, units = slice(4 * direction, 4 * direction + 4), (-1, direction * width, width)
+            (weight_ih, weight_hh, _, _), wants = weights[own], needs[2:][own]
+            states = _steps(output.narrow(*units), batch_sizes, direction)
+            direct = (
+                None if grad_output is None else _steps(grad_output.narrow(*units), batch_sizes, direction)
+            )
+            last = zeros if grad_last is None else grad_last[direction]
+            grads, grad_first = _through_time(states, direct, last, weight_hh, nonlinearity)
+            previous = _previous_states(states, zeros if hidden is None else hidden[direction])
+            rows = as_rows(_joined(grads, batch_sizes, direction))
+            grad_x += [(rows @ weight_ih).view(x.shape)] if needs[0] else []
+            grad_hidden.append(grad_first)
+            grad_weights[own] = (
+                rows.mT @ as_rows(x) if wants[0] else None,
+                rows.mT @ as_rows(_joined(previous, batch_sizes, direction)) if wants[1] else None,
+                *(rows.sum(0) if want else None for want in wants[2:]),
+            )
+        of_inputs = (
+            sum(grad_x[1:], grad_x[0]) if needs[0] else None,
+            torch.stack(grad_hidden) if needs[1] else None,
+        )
+        return or_empty([*of_inputs, *grad_weights], output)
 
     def allocate(self, output: Tensor, *args: Any) -> Results:
         return tuple(

@@ -13,10 +13,8 @@
 
 namespace fusewright::sm80 {
 
-// Split float32 needs about twice the registers of the others on the tiles of 128 rows.
 template <TileSize kSize, Arithmetic kArithmetic>
-inline constexpr int kBlocksPerSm =
-    kArithmetic == Arithmetic::kSplitFloat32 && kSize != TileSize::kSmall ? 1 : 2;
+inline constexpr int kBlocksPerSm = kTileShape<kSize>.blocks_by_registers(kArithmetic);
 
 template <TileShape kShape, class LoaderA, class LoaderB, class Consume>
 __device__ __forceinline__ void run_pipeline(char* ring, const LoaderA& a, const LoaderB& b, int stages,

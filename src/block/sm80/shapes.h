@@ -1,6 +1,9 @@
 // Block tiles of the portable main loop.
 #pragma once
 
+#include "block/operand.h"
+#include "runtime/device.h"
+
 namespace fusewright::sm80 {
 
 inline constexpr int kThreads = 256;
@@ -15,6 +18,13 @@ struct TileShape {
   int stages;
 
   constexpr int shared_bytes() const { return stages * (m + n) * kStageDepthBytes; }
+  // Split float32 needs about twice the registers of the others on the tiles of 128 rows.
+  constexpr int blocks_by_registers(Arithmetic arithmetic) const {
+    return arithmetic == Arithmetic::kSplitFloat32 && m == 128 ? 1 : 2;
+  }
+  constexpr int resident(Arithmetic arithmetic, const Device& device) const {
+    return resident_blocks(device, shared_bytes(), blocks_by_registers(arithmetic));
+  }
   constexpr bool operator==(const TileShape&) const = default;
 };
 

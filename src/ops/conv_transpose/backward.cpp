@@ -101,7 +101,7 @@ double microseconds(const ConvBackwardProblem& problem, Work to_input, const Wei
   const Arithmetic arithmetic = arithmetic_for(forward.dtype, forward.precision);
   const Work to_weight{.kernel = by_arithmetic(CostClass::kGradientSplit, arithmetic),
                        .blocks = gradient.blocks(),
-                       .resident = arithmetic == Arithmetic::kSplitFloat32 ? 1 : 2,
+                       .resident = tile.resident(arithmetic, device),
                        .steps = depth * bytes / sm80::kStageDepthBytes,
                        .products = tile.m * tile.n * depth,
                        .bytes = (tile.m + tile.n) * depth * bytes,
@@ -185,8 +185,9 @@ void cut_into_pieces(WeightGradient& gradient, int64_t pixels, const Device& dev
                           adjoint.y.kernel * adjoint.x.kernel;
   const int64_t tiles = int64_t{adjoint.groups} * gradient.tiles_m * gradient.tiles_n,
                 scale = gradient.is_direct ? 8 : 1;
+  const int resident = resident_blocks(device, gradient.is_direct ? 0 : gradient.tile.shared_bytes(), 2);
   const int64_t to_fill_card =
-      std::min(2 * scale * device.multiprocessors / tiles, pixels / (scale * kShortestPiece));
+      std::min(resident * scale * device.multiprocessors / tiles, pixels / (scale * kShortestPiece));
   const int64_t for_accuracy = std::min(ceil_div(pixels, scale * kLongestPiece), kMostPartials / weights);
   const int64_t wanted = std::max({to_fill_card, for_accuracy, (pixels >> 29) + 1});
   gradient.piece_pixels = std::max<int64_t>(round_up(ceil_div(pixels, wanted), 64), 64);
@@ -216,7 +217,7 @@ static void enqueue_input_and_weight(ConvBackwardProblem& problem, const ConvPro
   const Device& device = execution.device();
   const WeightGradient tiled = wants_weight ? plan_weight_gradient(adjoint, device, false) : WeightGradient{};
   const auto columns = plan_columns(problem, device);
-  const double time = microseconds(problem, work_of(to_input, plan), tiled, device);
+  const double time = microseconds(problem, work_of(to_input, plan, device), tiled, device);
 #if FUSEWRIGHT_HOPPER
   if (const auto planes = plan_planes(to_input, plan, device)) {
     const WeightGradient gradient =

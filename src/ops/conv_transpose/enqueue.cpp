@@ -47,7 +47,7 @@ void enqueue(const ConvProblem& given, const GroupNormProblem* norm, Execution& 
   const bool needs_plain_float32 =
       problem.dtype == DType::kFloat32 && !problem.is_promoted && most_terms(problem) <= kLongestUnsplitSum;
   const ConvPlan plan = needs_plain_float32 ? ConvPlan{.is_direct = true} : plan_conv(problem);
-  const double time = microseconds(work_of(problem, plan), execution.device());
+  const double time = microseconds(work_of(problem, plan, execution.device()), execution.device());
   const auto columns = plan_columns(problem, execution.device());
 #if FUSEWRIGHT_HOPPER
   if (!plan.is_direct &&

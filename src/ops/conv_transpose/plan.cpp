@@ -62,7 +62,7 @@ ConvPlan plan_conv(const ConvProblem& problem) {
   return plan;
 }
 
-Work work_of(const ConvProblem& problem, const ConvPlan& plan) {
+Work work_of(const ConvProblem& problem, const ConvPlan& plan, const Device& device) {
   const double bytes = element_bytes(problem.dtype),
                outputs = output_bytes(problem) / element_bytes(problem.epilogue.dtype);
   const double taps =
@@ -87,7 +87,7 @@ Work work_of(const ConvProblem& problem, const ConvPlan& plan) {
   const double depth = taps * plan.padded_in_channels, columns = std::min(plan.columns, plan.tile.n);
   return {.kernel = by_arithmetic(CostClass::kConvTileSplit, arithmetic),
           .blocks = plan.tiles_m * plan.tiles_n * plan.products * problem.groups,
-          .resident = arithmetic == Arithmetic::kSplitFloat32 ? 1 : 2,
+          .resident = plan.tile.resident(arithmetic, device),
           .steps = std::ceil(plan.depth * bytes / sm80::kStageDepthBytes) +
                    plan.tile.n / 32,  // and of the epilogue
           .products = plan.tile.m * plan.tile.n * depth,

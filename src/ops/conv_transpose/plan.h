@@ -36,7 +36,7 @@ struct ConvPlan {
 
 ConvPlan plan_conv(const ConvProblem& problem);
 
-Work work_of(const ConvProblem& problem, const ConvPlan& plan);
+Work work_of(const ConvProblem& problem, const ConvPlan& plan, const Device& device);
 
 // An input whose channels are adjacent, in aligned chunks.
 struct PackedInput {

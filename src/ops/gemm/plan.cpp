@@ -190,11 +190,11 @@ class Planner {
       plan.tile = tile;
       const CostClass cost =
           by_arithmetic(is_large ? CostClass::kLargeTileSplit : CostClass::kSmallTileSplit, arithmetic_);
-      consider_splits(plan,
-                      {cost, tile.m, tile.n, sm80::kStageDepthBytes / element_bytes(problem_.dtype),
-                       cost == CostClass::kLargeTileSplit ? 1 : 2, awkwardness(problem_.a, a_),
-                       awkwardness(problem_.b, b_)},
-                      !is_large);
+      consider_splits(
+          plan,
+          {cost, tile.m, tile.n, sm80::kStageDepthBytes / element_bytes(problem_.dtype),
+           tile.resident(arithmetic_, device_), awkwardness(problem_.a, a_), awkwardness(problem_.b, b_)},
+          !is_large);
     }
   }
 

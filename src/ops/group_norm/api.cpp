@@ -104,11 +104,52 @@ static void enqueue(const GroupNormBackwardProblem& given, Execution& execution)
 
 namespace {
 
-GroupNormProblem describe(const GroupNormArgs& args) { return describe_group_norm(args, "weight", "bias"); }
+template <class Problem>
+struct WithStatistics {
+  Problem problem;
+  RoundedStatistics rounded;
+};
 
-GroupNormBackwardProblem describe_backward(const GroupNormBackwardArgs& args) {
+void enqueue(WithStatistics<GroupNormProblem> call, Execution& execution) {
+  auto& [problem, rounded] = call;
+  if (!rounded.mean || is_empty(problem)) return enqueue(problem, execution);
+  Execution::Scratch scratch(execution);
+  if (!problem.saved) problem.saved = scratch.take<Moments>(problem.samples * problem.groups);
+  enqueue(problem, execution);
+  launch_statistics_rounding(problem, rounded, execution);
+}
+
+void enqueue(WithStatistics<GroupNormBackwardProblem> call, Execution& execution) {
+  GroupNormProblem& forward = call.problem.forward;
+  Execution::Scratch scratch(execution);
+  if (!forward.saved && !is_empty(forward)) {
+    forward.saved = scratch.take<Moments>(forward.samples * forward.groups), forward.eps = 0;
+    launch_moments_restoring(forward, call.rounded, execution);
+  }
+  enqueue(call.problem, execution);
+}
+
+template <class Args>
+RoundedStatistics describe_statistics(const Args& args) {
+  if (!is_present(args.mean) && !is_present(args.inverse_deviation)) return {};
+  const Argument mean = Argument::required("mean", args.mean)
+                            .has_shape({args.input.sizes[0], args.num_groups})
+                            .has_float32_or_type_of(Argument::required("input", args.input));
+  Argument::required("inverse_deviation", args.inverse_deviation)
+      .has_shape(shape(args.mean))
+      .has_type_of(mean);
+  require(is_contiguous(args.mean) && is_contiguous(args.inverse_deviation),
+          "mean and inverse_deviation must be contiguous");
+  return {args.mean.data, args.inverse_deviation.data, args.mean.dtype};
+}
+
+WithStatistics<GroupNormProblem> describe(const GroupNormArgs& args) {
+  return {describe_group_norm(args, "weight", "bias"), describe_statistics(args)};
+}
+
+WithStatistics<GroupNormBackwardProblem> describe_backward(const GroupNormBackwardArgs& args) {
   const Argument input = Argument::required("input", args.input).has_rank(2, kMaxRank);
-  Argument::required("saved", args.saved);
+  if (!is_present(args.mean)) Argument::required("saved", args.saved);
   Argument::required("grad_output", args.grad_output)
       .has_shape(shape(args.input))
       .has_float32_or_type_of(input);
@@ -125,17 +166,18 @@ GroupNormBackwardProblem describe_backward(const GroupNormBackwardArgs& args) {
       .has_shape({args.input.sizes[1]})
       .has_float32_or_type_of(input)
       .is_writable();
-  return {describe({.num_groups = args.num_groups,
-                    .eps = args.eps,
-                    .pre_activation = args.pre_activation,
-                    .activation = args.activation,
-                    .input = args.input,
-                    .weight = args.weight,
-                    .bias = args.bias,
-                    .output = args.grad_output,
-                    .saved = args.saved}),
-          is_present(args.grad_input) ? args.grad_input.data : nullptr, channel_vector(args.grad_weight),
-          channel_vector(args.grad_bias)};
+  const GroupNormArgs forward{.num_groups = args.num_groups,
+                              .eps = args.eps,
+                              .pre_activation = args.pre_activation,
+                              .activation = args.activation,
+                              .input = args.input,
+                              .weight = args.weight,
+                              .bias = args.bias,
+                              .output = args.grad_output,
+                              .saved = args.saved};
+  return {{describe(forward).problem, is_present(args.grad_input) ? args.grad_input.data : nullptr,
+           channel_vector(args.grad_weight), channel_vector(args.grad_bias)},
+          describe_statistics(args)};
 }
 
 constexpr Entry kGroupNorm{"group_norm", describe};

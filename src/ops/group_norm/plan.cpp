@@ -156,8 +156,8 @@ std::optional<GroupNormPlan> plan_cluster(const GroupNormProblem& problem, const
       bytes / (slices - 2) <= largest)
     slices -= 2;
   const bool fills_card = 3 * units * slices >= 2 * device.multiprocessors;
-  if (bytes / slices > (fills_card ? std::max(largest, 2 * kGoodSliceBytes) : kGoodSliceBytes))
-    return std::nullopt;
+  const int64_t two_to_an_sm = std::min<int64_t>(2 * kGoodSliceBytes, device.shared_bytes_per_block / 2);
+  if (bytes / slices > (fills_card ? std::max(largest, two_to_an_sm) : kGoodSliceBytes)) return std::nullopt;
   const GroupNormPlan plan = plan_slices(problem, device, grid, slices, true);
   if (plan.shared_bytes + kStaticSharedBytes > device.shared_bytes_per_block) return std::nullopt;
   return plan;

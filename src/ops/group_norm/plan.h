@@ -65,6 +65,12 @@ void launch_group_norm(const GroupNormProblem& problem, const GroupNormPlan& pla
 
 void launch_merge_pieces(GroupPieces pieces, int64_t groups, Moments* merged, const Execution& execution);
 
+// From `problem.saved` to the rounded form, and back. What comes back has eps in it.
+void launch_statistics_rounding(const GroupNormProblem& problem, const RoundedStatistics& rounded,
+                                const Execution& execution);
+void launch_moments_restoring(const GroupNormProblem& problem, const RoundedStatistics& rounded,
+                              const Execution& execution);
+
 // Of the gradient g that reaches the norm's own output: the sums of g, and of g times the normalised input.
 struct alignas(8) GradientSums {
   float plain;

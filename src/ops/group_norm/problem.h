@@ -39,6 +39,13 @@ struct GroupNormBackwardProblem {
   bool wants_parameters() const { return grad_weight.data || grad_bias.data; }
 };
 
+// Each group's mean and inverse deviation, as PyTorch keeps them. Null if a call has none.
+struct RoundedStatistics {
+  void* mean = nullptr;
+  void* inverse_deviation = nullptr;
+  DType dtype = DType::kFloat32;
+};
+
 // Moments of parts of the groups: `count` neighbours for each group of each sample.
 struct GroupPieces {
   Moments* data = nullptr;

@@ -1,0 +1,48 @@
+"""Every door behaves as stock does: models (differential_models.py) by uses (differential_uses.py).
+
+FUSEWRIGHT_PAIRS=1 runs every pair of uses on every model. The default takes each pair on a few.
+"""
+
+import itertools
+import os
+
+import pytest
+from differential import compare
+from differential_models import SUBJECTS
+from differential_uses import USES
+from emulation import emulate_kernels
+from fusewright._accuracy import tf32_flags
+
+EVERY = int(os.environ.get("FUSEWRIGHT_PAIRS", "11"))
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request, monkeypatch):
+    if request.param == "cpu":
+        emulate_kernels(monkeypatch)
+    with tf32_flags(matmul=False, convolution=False):
+        yield request.param
+
+
+def assert_all_behave(name, combinations, device):
+    failures = []
+    for uses in combinations:
+        if device == "cuda" or not any(use.needs_gpu for use in uses):
+            try:
+                compare(SUBJECTS[name], uses, device)
+            except AssertionError as error:
+                failures.append(
+                    f"{name} under {' + '.join(use.__name__ for use in uses)}: {str(error)[:400]}"
+                )
+    assert not failures, "\n".join(["", *failures])
+
+
+@pytest.mark.parametrize("name", SUBJECTS)
+def test_each_use(name, device):
+    assert_all_behave(name, [(), *((use,) for use in USES.values())], device)
+
+
+@pytest.mark.parametrize("name", SUBJECTS)
+def test_pairs_of_uses(name, device):
+    pairs = list(itertools.combinations((use for use in USES.values() if not use.is_slow), 2))
+    assert_all_behave(name, pairs[list(SUBJECTS).index(name) % EVERY :: EVERY], device)
