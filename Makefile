@@ -58,7 +58,7 @@ $(VENV)/.tools:
 # Without isolation, so that the build folder is kept.
 $(VENV)/.installed: $(VENV)/.tools $(PACKAGE_FILES)
 	@echo 'Building fusewright: a few minutes the first time.'
-	$(BIN)/pip install --quiet --no-build-isolation --config-settings 'build-dir=build/{wheel_tag}' '.[test]'
+	$(BIN)/pip install --quiet --no-build-isolation --config-settings 'build-dir=build/{wheel_tag}' '.[test]' '$(TORCH)'
 	touch $@
 
 $(VENV)/.linters: $(VENV)/.tools requirements-lint.txt

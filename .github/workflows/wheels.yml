@@ -1,4 +1,4 @@
-# Builds the wheels and the sdist. A tag also attaches them to a release, and publishes the pip index on Pages.
+# Builds the wheels and the sdist. A tag also attaches them to a release.
 name: wheels
 
 on:
@@ -54,9 +54,6 @@ jobs:
     runs-on: ubuntu-24.04
     permissions:
       contents: write
-      pages: write
-      id-token: write
-    environment: github-pages
     env:
       GH_TOKEN: ${{ github.token }}
     steps:
@@ -67,11 +64,3 @@ jobs:
           merge-multiple: true
           path: dist
       - run: gh release create "$GITHUB_REF_NAME" dist/* --verify-tag --generate-notes
-      - name: Write the index from all releases
-        run: |
-          gh api --paginate --slurp "repos/$GITHUB_REPOSITORY/releases" > releases.json
-          python3 tools/write_index.py releases.json site
-      - uses: actions/upload-pages-artifact@v3
-        with:
-          path: site
-      - uses: actions/deploy-pages@v4

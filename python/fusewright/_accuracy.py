@@ -63,17 +63,18 @@ def assert_accurate(
     *,
     unit: float | None = None,
     magnitude: Tensor | None = None,
+    outputs: float | None = None,
 ) -> Errors:
     """Raises `AccuracyError` unless `ours` is about as close to the float64 `reference` as `stock` is.
 
     `magnitude`, the sum of the magnitudes of each result's terms, sets the scale when there are so few
-    results that a ratio of errors would be chance.
+    results that a ratio of errors would be chance. `outputs` is their number, if fewer count than there are.
     """
     our_error, stock_error, size = _finite_errors(ours, stock, reference)
     if ours.numel() == 0:
         return Errors(0.0, 0.0)
     unit = unit or UNITS[ours.dtype]
-    if magnitude is not None and ours.numel() < FEW_OUTPUTS:
+    if magnitude is not None and min(ours.numel(), outputs or FEW_OUTPUTS) < FEW_OUTPUTS:
         size = torch.maximum(size, magnitude.nan_to_num(0.0, 0.0))
 
     worst_allowed = max(3 * stock_error.max().item(), 4 * unit * size.max().item())

@@ -64,9 +64,9 @@ def _has_foreign_function_mode() -> bool:
 
 
 def _has_foreign_dispatch_mode() -> bool:
-    """The others are how torch traces, and how it checks a compiled graph."""
+    """torch's private ones are how it traces, and how it checks a compiled graph."""
     modes = torch.utils._python_dispatch._get_current_dispatch_mode_stack()
-    return not all(mode.is_infra_mode() or mode.ignore_compile_internals() for mode in modes)
+    return not all(mode.is_infra_mode() or type(mode).__module__.startswith("torch._") for mode in modes)
 
 
 def operator_observer() -> str | None:

@@ -145,10 +145,12 @@ def inspect(tensors: Sequence[Any]) -> Verdict:
     if reason := observer():
         return reason, False, False
     verdict = inspect_tensors(tensors)
+    if verdict[0]:
+        return verdict
     if verdict[1]:
         return ("ONNX has only stock operations", False, False) if torch.onnx.is_in_onnx_export() else verdict
     # Real tensors under a tracer's mode would leave a gap in its graph.
-    return (DISPATCH_MODE, False, False) if dispatch_mode_count() and not verdict[0] else verdict
+    return (DISPATCH_MODE, False, False) if dispatch_mode_count() else verdict
 
 
 def is_plain_inference(*tensors: Any) -> bool:

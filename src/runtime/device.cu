@@ -38,7 +38,7 @@ Device describe(int ordinal) {
   cudaFuncAttributes probe;
   const cudaError_t error = cudaFuncGetAttributes(&probe, probe_kernel);
   if (error == cudaErrorNoKernelImageForDevice || error == cudaErrorInvalidDeviceFunction ||
-      error == cudaErrorUnsupportedPtxVersion) {
+      error == cudaErrorUnsupportedPtxVersion || error == cudaErrorJitCompilationDisabled) {
     cudaGetLastError();
     fail_for_card(attribute(cudaDevAttrComputeCapabilityMajor), attribute(cudaDevAttrComputeCapabilityMinor),
                   architectures());

@@ -186,6 +186,26 @@ void test_recurrent_step() {
   expect_close(output, reference, "the step's output is right");
 }
 
+void test_kernels() {
+  test_gelu();
+  test_linear();
+  test_transposed_matmul();
+  test_convolution_block();
+  test_recurrent_step();
+}
+
+// A kernel's limit on shared memory belongs to a context.
+void test_new_contexts() {
+  expect_ok(cudaDeviceReset());
+  test_kernels();
+
+  void* create = nullptr;
+  expect_ok(cudaGetDriverEntryPointByVersion("cuCtxCreate", &create, 3020, cudaEnableDefault));
+  void* context = nullptr;
+  expect(reinterpret_cast<int (*)(void**, unsigned, int)>(create)(&context, 0, 0) == 0, "a second context");
+  test_kernels();
+}
+
 }  // namespace
 
 int main() {
@@ -196,10 +216,7 @@ int main() {
     std::printf("no kernel ran: %s\n", status.message);
     return 0;
   }
-  test_gelu();
-  test_linear();
-  test_transposed_matmul();
-  test_convolution_block();
-  test_recurrent_step();
+  test_kernels();
+  test_new_contexts();
   std::printf("kernels ran and are right\n");
 }

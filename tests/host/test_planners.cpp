@@ -67,6 +67,17 @@ TEST(gemm_plans_fit_every_card) {
   }
 }
 
+TEST(only_blocks_that_fit_count_as_resident) {
+  for (const sm80::TileShape tile :
+       {sm80::kLargeTile, sm80::kNarrowTile, sm80::kThinTile, sm80::kSmallTile}) {
+    CHECK(tile.resident(Arithmetic::kFloat16, kH100) == 2);
+    CHECK(tile.resident(Arithmetic::kFloat16, kRtx5090) == 1);
+  }
+  CHECK(sm80::kLargeTile.resident(Arithmetic::kFloat16, kA100) == 1);
+  CHECK(sm80::kSmallTile.resident(Arithmetic::kSplitFloat32, kA100) == 2);
+  CHECK(sm80::kNarrowTile.resident(Arithmetic::kSplitFloat32, kH100) == 1);
+}
+
 TEST(a_remembered_choice_is_not_given_for_another_alignment_or_card) {
   const auto address = [](std::uintptr_t value) { return reinterpret_cast<void*>(value); };
   for (int trial = 0; trial < 100; ++trial) {

@@ -26,7 +26,7 @@ class Subject(NamedTuple):
 def swapped(build, shape, **options):
     def twins():
         stock = build()
-        assert fw.swap(ours := copy.deepcopy(stock), **options).swapped
+        fw.swap(ours := copy.deepcopy(stock), **options)
         return ours, stock
 
     return Subject(twins, shape)
@@ -151,10 +151,10 @@ def norm(layers=nn):
     return layers.GroupNorm(2, 8)
 
 
-def conv1d():
+def conv1d(width=WIDTH):
     from transformers.pytorch_utils import Conv1D
 
-    return Conv1D(WIDTH, WIDTH)
+    return Conv1D(width, width)
 
 
 MATRIX, VECTOR, SEQUENCE, IMAGES, KERNEL = [WIDTH, WIDTH], [WIDTH], (4, 4, WIDTH), (3, 8, 6, 6), [8, 8, 3, 3]

@@ -160,19 +160,24 @@ def selective_checkpoint(program):
     program.is_hooked = program.needs_stock = True
 
 
+def _copy(tensor):
+    return tensor.detach().clone()
+
+
 @use
 def offloading(program):
-    program.in_both(lambda: save_on_cpu(pin_memory=program.x.is_cuda))
+    program.in_both(
+        lambda: save_on_cpu(pin_memory=True) if program.x.is_cuda else saved_tensors_hooks(_copy, _copy)
+    )
     program.is_hooked = True
 
 
 @use
 def saves_watched(program):
     def pack(tensor):
-        if not torch._C._are_functorch_transforms_active():
-            program.see("saved", (tuple(tensor.shape), tensor.dtype))
-            program.see("saved values", tensor.detach().clone())
-        return tensor.detach()
+        program.see("saved", (tuple(tensor.shape), tensor.dtype))
+        program.see("saved values", _copy(tensor))
+        return _copy(tensor)
 
     program.in_forward.append(lambda: saved_tensors_hooks(pack, lambda tensor: tensor))
     program.is_hooked = True
@@ -451,4 +456,5 @@ def exported(program):
 @use(is_slow=True)
 def compiled(program):
     torch.compiler.reset()
-    program.model = torch.compile(program.model, backend="aot_eager")
+    is_traceable = not any(isinstance(module, torch.nn.RNN) for module in program.model.modules())
+    program.model = torch.compile(program.model, fullgraph=is_traceable, backend="aot_eager")

@@ -11,8 +11,15 @@ POISON = 0xFF  # NaN in every type
 
 @contextmanager
 def guard_bands():
-    """Our operations allocate only through the three functions that this replaces."""
+    """Our operations allocate only through the three functions that this replaces.
+
+    Yields a function that tells whether a tensor lies between two bands.
+    """
     bands = []
+
+    def is_guarded(tensor):
+        start = tensor.untyped_storage().data_ptr()
+        return not tensor.numel() or any(band.data_ptr() + BAND == start for band in bands[::2])
 
     def guarded(allocate):
         def replacement(*args, **kwargs):
@@ -30,8 +37,9 @@ def guard_bands():
         mock.patch.object(torch, "empty_like", guarded(torch.empty_like)),
         mock.patch.object(torch.Tensor, "new_empty", guarded(torch.Tensor.new_empty)),
     ):
-        yield
-    written = (torch.stack(bands) != POISON).nonzero().tolist() if bands else []
+        yield is_guarded
+    assert bands, "nothing was allocated through the guarded functions"
+    written = (torch.stack(bands) != POISON).nonzero().tolist()
     assert not written, (
         f"[band, byte] {written[0]} and {len(written) - 1} more were written; even bands lie ahead"
     )

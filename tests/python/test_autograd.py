@@ -1,7 +1,9 @@
 """Gradients, autocast and the precision flags."""
 
+import os
 import subprocess
 import sys
+from functools import partial
 
 import fusewright as fw
 import pytest
@@ -117,6 +119,32 @@ for statement, expected in [
 def test_both_spellings_of_the_precision_flags_are_read():
     # In its own process, because mixing the spellings leaves torch's older getters raising.
     subprocess.run([sys.executable, "-c", FLAG_SPELLINGS], check=True)
+
+
+def test_nvidias_override_bans_tf32():
+    program = (
+        "import torch; torch.backends.cuda.matmul.allow_tf32 = True; from fusewright._precision import *;"
+        "assert not (matmul_allows_tf32() or convolution_allows_tf32() or recurrence_allows_tf32())"
+    )
+    subprocess.run(
+        [sys.executable, "-c", program], check=True, env={**os.environ, "NVIDIA_TF32_OVERRIDE": "0"}
+    )
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("op", ["conv_transpose2d", "conv_transpose2d_group_norm"])
+@pytest.mark.parametrize("has_cudnn", [False, True])
+def test_a_convolution_that_cudnn_does_not_take_keeps_float32(op, has_cudnn):
+    (*tensors, _, _), kwargs = sample_call(op)
+    geometry = {"output_padding": 1, "dilation": 2} if has_cudnn else {"stride": 2}
+    with torch.backends.cudnn.flags(enabled=has_cudnn, allow_tf32=True):
+        ours, grads = gradients(partial(fw.strict()(getattr(fw, op)), **geometry), tensors, kwargs)
+        stock, _ = gradients(partial(getattr(_reference, op), **geometry), tensors, kwargs, grads)
+        exact, _ = gradients(
+            partial(getattr(_reference, op), **geometry), *in_float64((tensors, kwargs)), grads
+        )
+    for results in zip(ours, stock, exact, strict=True):
+        _accuracy.assert_accurate(*results)
 
 
 @pytest.mark.gpu

@@ -1,5 +1,7 @@
 import json
-from dataclasses import replace
+import os
+import subprocess
+import sys
 
 import fusewright as fw
 import pytest
@@ -10,9 +12,13 @@ from fusewright.bench import _shapes, _sweep, _workloads
 from fusewright.bench._chart import draw_chart
 
 
-@pytest.fixture
-def _no_gpu(monkeypatch):
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+def without_gpu(*arguments, before=""):
+    """In a process of its own, since one that has started CUDA cannot lose its GPU."""
+    program = f"{before}\nimport sys, fusewright.__main__ as command; sys.exit(command._main(sys.argv[1:]))"
+    environment = {**os.environ, "CUDA_VISIBLE_DEVICES": ""}
+    return subprocess.run(
+        [sys.executable, "-c", program, *arguments], capture_output=True, text=True, env=environment
+    )
 
 
 def test_random_shapes_are_seeded_and_cover_every_family():
@@ -47,39 +53,43 @@ def test_bench_refuses(arguments, capsys):
     assert not capsys.readouterr().out
 
 
-@pytest.mark.usefixtures("_no_gpu")
+WRONG_ROW = """
+import dataclasses, fusewright as fw, fusewright.bench._workloads as rows
+run = lambda ops, x: ops.gelu(x, "tanh" if ops is fw else "none")
+rows.SMALL = (dataclasses.replace(rows.SMALL[2], run=run),)
+"""
+
+
 class TestWithoutGpu:
-    def test_info(self, capsys):
-        assert main(["info"]) == 0
-        output = capsys.readouterr().out
-        assert fw.__version__ in output
-        assert "sm_" in output
-        assert "stock PyTorch" in output
+    def test_info(self):
+        result = without_gpu("info")
+        assert result.returncode == 0
+        assert all(text in result.stdout for text in (fw.__version__, "sm_", "stock PyTorch"))
 
-    def test_check_does_not_claim_success(self, capsys):
-        assert main(["check"]) == 2
-        assert "No kernel was checked" in capsys.readouterr().out
+    def test_check_does_not_claim_success(self):
+        result = without_gpu("check")
+        assert result.returncode == 2
+        assert "No kernel was checked" in result.stdout
 
-    def test_bench_runs_the_headline_rows_on_stock(self, capsys):
-        assert main(["bench", "--json"]) == 0
-        output = capsys.readouterr()
-        assert "No kernel can be timed" in output.err
-        rows = json.loads(output.out)["rows"]
+    def test_bench_runs_the_headline_rows_on_stock(self):
+        result = without_gpu("bench", "--json")
+        assert result.returncode == 0
+        assert "No kernel can be timed" in result.stderr
+        rows = json.loads(result.stdout)["rows"]
         assert [row["name"] for row in rows] == [workload.name for workload in _workloads.HEADLINE]
         assert all(
             row["routes"] == ["stock"] and row["gpu_us"] is None and row["call_us"] > 0 for row in rows
         )
 
-    def test_bench_filters_rows(self, capsys):
-        assert main(["bench", "gel*"]) == 0
-        assert "rnn_cell" not in capsys.readouterr().out
-        assert main(["bench", "nothing"]) == 2
+    def test_bench_filters_rows(self):
+        result = without_gpu("bench", "gel*")
+        assert (result.returncode, "gelu" in result.stdout, "rnn_cell" in result.stdout) == (0, True, False)
+        assert without_gpu("bench", "nothing").returncode == 2
 
-    def test_a_wrong_row_prints_no_time(self, capsys, monkeypatch):
-        wrong = replace(_workloads.SMALL[2], run=lambda ops, x: ops.gelu(x, "tanh" if ops is fw else "none"))
-        monkeypatch.setattr(_workloads, "SMALL", (wrong,))
-        assert main(["bench", "gelu"]) == 1
-        (line,) = (line for line in capsys.readouterr().out.splitlines() if "WRONG" in line)
+    def test_a_wrong_row_prints_no_time(self):
+        result = without_gpu("bench", "gelu", before=WRONG_ROW)
+        assert result.returncode == 1
+        (line,) = (line for line in result.stdout.splitlines() if "WRONG" in line)
         assert not any(character.isdigit() for character in line)
 
 

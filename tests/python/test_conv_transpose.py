@@ -251,3 +251,16 @@ def test_more_than_2_31_outputs():
         output = fw.conv_transpose2d(x.expand(33, -1, -1, -1), weight, bias, **options)
         assert torch.equal(output[-1], fw.conv_transpose2d(x, weight, bias, **options)[0])
     verify("conv_transpose2d", x, weight, bias, **options)
+
+
+@pytest.mark.usefixtures("much_memory")
+def test_more_than_2_31_threads_of_the_direct_kernel():
+    """A thread has one output here, so the last sample's are found by 64-bit divisions."""
+    images = torch.randint(-4, 5, (3, 1, 1023, 1021), device="cuda").half()  # whose sums are exact
+    weight = torch.randint(-4, 5, (1, 1, 2, 2), device="cuda").half()
+    with fw.strict(), fw.record() as calls:
+        output = fw.conv_transpose2d(images.repeat(173, 1, 1, 1), weight, stride=2)
+    assert calls[0].route == "conv_transpose_direct"
+    assert output[:-3].numel() > 2**31
+    expected = torch.conv_transpose2d(images.double(), weight.double(), stride=2).half()
+    assert all(torch.equal(part, expected) for part in output.split(3))

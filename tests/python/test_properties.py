@@ -4,16 +4,18 @@ import ctypes
 import math
 import os
 from contextlib import nullcontext, suppress
+from functools import cached_property
 
 import fusewright as fw
 import pytest
 import torch
+from emulation import emulate_kernels
 from fusewright import _accuracy, _reference
 from fusewright._accuracy import as_tuple, in_float64, map_tensors
 from fusewright._native import portable_kernels, shuffled_plans
 from guard_bands import guard_bands
 from hypothesis import HealthCheck, given, seed, settings
-from random_cases import LAYOUTS, Operand, cases
+from random_cases import LAYOUTS, Case, Operand, cases
 from support import ELEMENTWISE, OPERATIONS, gradients, tensors_in, unit_for
 from torch.utils._pytree import tree_map_only
 
@@ -41,10 +43,10 @@ def sensitivities(function, call, grads, reference):
 
 
 class Trial:
-    """One draw of a case's values, and the results of ours, stock and float64 on it."""
+    """A case's values, and the results of ours, stock and float64 on them."""
 
-    def __init__(self, case, seed, device):
-        torch.manual_seed(seed)
+    def __init__(self, case, device):
+        torch.manual_seed(case.seed)
         self.case, self.function = case, getattr(_reference, case.op)
         self.first = case.args[0].make(case.dtype, device, case.non_finite)
         rest, kwargs = tree_map_only(
@@ -76,47 +78,50 @@ class Trial:
             fw.strict() if self.first.is_cuda else nullcontext(),
             portable_kernels() if self.case.is_portable else nullcontext(),
             shuffled_plans(self.case.shuffle),
-            fw.record() as self.calls,
-            guard_bands(),
+            guard_bands() as is_guarded,
         ):
             ours = results(getattr(fw, self.case.op), call, grads)
+        assert is_guarded(ours[0]), "the output was allocated outside the guard bands"
         changed = [((a != b) & ~b.isnan()).any() for a, b in zip(inputs, before, strict=True)]
         assert not torch.stack(changed).any(), "an input was written"
         return ours
 
-    def magnitude(self, index):
-        bound = sensitivities(self.function, *self.wide, self.reference)[index].cpu()
-        return bound + self.first.abs().cpu() if self.case.op in ELEMENTWISE else bound
+    @cached_property
+    def magnitudes(self):
+        bounds = [bound.cpu() for bound in sensitivities(self.function, *self.wide, self.reference)]
+        return [bound + self.first.abs().cpu() for bound in bounds] if self.case.op in ELEMENTWISE else bounds
+
+    def judge(self, index):
+        """The magnitudes are dear, and can only raise the bound, so they wait for a miss."""
+        triple = self.triples[index]
+        with suppress(_accuracy.AccuracyError):
+            return _accuracy.assert_accurate(*triple, unit=self.unit)
+        # A gradient inherits the few roundings of a small output, however many elements it spreads them over.
+        outputs = min(effective_count(self.magnitudes[i]) for i in (0, index))
+        magnitude = self.magnitudes[index].to(triple[0].device)
+        try:
+            return _accuracy.assert_accurate(*triple, unit=self.unit, magnitude=magnitude, outputs=outputs)
+        except _accuracy.AccuracyError as error:
+            what = f"result {index} of shape {tuple(triple[0].shape)}, as {outputs:.0f} outputs"
+            raise _accuracy.AccuracyError(f"{what}: {error}") from None
+
+
+def effective_count(magnitude):
+    """How many equal outputs would be as much a matter of chance. Saturated ones hardly count."""
+    squares = magnitude.nan_to_num(0.0, 0.0).square()
+    squares = squares / squares.max() if squares.any() else torch.ones_like(squares)
+    return max((squares.sum().square() / squares.square().sum()).nan_to_num().item(), 1)
 
 
 def check(case, device="cuda"):
-    """Returns the routes that the case took, and "pooled" for each result that one draw could not judge."""
-    trial = Trial(case, case.seed, device)
-    notes = [call.route for call in trial.calls]
-    for index, triple in enumerate(trial.triples):
-        with suppress(_accuracy.AccuracyError):
-            _accuracy.assert_accurate(*triple, unit=trial.unit)
-            continue
-        if triple[0].numel() < _accuracy.FEW_OUTPUTS:
-            with suppress(_accuracy.AccuracyError):
-                _accuracy.assert_accurate(*triple, unit=trial.unit, magnitude=trial.magnitude(index))
-                continue
-        # A few elements can carry all the error, as where an activation saturates. Then the ratio is chance,
-        # so the rule is applied to this draw and more together.
-        draws = [triple, *(Trial(case, case.seed + i, device).triples[index] for i in range(1, 16))]
-        try:
-            _accuracy.assert_accurate(*map(torch.stack, zip(*draws, strict=True)), unit=trial.unit)
-        except _accuracy.AccuracyError as error:
-            raise _accuracy.AccuracyError(
-                f"result {index} of shape {tuple(triple[0].shape)}: {error}"
-            ) from None
-        notes.append("pooled")
+    trial = Trial(case, device)
+    for index in range(len(trial.triples)):
+        trial.judge(index)
     if case.op == "matmul" and case.dtype == torch.float32 and trial.unit is None:
         ((a, b), _), _ = trial.wide
         _accuracy.assert_accurate_per_element(
             *trial.triples[0], (a.abs() @ b.abs()).to(trial.triples[0][0].device)
         )
-    return notes
 
 
 def for_random_cases(op, part, count, body):
@@ -134,13 +139,33 @@ def test_random_calls(op, part):
 
 
 @pytest.mark.parametrize("op", OPERATIONS)
-def test_the_cases_are_valid_and_our_shapes_are_stocks(op):
+def test_the_cases_are_valid_and_our_shapes_are_stocks(op, monkeypatch):
     def compare_shapes(case):
         args, kwargs = tree_map_only(Operand, lambda o: o.make(case.dtype, "meta"), (case.args, case.kwargs))
-        ours, stock = (as_tuple(getattr(module, op)(*args, **kwargs)) for module in (fw, _reference))
+        with fw.strict():
+            ours = as_tuple(getattr(fw, op)(*args, **kwargs))
+        stock = as_tuple(getattr(_reference, op)(*args, **kwargs))
         assert [(t.shape, t.dtype) for t in ours] == [(t.shape, t.dtype) for t in stock]
 
+    emulate_kernels(monkeypatch, device="meta")
     for_random_cases(op, 0, 20, compare_shapes)
+
+
+@pytest.mark.parametrize(("rows", "excess"), [(400, 3.5), (2, 100)])
+def test_a_miss_is_not_excused(rows, excess, monkeypatch):
+    emulate_kernels(monkeypatch)
+    operands = Operand((rows, 512), "dense", "normal", 1.0), Operand((512, 8), "dense", "normal", 1.0)
+    trial = Trial(Case("matmul", operands, {}, torch.bfloat16, False, False, 0, None, None, 0), "cpu")
+    trial.judge(0)
+    _, stock, reference = trial.triples[0]
+    trial.triples[0][0] = (reference + excess * (stock - reference)).bfloat16()
+    with pytest.raises(_accuracy.AccuracyError):
+        trial.judge(0)
+
+
+def test_guard_bands_do_not_pass_on_nothing():
+    with pytest.raises(AssertionError, match="nothing was allocated"), guard_bands():
+        torch.ones(5)
 
 
 def test_guard_bands_catch_a_stray_write():

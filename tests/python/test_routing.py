@@ -1,8 +1,11 @@
+import subprocess
+import sys
 import threading
 
 import fusewright as fw
 import pytest
 import torch
+from emulation import emulate_kernels
 from fusewright import _reference, _routing
 from support import OPERATIONS, randn, sample_call
 from torch.autograd import forward_ad
@@ -46,6 +49,33 @@ def stock_reason(call):
         result = call()
     assert calls[0].route == "stock"
     return calls[0].reason, result
+
+
+@pytest.mark.parametrize("op", OPERATIONS)
+def test_a_rocm_build_gets_stock(op, monkeypatch):
+    """Its tensors say that they are on CUDA, and its cards report a capability of 9 or more."""
+    emulate_kernels(monkeypatch)
+    monkeypatch.setattr(_routing, "_IS_ROCM", True)
+    args, kwargs = sample_call(op, device="cpu")
+    assert "ROCm" in stock_reason(lambda: getattr(fw, op)(*args, **kwargs))[0]
+
+
+def test_one_of_our_functions_may_replace_torchs(monkeypatch):
+    emulate_kernels(monkeypatch)
+    monkeypatch.setattr(torch.nn.functional, "gelu", fw.gelu)
+    assert _routing.inspect((torch.ones(2),))[0] is None
+
+
+def test_a_patch_from_before_our_import_counts_until_it_is_undone():
+    program = """
+import torch.nn.functional as F
+genuine, F.linear = F.linear, lambda *args: genuine(*args)
+from fusewright._observers import observer
+assert "linear has been replaced" in observer()
+F.linear = genuine
+assert observer() is None
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)
 
 
 @pytest.mark.gpu
@@ -109,6 +139,16 @@ class TestOnTheGpu:
     def test_a_lazily_negated_view(self):
         x = randn(400)
         assert torch.equal(fw.silu(x._neg_view()), fw.silu(-x))
+
+    @pytest.mark.parametrize("op", OPERATIONS)
+    def test_zeros_that_have_no_memory_at_an_offset(self, op):
+        (x, *rest), kwargs = sample_call(op)
+        zeros = torch._efficientzerotensor((x.shape[0] + 1, *x.shape[1:]), device="cuda")[1:]
+        with fw.strict():
+            found, expected = (
+                getattr(fw, op)(t, *rest, **kwargs) for t in (zeros, torch.zeros_like(x).contiguous())
+            )
+        torch.testing.assert_close(found, expected, rtol=0, atol=0)
 
     def test_a_gradient_of_zeros_that_has_no_memory(self):
         x = randn(400).requires_grad_()

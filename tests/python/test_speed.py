@@ -71,7 +71,9 @@ def test_transposed_float32_products(size, reason, monkeypatch):
         (HOPPER, 512, torch.contiguous_format, False, True),
         (HOPPER, 32, torch.channels_last, False, False),
         (HOPPER, 512, torch.channels_last, True, True),
-        (AMPERE, 32, torch.contiguous_format, False, True),
+        (AMPERE, 4, torch.contiguous_format, False, True),
+        (AMPERE, 32, torch.contiguous_format, True, True),
+        (GEFORCE, 32, torch.contiguous_format, True, True),
     ],
 )
 def test_convolutions(card, inputs, memory_format, forward, backward, monkeypatch):
@@ -82,6 +84,8 @@ def test_convolutions(card, inputs, memory_format, forward, backward, monkeypatc
     assert bool(_speed.convolution_backward_advantage(*call)) == backward
     with torch.backends.cudnn.flags(deterministic=True):
         assert _speed.convolution_backward_advantage(*call) is None
+    with tf32_flags(matmul=False, convolution=False):
+        assert bool(_speed.convolution_advantage(*call)) == (card == GEFORCE)
 
 
 @pytest.mark.parametrize(

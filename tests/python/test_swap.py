@@ -5,11 +5,13 @@ import io
 import pickle
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import fusewright as fw
 import pytest
 import torch
+from fusewright._swap import _walk
 from swap_models import Gated, Mlp, Swish, everything, operations
 from torch import nn
 from torch.nn.utils import parametrizations, parametrize, prune
@@ -323,11 +325,49 @@ def test_the_report_says_what_was_left_and_why():
         "mlps.*.fc1 (2): Linear",
         "mlps.* (2): fc1 -> act",
         "encoder: linear1 -> activation",
-        "quick.act: it has parameters or children, or its results are not those of silu",
+        "quick.act: it has state or children, or its results are not those of silu",
         "mine: it is a subclass of Linear",
     ):
         assert line in str(report)
-    assert "Nothing was swapped" in str(fw.swap(nn.Conv1d(1, 1, 1)))
+    assert "No kernel for: LayerNorm (2), MultiheadAttention (1)" in str(report)
+    assert str(fw.swap(nn.Conv1d(1, 1, 1))).splitlines() == [
+        "Nothing was swapped: the model has no layer that fusewright replaces.",
+        "No kernel for: Conv1d (1)",
+    ]
+
+
+@pytest.mark.parametrize("was_swapped", [False, True])
+@pytest.mark.parametrize("error", [RuntimeError, KeyboardInterrupt])
+def test_a_swap_that_fails_changes_nothing(error, was_swapped, monkeypatch):
+    def fail_late(parent, was_swapped):
+        if parent is model[4]:
+            raise error
+        return fuse_children(parent, was_swapped)
+
+    def state():
+        return [(type(module), dict(vars(module))) for module in model.modules()]
+
+    model, fuse_children = everything(), _walk.fuse_children
+    if was_swapped:
+        fw.swap(model, keep_channels_last=True)
+    before = state()
+    monkeypatch.setattr(_walk, "fuse_children", fail_late)
+    with pytest.raises(error):
+        fw.swap(model)
+    assert state() == before
+
+
+@pytest.mark.parametrize("afterwards", [fw.unswap, fw.swap, partial(fw.swap, fuse=False)])
+def test_a_forward_that_someone_kept_still_works(afterwards, device):
+    """As `m.forward = torch.compile(m.forward)` and accelerate's hooks do."""
+    model, stock = swapped_and_stock(everything().to(device))
+    x = torch.randn(5, 16, device=device)
+    for module in model.modules():
+        module.forward = partial(module.forward)
+    report = afterwards(model)
+    torch.testing.assert_close(model(x), stock(x))
+    assert bool(operations(model, x)) == (afterwards is not fw.unswap)
+    assert report is None or not report.left
 
 
 def test_no_optional_library_is_imported():

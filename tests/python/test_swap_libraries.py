@@ -8,6 +8,7 @@ import fusewright as fw
 import pytest
 import torch
 from fusewright import _accuracy
+from fusewright._swap import _leaves
 from pytest import importorskip  # noqa: PT013
 from torch.utils._pytree import tree_leaves
 
@@ -45,6 +46,15 @@ def whisper():
     )
     encoder = transformers.models.whisper.modeling_whisper.WhisperEncoder(config)
     return encoder, {"input_features": torch.randn(2, 80, 40)}
+
+
+def bart():
+    sizes = {
+        f"{side}_{name}": size
+        for side in ("encoder", "decoder")
+        for name, size in (("ffn_dim", 96), ("layers", 1))
+    }
+    return language_model("BartModel", decoder_attention_heads=2, **sizes)
 
 
 def wav2vec2():
@@ -92,7 +102,8 @@ MODELS = {
     ),
     "llama": (llama, {"act_fn(gate_proj) * up_proj"}),
     "t5": (t5, {"act(wi_0) * wi_1"}),
-    "whisper": (whisper, set()),
+    "whisper": (whisper, {"fc1 -> activation_fn"}),
+    "bart": (bart, {"fc1 -> activation_fn"}),
     "wav2vec2": (wav2vec2, {"intermediate_dense -> intermediate_act_fn"}),
     "vae": (vae, {"norm1 -> nonlinearity", "norm2 -> nonlinearity", "conv_norm_out -> conv_act"}),
     "unet": (unet, {"norm2 -> nonlinearity"}),
@@ -243,7 +254,38 @@ def test_activation_checkpointing(reentrant, device):
     torch.testing.assert_close(*found)
 
 
-@pytest.mark.parametrize("name", ["gpt2", "llama", "vae", "vit"])
+def test_a_fused_layer_is_still_checkpointed(device):
+    model, inputs = prepared(bart, device)
+    assert "encoder.layers.0" in fw.swap(model.train()).fused
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    passes = []
+    model.encoder.layers[0].self_attn.register_forward_pre_hook(lambda *_: passes.append(None))
+    first_output(model, {**inputs, "use_cache": False}).sum().backward()
+    assert len(passes) == 2
+
+
+def test_the_report_counts_the_layers_that_run():
+    model = importorskip("torchvision").models.swin_t().eval()
+    report, called = fw.swap(model), set()
+    for name, module in model.named_modules():
+        module.register_forward_hook(lambda *_, name=name: called.add(name))
+    model(torch.randn(1, 3, 32, 32))
+    assert set(report.swapped) <= called
+    assert list(report.swapped.values()).count("Linear") == 28
+    assert report.bypassing["features.1.0.attn"] == "uses the weights of qkv, proj itself"
+    assert set(report.without_kernel.values()) == {"Conv2d", "LayerNorm"}
+
+
+@pytest.mark.parametrize("is_fast", [False, True])
+def test_timms_older_name_for_fast_norm(is_fast):
+    norm = importorskip("timm.layers").GroupNorm(8, 2)
+    vars(norm).pop("_fast_norm", None)
+    norm.fast_norm = is_fast
+    fw.swap(norm)
+    assert (_leaves._norm(norm, torch.randn(2, 8, 3, 3)) is None) == is_fast
+
+
+@pytest.mark.parametrize("name", ["gpt2", "llama", "vae", "vit", "whisper"])
 def test_compiles_with_no_new_graph_break(name, device):
     model, inputs = prepared(MODELS[name][0], device)
     graphs = []

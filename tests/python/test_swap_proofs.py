@@ -99,11 +99,59 @@ def test_a_file_that_has_changed_proves_nothing(tmp_path):
     assert "source" in report.left[""]
 
 
-def test_a_wrapped_forward_is_reported(tmp_path):
-    header = HEADER.replace(
-        "    def forward(self, x, *args", "    @torch.no_grad()\n    def forward(self, x, *args"
+def decorated(decorator, definitions=""):
+    header = HEADER.replace("class Base", f"{definitions}\nclass Base")
+    return header.replace(
+        "    def forward(self, x, *args", f"    @{decorator}\n    def forward(self, x, *args"
     )
-    assert "forward is wrapped" in fw.swap(load(tmp_path, BODIES["nested"][0], header)[0]).left[""]
+
+
+def test_a_decorated_forward_is_fused_within_its_decorator(tmp_path, device):
+    model = load(tmp_path, BODIES["nested"][0], decorated("torch.no_grad()"))[0].to(device)
+    stock, x = copy.deepcopy(model), torch.randn(5, 8, device=device)
+    assert fw.swap(model).fused[""] == CHAIN
+    assert operations(model, x) == ["linear", "linear"]
+    assert not model(x).requires_grad
+    torch.testing.assert_close(model(x), stock(x))
+
+
+def test_a_decorator_that_hides_the_forward_is_reported(tmp_path):
+    definitions = (
+        "import functools\n"
+        "def boxed(f): return (lambda box: functools.wraps(f)(lambda *args: box[0](*args)))([f])"
+    )
+    assert (
+        "forward is wrapped"
+        in fw.swap(load(tmp_path, BODIES["nested"][0], decorated("boxed", definitions))[0]).left[""]
+    )
+
+
+@pytest.mark.parametrize(
+    ("member", "reason"),
+    [
+        ("def train(self, mode=True): return super(self.__class__, self).train(mode)", "type(self)"),
+        ("def train(self, mode=True): return super(type(self), self).train(mode)", "type(self)"),
+        ("def train(self, mode=True): assert type(self) is Model; return self", "type(self)"),
+        ("__slots__ = ('note',)", "__slots__"),
+    ],
+)
+def test_a_class_that_a_subclass_would_change_is_left(member, reason, tmp_path):
+    model = load(tmp_path, BODIES["nested"][0], HEADER.replace("__scale = 3", member))[0]
+    kind, report = type(model), fw.swap(model)
+    assert reason in report.left[""]
+    assert list(report.swapped) == ["a", "b", "norm", "act"]
+    assert type(model.eval()) is kind
+
+
+def test_a_forward_that_is_reloaded_in_place_runs_and_fuses_again(tmp_path, device):
+    """As by IPython's autoreload."""
+    model = load(tmp_path, "return self.act(self.a(x))")[0].to(device)
+    stock, x = copy.deepcopy(model), torch.randn(5, 8, device=device)
+    fw.swap(model)
+    type(stock).forward.__code__ = type(load(tmp_path, "return 2 * self.act(self.b(x))")[0]).forward.__code__
+    torch.testing.assert_close(model(x), stock(x))
+    assert fw.swap(model).fused[""] == ("b -> act",)
+    torch.testing.assert_close(model(x), stock(x))
 
 
 def test_a_class_that_registers_its_subclasses_hears_of_none(tmp_path):

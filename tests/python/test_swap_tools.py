@@ -8,6 +8,7 @@ from pathlib import Path
 import fusewright as fw
 import pytest
 import torch
+from emulation import emulate_kernels
 from swap_models import everything
 from torch import nn
 
@@ -43,12 +44,18 @@ def test_export(strict, device):
     torch.testing.assert_close(program.module()(x), stock(x))
 
 
-@pytest.mark.parametrize("dynamo", [False, True])
-def test_onnx_export(dynamo, device, tmp_path):
+@pytest.mark.parametrize("way", ["traced", "dynamo", "from_a_program"])
+def test_onnx_export(way, device, tmp_path, monkeypatch):
     onnxruntime = pytest.importorskip("onnxruntime")
     pytest.importorskip("onnxscript")
     model, stock, x = twins(device, recurrent=False)
-    torch.onnx.export(model.eval(), (x,), tmp_path / "model.onnx", input_names=["x"], dynamo=dynamo)
+    if device == "cpu":
+        emulate_kernels(monkeypatch)
+    model.eval()
+    if way == "from_a_program":
+        model = torch.export.export(model, (x,))
+        assert "fusewright" in str(model.graph)
+    torch.onnx.export(model, (x,), tmp_path / "model.onnx", input_names=["x"], dynamo=way != "traced")
     session = onnxruntime.InferenceSession(tmp_path / "model.onnx", providers=["CPUExecutionProvider"])
     torch.testing.assert_close(torch.from_numpy(session.run(None, {"x": x.cpu().numpy()})[0]), stock(x).cpu())
 

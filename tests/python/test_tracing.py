@@ -2,14 +2,18 @@
 
 import io
 from contextlib import nullcontext
+from pathlib import Path
 
 import fusewright as fw
 import pytest
 import torch
+from emulation import emulate_kernels, operations
 from fusewright import _reference
 from fusewright._accuracy import as_tuple, map_tensors
 from support import ELEMENTWISE, OPERATIONS, sample_call, tensors_in, verify_gradients
+from swap_models import everything
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.export.passes import move_to_device_pass
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -107,13 +111,6 @@ def test_fake_cuda_tensors_get_the_real_shapes_and_strides(op, channels_last):
     ]
 
 
-@pytest.mark.parametrize("op", OPERATIONS)
-def test_meta_tensors(op):
-    args, kwargs = sample_call(op, device="meta")
-    found, expected = (as_tuple(getattr(module, op)(*args, **kwargs)) for module in (fw, _reference))
-    assert [(t.shape, t.is_meta) for t in found] == [(t.shape, True) for t in expected]
-
-
 def custom_op_samples(device):
     def draw(*shape):
         return torch.randn(shape, device=device, requires_grad=True)
@@ -131,6 +128,7 @@ def custom_op_samples(device):
         "bias_backward": (draw(5, 6),),
         "group_norm": (draw(2, 4, 3, 3), draw(4), None, *norm),
         "group_norm_training": (draw(2, 4, 3, 3), draw(4), draw(4), *norm),
+        "native_group_norm": (draw(2, 4, 3, 3), draw(4), draw(4), 2, 1e-5, None, "tanh", False),
         "conv_transpose2d_backward": (  # torch cannot trace its derivative with dynamic shapes
             *(draw(*shape).detach() for shape in ((2, 6, 5, 5), (2, 4, 3, 3), (4, 6, 3, 3))),
             *geometry,
@@ -164,6 +162,17 @@ def custom_op_samples(device):
     }
 
 
+@pytest.mark.parametrize("name", custom_op_samples("meta"))
+def test_operators_on_meta_tensors_give_the_real_shapes_and_types(name):
+    operation = next(
+        operation for operation in operations() if operation.name == name and not operation.decomposes
+    )
+    with torch.no_grad():
+        found = as_tuple(getattr(torch.ops.fusewright, name)(*custom_op_samples("meta")[name]))
+        expected = operation.stock(*custom_op_samples("cpu")[name])
+    assert [(t.shape, t.dtype, t.is_meta) for t in found] == [(t.shape, t.dtype, True) for t in expected]
+
+
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("name", custom_op_samples("meta"))
 def test_custom_ops_pass_opcheck(name, device):
@@ -171,13 +180,32 @@ def test_custom_ops_pass_opcheck(name, device):
 
 
 @pytest.mark.parametrize("name", custom_op_samples("meta"))
-def test_backward_rules_match_finite_differences(name):
-    """A custom op applies its backward rule on any device, so float64 on the CPU can check the formulas."""
+def test_backward_rules_match_finite_differences(name, monkeypatch):
+    emulate_kernels(monkeypatch, dtypes=(torch.float64,))
     args = map_tensors(lambda t: t.detach().double().requires_grad_(), custom_op_samples("cpu")[name])
 
     def operator(*args):
-        results = getattr(torch.ops.fusewright, name)(*args)
-        return results[0] if name == "group_norm_training" else results  # the statistics have no gradient
+        with fw.strict():
+            results = getattr(torch.ops.fusewright, name)(*args)
+        return (
+            results[0] if name in ("group_norm_training", "native_group_norm") else results
+        )  # not statistics
 
     assert torch.autograd.gradcheck(operator, args, fast_mode=True)
     assert torch.autograd.gradgradcheck(operator, args, fast_mode=True)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("name", ["training", "inference"])
+def test_a_program_exported_by_the_first_release_opens_and_trains(name, device):
+    program = torch.export.load(Path(__file__).parent / "data" / f"exported_{name}_0.1.pt2")
+    assert "fusewright.linear" in str(program.graph)
+    loaded, stock = move_to_device_pass(program, device).module(), everything().to(device)
+    stock.load_state_dict(loaded.state_dict())
+    x = torch.randn(5, 16, device=device)
+    with fw._accuracy.tf32_flags(matmul=False, convolution=False), fw.record() as calls:
+        for model in (loaded, stock):
+            model(x).square().sum().backward()
+        torch.testing.assert_close(loaded(x), stock(x))
+    torch.testing.assert_close(*({name: p.grad for name, p in m.named_parameters()} for m in (loaded, stock)))
+    assert any(call.route != "stock" for call in calls) == (device == "cuda")

@@ -60,7 +60,11 @@ class RNN(nn.RNN):
         output, hidden = self._run_layers(x, hidden, weights, None, batch)
         if input.ndim == 2:
             return output.squeeze(1), hidden.squeeze(1)
-        return output.transpose(0, 1) if self.batch_first else output, hidden
+        if self.batch_first:  # as on stock, it is no view, unless it was saved
+            output = (
+                output.transpose(0, 1) if output.requires_grad or is_compiling() else output.transpose_(0, 1)
+            )
+        return output, hidden
 
     def _needs_stocks_graph(self, x: Tensor) -> bool:
         """No kernel of ours can save what cuDNN does. In eval mode, cuDNN has no gradient to agree with."""

@@ -34,7 +34,7 @@ from fusewright.ops._group_norm import (
     norm_arguments,
     normalize,
 )
-from fusewright.ops._operation import Form, Gradient, Operation, needs_gradient, wanted
+from fusewright.ops._operation import Form, Gradient, Operation, needs_gradient, unviewed, wanted
 from fusewright.ops._stock_norm import memory_format_of, stock_group_norm
 
 Pair = int | Sequence[int]
@@ -249,7 +249,8 @@ def conv_transpose2d(
     batch = tensors[0].unsqueeze(0), *tensors[1:]
     if needs_gradient(*tensors):  # stock saves the activation's tensor without the batch
         return activate(_conv(*batch, *geometry, None)[0].squeeze(0), activation)
-    return _conv(*batch, *geometry, activation)[0].squeeze(0)
+    (output,) = _conv(*batch, *geometry, activation)
+    return unviewed(output, output.shape[1:])
 
 
 def conv_transpose2d_group_norm(

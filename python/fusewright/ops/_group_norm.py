@@ -239,13 +239,15 @@ class _Backward(Gradient):
 
     def stock(self, grad: Tensor, x: Tensor, weight: Any, bias: Any, *rest: Any) -> Results:
         *options, needs = rest[-6:]
-        if bias is None and needs[2]:  # its value does not matter then
-            bias = x.new_zeros(x.shape[1])
 
         def forward(*tensors: Any) -> Results:
             return (composed(recomputed_activation, torch.ops.aten.group_norm, *tensors, *options),)
 
-        return or_empty(differentiate(forward, (x, weight, bias), needs, (grad,)), x)
+        lacks_bias = bias is None and needs[2]  # it is saved only before an activation
+        *found, grad_bias = differentiate(
+            forward, (x, weight, bias), (*needs[:2], needs[2] and not lacks_bias), (grad,)
+        )
+        return or_empty((*found, grad.sum((0, *range(2, grad.ndim))) if lacks_bias else grad_bias), x)
 
     def allocate(self, grad: Tensor, x: Tensor, weight: Any, bias: Any, *rest: Any) -> Results:
         needs = rest[-1]

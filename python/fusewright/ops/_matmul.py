@@ -12,7 +12,7 @@ from fusewright._precision import lowered, matmul_allows_tf32
 from fusewright._routing import declines, declines_hooked
 from fusewright._speed import product_advantage
 from fusewright.ops._autograd import Gradients, Results
-from fusewright.ops._operation import Form, Operation
+from fusewright.ops._operation import Form, Operation, unviewed
 from fusewright.ops._profile import Product
 
 
@@ -70,7 +70,7 @@ class _Matmul(Operation):
         batch = _batch_of(a, b)
         shape = *batch, a.shape[-2], b.shape[-1]
         if b.ndim == 2 and _folds(a, b):
-            return (product(a.flatten(0, -2), b).view(shape),)
+            return (unviewed(product(a.flatten(0, -2), b), shape),)
         if a.ndim == 2 and a.requires_grad:
             return (product(b.mT, a.mT).mT.contiguous(),)
         if a.ndim == b.ndim == 3:
@@ -79,7 +79,7 @@ class _Matmul(Operation):
             if b.shape[0] == 1 and b.requires_grad:
                 return self(a, b.squeeze(0))
         a, b = (operand.expand(*batch, -1, -1).flatten(0, -3) for operand in (a, b))
-        return (product(a, b).view(shape),)
+        return (unviewed(product(a, b), shape),)
 
     def saved(self, args: Sequence[Any], results: Results, needs: Sequence[bool]) -> tuple[Gradients, Any]:
         a, b = args
@@ -129,5 +129,5 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
         return torch.matmul(a, b)
     a, b = lowered(a, b)  # type: ignore[assignment]
     output = product(a.unsqueeze(0) if a.ndim == 1 else a, b.unsqueeze(1) if b.ndim == 1 else b)
-    output = output.squeeze(-2) if a.ndim == 1 else output
-    return output.squeeze(-1) if b.ndim == 1 else output
+    shape = *output.shape[:-2], *a.shape[-2:-1], *b.shape[-1:][: b.ndim - 1]
+    return unviewed(output, shape)

@@ -201,6 +201,11 @@ def needs_gradient(*tensors: Tensor | None) -> bool:
     return False
 
 
+def unviewed(result: Tensor, shape: Sequence[int]) -> Tensor:
+    """A result that nothing has saved, in another shape. Autograd would limit how a view may be written to."""
+    return torch.ops.aten._unsafe_view(result, shape)  # type: ignore[no-any-return]
+
+
 def new_with_width(x: Tensor, width: int) -> Tensor:
     """An empty tensor like `x`, but for its last size. torch parses loose sizes 2 us faster than a tuple."""
     *leading, _ = x.shape
