@@ -155,7 +155,8 @@ def test_the_cases_are_valid_and_our_shapes_are_stocks(op, monkeypatch):
 def test_a_miss_is_not_excused(rows, excess, monkeypatch):
     emulate_kernels(monkeypatch)
     operands = Operand((rows, 512), "dense", "normal", 1.0), Operand((512, 8), "dense", "normal", 1.0)
-    trial = Trial(Case("matmul", operands, {}, torch.bfloat16, False, False, 0, None, None, 0), "cpu")
+    with fw.strict():  # stock would take a plain 16-bit product
+        trial = Trial(Case("matmul", operands, {}, torch.bfloat16, False, False, 0, None, None, 0), "cpu")
     trial.judge(0)
     _, stock, reference = trial.triples[0]
     trial.triples[0][0] = (reference + excess * (stock - reference)).bfloat16()

@@ -60,6 +60,8 @@ def differentiate(
     function: Callable[..., Results], tensors: Sequence[Any], needs: Sequence[bool], grads: Gradients
 ) -> Gradients:
     """Runs stock's `function(*tensors)` again, and then stock's own backward."""
+    if not any(needs):
+        return [None] * len(needs)
     create_graph = torch.is_grad_enabled()
     with (
         torch._C._SetExcludeDispatchKeyGuard(

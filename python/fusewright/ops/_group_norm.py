@@ -195,7 +195,7 @@ class _AsStock(_GroupNorm):
         parameters = (None if p is None else p.contiguous() for p in (weight, bias))
         output, *statistics = torch.native_group_norm(x.contiguous(), *parameters, *sizes, eps)
         output = in_format_of(x, stock_activation(output, options[1]))
-        return output, *(tensor.to(statistics_dtype(x)) for tensor in statistics)
+        return output, *(tensor.detach().to(statistics_dtype(x)) for tensor in statistics)
 
     def allocate(self, x: Tensor, *rest: Any) -> Results:
         mean = x.new_empty(*x.shape[:1], rest[2], dtype=statistics_dtype(x))
