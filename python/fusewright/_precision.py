@@ -13,7 +13,7 @@ from fusewright._routing import KERNEL_DTYPES, PLAIN_TYPES, REAL_TYPES
 # The getter behind the `fp32_precision` attributes. It also reflects `allow_tf32` and
 # `set_float32_matmul_precision`, and unlike their getters it does not raise when the spellings are mixed.
 _fp32_precision = torch._C._get_fp32_precision_getter
-_einsum = torch._C._VariableFunctions.einsum
+_einsum = torch._C._VariableFunctions.einsum  # type: ignore[attr-defined]
 
 
 @functools.cache
@@ -53,7 +53,7 @@ def _autocast(tensor: Tensor) -> Tensor:
     is_weight = tensor.dtype is torch.float32 and tensor.requires_grad and tensor.is_leaf
     if is_dynamo_compiling() or not is_weight or type(tensor) not in REAL_TYPES or dtype is torch.float32:
         return tensor.to(dtype)
-    view = _einsum("...", (tensor,))  # the one operator that autocast lowers and that only views
+    view: Tensor = _einsum("...", (tensor,))  # the one operator that autocast lowers and that only views
     return view if view._base is None else view._base
 
 

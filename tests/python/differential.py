@@ -1,6 +1,7 @@
 """Runs a program on twin models, and compares all that it could notice."""
 
 import gc
+import traceback
 import warnings
 from collections import defaultdict
 from contextlib import ExitStack, contextmanager
@@ -11,12 +12,16 @@ import fusewright as fw
 import torch
 from differential_uses import weighed
 
+BLOCK = 512  # the bytes in which torch allocates
+
 
 class Program:
     """One forward and one backward pass, for uses to change."""
 
-    def __init__(self, model, x):
+    def __init__(self, model, x, is_forgiving):
         self.model, self.x, self.entry = model, x, None
+        self.is_forgiving = is_forgiving
+        """It does without what stock may refuse and we need not: edits in place, cuDNN's RNN, batching."""
         self.in_forward, self.in_backward = [], []
         """Functions that give a context."""
         self.edits, self.edits_output = [], False
@@ -25,6 +30,7 @@ class Program:
         self.is_hooked = False
         self.needs_stock = False
         """For an observer or a second derivative, which `strict` would refuse."""
+        self.differentiates_in_forward = False
         self.seen = defaultdict(list)
         self._wrappers = []
 
@@ -92,14 +98,15 @@ def _noting_workspaces(outcome):
 
     def new_empty(tensor, *sizes, **options):
         if options.get("dtype") is torch.uint8:
-            outcome.workspace_bytes = max(outcome.workspace_bytes, -(-sizes[0] // 512) * 512)
+            outcome.workspace_bytes = max(outcome.workspace_bytes, -(-sizes[0] // BLOCK) * BLOCK)
         return allocate(tensor, *sizes, **options)
 
     with mock.patch.object(torch.Tensor, "new_empty", new_empty):
         yield
 
 
-def _execute(program, outcome, *, edits):
+def _execute(program, outcome):
+    edits = not program.is_forgiving
     leaves = [t for t in (program.x, *program.model.parameters()) if t.requires_grad]
     x = program.x.clone()  # not a leaf, so that it can be written to
     if on_gpu := x.is_cuda:
@@ -124,14 +131,13 @@ def _execute(program, outcome, *, edits):
 
 
 def run(subject, uses, device, *, is_ours, is_forgiving=False):
-    """A forgiving run does without what stock may refuse and we need not: edits in place, and cuDNN's RNN."""
     torch.manual_seed(0)
     ours, stock = subject.twins()
     for parameter in stock.parameters():
         parameter.data += torch.randn_like(parameter) / 8  # a norm starts at one and zero
     ours.load_state_dict(stock.state_dict())
     x = torch.randn(subject.shape).to(device).requires_grad_()
-    outcome = Outcome(Program((ours if is_ours else stock).to(device), x))
+    outcome = Outcome(Program((ours if is_ours else stock).to(device), x, is_forgiving))
     gc.disable()  # so that nothing old is freed while memory is counted
     try:
         with (
@@ -142,8 +148,9 @@ def run(subject, uses, device, *, is_ours, is_forgiving=False):
             for use in uses:
                 use(outcome.program)
             with fw.record() as outcome.calls, _noting_workspaces(outcome):
-                _execute(outcome.program, outcome, edits=not is_forgiving)
+                _execute(outcome.program, outcome)
     except Exception as error:
+        traceback.clear_frames(error.__traceback__)  # or a checkpoint that failed would keep its hooks on
         outcome.error = error
     finally:
         gc.enable()
@@ -176,6 +183,20 @@ def _assert_alike(what, ours, stock, tolerance):
         assert not error > tolerance * max(size, scale / 8), f"{what} {index} errs by {error / size:.3g}"
 
 
+def _assert_no_more_memory(ours, stock):
+    """docs/python.md says what adds to the peak. One gradient is at most a quarter of stock's here."""
+    program = ours.program
+    recomputed = 2 * BLOCK if program.differentiates_in_forward and program.is_hooked else 0  # statistics
+    assert ours.kept_bytes <= stock.kept_bytes + recomputed, (
+        f"{ours.kept_bytes} bytes are kept, against {stock.kept_bytes}"
+    )
+    peak, allowance = (
+        ours.peak_bytes - ours.workspace_bytes,
+        stock.peak_bytes // (2 if program.needs_stock else 4),
+    )
+    assert peak <= stock.peak_bytes + allowance, f"the peak is {peak} bytes, against {stock.peak_bytes}"
+
+
 def compare(subject, uses, device):
     """Raises AssertionError unless the program behaves on our twin as on stock's. Returns our outcome."""
     ours, stock = (run(subject, uses, device, is_ours=is_ours) for is_ours in (True, False))
@@ -200,10 +221,5 @@ def compare(subject, uses, device):
             _assert_alike(what, found, expected, program.tolerance)
         else:
             assert found == expected, f"{what}: {found}, but on stock {expected}"
-    assert ours.kept_bytes <= stock.kept_bytes, (
-        f"{ours.kept_bytes} bytes are kept, against {stock.kept_bytes}"
-    )
-    assert ours.peak_bytes - ours.workspace_bytes <= stock.peak_bytes, (
-        f"the peak is {ours.peak_bytes} bytes, against {stock.peak_bytes}"
-    )
+    _assert_no_more_memory(ours, stock)
     return ours

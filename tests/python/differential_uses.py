@@ -176,7 +176,8 @@ def offloading(program):
 def saves_watched(program):
     def pack(tensor):
         program.see("saved", (tuple(tensor.shape), tensor.dtype))
-        program.see("saved values", _copy(tensor))
+        if tensor.is_floating_point():  # cuDNN's reserve has bytes that nothing writes
+            program.see("saved values", _copy(tensor))
         return _copy(tensor)
 
     program.in_forward.append(lambda: saved_tensors_hooks(pack, lambda tensor: tensor))
@@ -351,11 +352,16 @@ def _directions(y):
     return (torch.arange(2 * y.numel(), device=y.device).view(2, *y.shape) % 5 - 2).to(y.dtype)
 
 
+def _batched_grad(program, y, leaves):
+    if not program.is_forgiving:
+        return torch.autograd.grad(y, leaves, _directions(y), is_grads_batched=True)
+    each = [torch.autograd.grad(y, leaves, direction, retain_graph=True) for direction in _directions(y)]
+    return [torch.stack(gradients) for gradients in zip(*each, strict=True)]
+
+
 @use
 def batched_gradients(program):
-    program.gradients = lambda y, leaves: torch.autograd.grad(
-        y, leaves, _directions(y), is_grads_batched=True
-    )
+    program.gradients = partial(_batched_grad, program)
     program.needs_stock = True
 
 
@@ -375,7 +381,7 @@ def second_derivative(program):
 def batched_hessian(program):
     def gradients(y, leaves):
         (first,) = torch.autograd.grad(weighed(y), leaves[0], create_graph=True)
-        return torch.autograd.grad(first, leaves[0], _directions(first), is_grads_batched=True)
+        return _batched_grad(program, first, leaves[:1])
 
     program.gradients, program.needs_stock = gradients, True
 
@@ -393,7 +399,7 @@ def vmapped_hessian(program):
 def gradient_in_forward(program):
     """As a model of forces does."""
     program.wrap(lambda forward: lambda x: torch.autograd.grad(weighed(forward(x)), x, create_graph=True)[0])
-    program.needs_stock = True
+    program.needs_stock = program.differentiates_in_forward = True
 
 
 @use

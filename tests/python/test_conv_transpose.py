@@ -257,7 +257,7 @@ def test_more_than_2_31_outputs():
 def test_more_than_2_31_threads_of_the_direct_kernel():
     """A thread has one output here, so the last sample's are found by 64-bit divisions."""
     images = torch.randint(-4, 5, (3, 1, 1023, 1021), device="cuda").half()  # whose sums are exact
-    weight = torch.randint(-4, 5, (1, 1, 2, 2), device="cuda").half()
+    weight = torch.randint(-4, 5, (1, 1, 2, 2), device="cuda").half().mT  # no product reads this layout
     with fw.strict(), fw.record() as calls:
         output = fw.conv_transpose2d(images.repeat(173, 1, 1, 1), weight, stride=2)
     assert calls[0].route == "conv_transpose_direct"

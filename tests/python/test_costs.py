@@ -96,7 +96,16 @@ def test_without_room_for_a_workspace_stock_runs(op, is_compiled):
     _accuracy.assert_accurate(ours, stock, exact, unit=_accuracy.TF32_UNIT if "conv" in op else None)
 
 
+@pytest.fixture
+def no_cached_blocks():
+    """The allocator keeps each stream's to that stream."""
+    with torch.cuda.stream(torch.cuda.Stream(priority=-1)):
+        yield
+    torch.cuda.synchronize()
+
+
 @pytest.mark.gpu
+@pytest.mark.usefixtures("no_cached_blocks")
 def test_a_product_that_fits_on_stock_fits():
     x, weight = randn(4096, 4096), randn(4096, 4096)
     expected = nn.functional.linear(x, weight)

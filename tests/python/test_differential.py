@@ -7,14 +7,14 @@ import itertools
 import os
 
 import pytest
+import torch
 from differential import compare
-from differential_models import SUBJECTS
-from differential_uses import USES
+from differential_models import IMAGES, SUBJECTS
+from differential_uses import USES, permuted_input
 from emulation import emulate_kernels
 from fusewright._accuracy import tf32_flags
 
 EVERY = int(os.environ.get("FUSEWRIGHT_PAIRS", "11"))
-ONLY_ON_THE_GPU = {"swap_rnn under permuted_input + input_edited"}  # on the CPU, stock saves a copy
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -25,11 +25,17 @@ def device(request, monkeypatch):
         yield request.param
 
 
+def needs_gpu(name, uses):
+    # On the CPU, stock's RNN saves a copy, and older norms crash on a channels_last input that is frozen.
+    minds_layout = name == "swap_rnn" or (SUBJECTS[name].shape == IMAGES and torch.__version__ < (2, 14))
+    return any(use.needs_gpu or (minds_layout and use is permuted_input and len(uses) > 1) for use in uses)
+
+
 def assert_all_behave(name, combinations, device):
     failures = []
     for uses in combinations:
         label = f"{name} under {' + '.join(use.__name__ for use in uses)}"
-        if device == "cuda" or not (label in ONLY_ON_THE_GPU or any(use.needs_gpu for use in uses)):
+        if device == "cuda" or not needs_gpu(name, uses):
             try:
                 compare(SUBJECTS[name], uses, device)
             except AssertionError as error:

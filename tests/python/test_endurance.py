@@ -59,7 +59,7 @@ def test_out_of_memory_has_torchs_type_and_is_survived(op):
 
 def test_a_workspace_that_does_not_fit_is_out_of_memory():
     x, weights = randn(1, 1, 8).expand(2**20, 2**12, 8), (randn(512, 520), None, randn(1, 512), None)
-    with torch.no_grad(), pytest.raises(torch.OutOfMemoryError):
+    with torch.no_grad(), fw.strict(), pytest.raises(torch.OutOfMemoryError):
         fw.vanilla_rnn(x[: 2**16], randn(2**12, 512), *weights)
 
 

@@ -94,9 +94,7 @@ class _Elementwise(Operation):
     def saved(self, args: Sequence[Any], results: Results, needs: Sequence[bool]) -> tuple[Gradients, Any]:
         return args[:2], args[2]
 
-    def backward(
-        self, saved: Sequence[Any], facts: Any, needs: Sequence[bool], grads: Gradients
-    ) -> Gradients:
+    def backward(self, saved: list[Any], facts: Any, needs: Sequence[bool], grads: Gradients) -> Gradients:
         return (*_backward(*grads, *saved, facts), None)[:2]
 
 

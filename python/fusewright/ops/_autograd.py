@@ -47,7 +47,10 @@ class _Node(torch.autograd.Function):
         if all(grad is None for grad in grads):
             return (None,) * len(inputs)
         needs = _asked_for(ctx, inputs[2 : 2 + count])
-        found = ctx.operation.backward(ctx.saved_tensors, ctx.facts, needs, grads)
+        saved = list(ctx.saved_tensors)
+        if not is_dynamo_compiling():
+            ctx.maybe_clear_saved_tensors()
+        found = ctx.operation.backward(saved, ctx.facts, needs, grads)
         return None, None, *found, *(None,) * (len(inputs) - 2 - count)
 
 

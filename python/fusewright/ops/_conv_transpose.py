@@ -142,12 +142,10 @@ class _Conv(Operation):
     def saved(self, args: Sequence[Any], results: Results, needs: Sequence[bool]) -> tuple[Gradients, Any]:
         return (*args[:2], None if args[-1] is None else results[0]), args[3:]
 
-    def backward(
-        self, saved: Sequence[Any], facts: Any, needs: Sequence[bool], grads: Gradients
-    ) -> Gradients:
-        (x, weight, output), (*geometry, activation) = saved, facts
-        grad = stock_times_slope(grads[0], output, activation, is_output=True)
-        return wanted(_backward(grad, x, weight, *geometry, list(needs)), needs)
+    def backward(self, saved: list[Any], facts: Any, needs: Sequence[bool], grads: Gradients) -> Gradients:
+        *geometry, activation = facts
+        grad = stock_times_slope(grads[0], saved.pop(), activation, is_output=True)
+        return wanted(_backward(grad, *saved, *geometry, list(needs)), needs)
 
 
 class _Backward(Gradient):

@@ -80,16 +80,17 @@ class _GatedTraining(Operation):
         tensors = x if needs[1] or needs[2] else None, *(weights if needs[0] else (None, None)), *results[1:]
         return tensors, ([Factors.of(x, weight) for weight in weights], args[5])
 
-    def backward(
-        self, saved: Sequence[Any], facts: Any, needs: Sequence[bool], grads: Gradients
-    ) -> Gradients:
-        (x, *weights, gate, up), (factors, activation) = saved, facts
+    def backward(self, saved: list[Any], facts: Any, needs: Sequence[bool], grads: Gradients) -> Gradients:
+        up, gate, (x, *weights), (factors, activation) = saved.pop(), saved.pop(), saved, facts
         grad = torch.zeros_like(gate) if grads[0] is None else grads[0]
-        found = gating_backward(as_rows(grad), as_rows(gate), as_rows(up), activation, needs[3] or needs[4])
+        *grad_products, gate_sums, up_sums = gating_backward(
+            as_rows(grad), as_rows(gate), as_rows(up), activation, needs[3] or needs[4]
+        )
+        del gate, up
 
         grad_x, grad_weights, grad_biases = None, [], []
         for i, direct in enumerate(grads[1:]):
-            grad_product, grad_bias = found[i], found[2 + i]
+            grad_product, grad_bias = grad_products.pop(0), (gate_sums, up_sums)[i]
             if direct is not None:  # only a second derivative comes this way
                 grad_product = grad_product + as_rows(direct)
                 grad_bias = grad_product.sum(0)

@@ -176,9 +176,7 @@ class _Training(_GroupNorm):
     def saved(self, args: Sequence[Any], results: Results, needs: Sequence[bool]) -> tuple[Gradients, Any]:
         return (*args[:3], results[1]), args[3:]
 
-    def backward(
-        self, saved: Sequence[Any], facts: Any, needs: Sequence[bool], grads: Gradients
-    ) -> Gradients:
+    def backward(self, saved: list[Any], facts: Any, needs: Sequence[bool], grads: Gradients) -> Gradients:
         if grads[0] is None:
             return None, None, None
         return wanted(_backward(grads[0], *saved[:3], saved[3].detach(), *facts, list(needs)), needs)
@@ -191,9 +189,9 @@ class _AsStock(_GroupNorm):
     schema = _ARGUMENTS + " -> (Tensor, Tensor, Tensor)"
 
     def stock(self, x: Tensor, weight: Any, bias: Any, num_groups: int, eps: float, *options: Any) -> Results:
-        sizes = *x.shape[:2], math.prod(x.shape[2:]), num_groups
-        parameters = (None if p is None else p.contiguous() for p in (weight, bias))
-        output, *statistics = torch.native_group_norm(x.contiguous(), *parameters, *sizes, eps)
+        sizes = x.shape[0], x.shape[1], math.prod(x.shape[2:]), num_groups
+        weight, bias = (None if p is None else p.contiguous() for p in (weight, bias))
+        output, *statistics = torch.native_group_norm(x.contiguous(), weight, bias, *sizes, eps)
         output = in_format_of(x, stock_activation(output, options[1]))
         return output, *(tensor.detach().to(statistics_dtype(x)) for tensor in statistics)
 
@@ -218,13 +216,11 @@ class _AsStock(_GroupNorm):
             activation,
         )
 
-    def backward(
-        self, saved: Sequence[Any], facts: Any, needs: Sequence[bool], grads: Gradients
-    ) -> Gradients:
-        (x, weight, mean, inverse_deviation, output), (num_groups, eps, activation) = saved, facts
+    def backward(self, saved: list[Any], facts: Any, needs: Sequence[bool], grads: Gradients) -> Gradients:
+        (x, weight, mean, inverse_deviation), (num_groups, eps, activation) = saved[:4], facts
         if grads[0] is None:
             return None, None, None
-        grad = stock_times_slope(grads[0], output, activation, is_output=True)
+        grad = stock_times_slope(grads[0], saved.pop(), activation, is_output=True)
         statistics = mean.detach().contiguous(), inverse_deviation.detach().contiguous()
         options = num_groups, eps, None, None, False, list(needs)
         return wanted(_backward_as_stock(grad, x, weight, None, *statistics, *options), needs)

@@ -104,9 +104,7 @@ class _Addmm(Operation):
         a, b, _ = args
         return (a if needs[1] else None, b if needs[0] else None), (is_column_major(a), is_column_major(b))
 
-    def backward(
-        self, saved: Sequence[Any], facts: Any, needs: Sequence[bool], grads: Gradients
-    ) -> Gradients:
+    def backward(self, saved: list[Any], facts: Any, needs: Sequence[bool], grads: Gradients) -> Gradients:
         (a, b), (grad,) = saved, grads
         return (
             left_gradient(grad, b, facts[0]) if needs[0] else None,
@@ -180,15 +178,14 @@ class _Linear(Operation):
         facts = Factors.of(x, weight), activation, scale
         return (x if needs[1] else None, weight if needs[0] else None, kept), facts
 
-    def backward(
-        self, saved: Sequence[Any], facts: Any, needs: Sequence[bool], grads: Gradients
-    ) -> Gradients:
-        (x, weight, kept), (factors, activation, scale) = saved, facts
+    def backward(self, saved: list[Any], facts: Any, needs: Sequence[bool], grads: Gradients) -> Gradients:
+        kept, (x, weight), (factors, activation, scale) = saved.pop(), saved, facts
         grad, grad_pre_activation = (*grads, None)[:2]
         grad_bias = None
         if grad is not None:
             kept, is_output = None if kept is None else as_rows(kept), self.result_count == 1
             grad, grad_bias = epilogue_gradients(as_rows(grad), kept, activation, scale, is_output, needs[2])
+        del kept
         if grad_pre_activation is not None:  # only a second derivative comes this way
             grad = as_rows(grad_pre_activation) if grad is None else grad + as_rows(grad_pre_activation)
             grad_bias = grad.sum(0) if needs[2] else None

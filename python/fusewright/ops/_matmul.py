@@ -85,9 +85,7 @@ class _Matmul(Operation):
         a, b = args
         return (b if needs[0] else None, a if needs[1] else None), (is_column_major(a), is_column_major(b))
 
-    def backward(
-        self, saved: Sequence[Any], facts: Any, needs: Sequence[bool], grads: Gradients
-    ) -> Gradients:
+    def backward(self, saved: list[Any], facts: Any, needs: Sequence[bool], grads: Gradients) -> Gradients:
         (b, a), (grad,) = saved, grads
         grad_b = right_gradient(a, grad, facts[1]) if needs[1] else None
         return left_gradient(grad, b, facts[0]) if needs[0] else None, grad_b

@@ -89,10 +89,11 @@ class Operation:
         """The tensors that `backward` takes, and whatever else it must know."""
         raise NotImplementedError
 
-    def backward(
-        self, saved: Sequence[Any], facts: Any, needs: Sequence[bool], grads: Gradients
-    ) -> Gradients:
-        """The gradient of each tensor argument that `needs` names."""
+    def backward(self, saved: list[Any], facts: Any, needs: Sequence[bool], grads: Gradients) -> Gradients:
+        """The gradient of each tensor argument that `needs` names.
+
+        What it pops from `saved` is freed as early as stock, whose nodes are smaller, would free it.
+        """
         raise NotImplementedError
 
     def __call__(self, *args: Any) -> Results:
@@ -140,7 +141,7 @@ class Operation:
         return results or self.laid_out(self.on_stock(reason or NO_ROOM, args), args)
 
     def with_gradient(self, args: Sequence[Any], *, is_traced: bool) -> Results:
-        if are_saves_hooked():
+        if is_hooked := are_saves_hooked():
             form = (self, args) if self.saves_as_stock(*args) else None
         else:
             form = self.training_form(*args)
@@ -152,7 +153,11 @@ class Operation:
                 results = operation._through_operator(own_args)
         elif not (results := operation.on_kernels(own_args) or ()):
             return self.on_stock(NO_ROOM, args)
-        results = attach(operation, results, *own_args)
+        if is_hooked:
+            with torch._C.DisableTorchFunction():  # as within stock's calls, no default device reaches hooks
+                results = attach(operation, results, *own_args)
+        else:
+            results = attach(operation, results, *own_args)
         return results if operation is self else results[: self.result_count]
 
     def laid_out(self, results: Results, args: Sequence[Any]) -> Results:
@@ -176,9 +181,7 @@ class Gradient(Operation):
     def saved(self, args: Sequence[Any], results: Results, needs: Sequence[bool]) -> tuple[Gradients, Any]:
         return args[: self.tensor_count], args[self.tensor_count :]
 
-    def backward(
-        self, saved: Sequence[Any], facts: Any, needs: Sequence[bool], grads: Gradients
-    ) -> Gradients:
+    def backward(self, saved: list[Any], facts: Any, needs: Sequence[bool], grads: Gradients) -> Gradients:
         _routing.admit_stock(f"{self.name}_backward", "this gradient is computed by stock operations")
         return differentiate(lambda *tensors: self.stock(*tensors, *facts), saved, needs, grads)
 
@@ -202,7 +205,7 @@ def needs_gradient(*tensors: Tensor | None) -> bool:
 
 
 def unviewed(result: Tensor, shape: Sequence[int]) -> Tensor:
-    """A result that nothing has saved, in another shape. Autograd would limit how a view may be written to."""
+    """A result that nothing has saved, in another shape. Autograd would limit writes to a view."""
     return torch.ops.aten._unsafe_view(result, shape)  # type: ignore[no-any-return]
 
 

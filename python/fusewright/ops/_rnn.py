@@ -64,16 +64,11 @@ class _Cell(Operation):
         factors = [tensor if needs[i ^ 2] else None for i, tensor in enumerate(args[:4])]
         return (*factors, results[0]), (Factors.of(*args[0:3:2]), Factors.of(*args[1:4:2]), args[-1])
 
-    def backward(
-        self, saved: Sequence[Any], facts: Any, needs: Sequence[bool], grads: Gradients
-    ) -> Gradients:
-        (x, hidden, weight_ih, weight_hh, state), (of_input, of_state, nonlinearity), (grad,) = (
-            saved,
-            facts,
-            grads,
-        )
+    def backward(self, saved: list[Any], facts: Any, needs: Sequence[bool], grads: Gradients) -> Gradients:
+        (of_input, of_state, nonlinearity), (grad,) = facts, grads
         assert grad is not None
-        grad, grad_bias = epilogue_gradients(grad, state, nonlinearity, 1.0, True, needs[4] or needs[5])
+        grad, grad_bias = epilogue_gradients(grad, saved.pop(), nonlinearity, 1.0, True, needs[4] or needs[5])
+        x, hidden, weight_ih, weight_hh = saved
         grad_x, grad_ih = of_input.gradients(x, weight_ih, grad, needs[0:3:2])
         grad_hidden, grad_hh = of_state.gradients(hidden, weight_hh, grad, needs[1:4:2])
         return grad_x, grad_hidden, grad_ih, grad_hh, *(grad_bias if need else None for need in needs[4:])

@@ -92,9 +92,7 @@ class _Layer(Operation):
         shapes = [None if tensor is None else tensor.shape for tensor in tensors]
         return (*wanted(tensors, used), results[0]), (shapes, args[_TENSOR_COUNT:])
 
-    def backward(
-        self, saved: Sequence[Any], facts: Any, needs: Sequence[bool], grads: Gradients
-    ) -> Gradients:
+    def backward(self, saved: list[Any], facts: Any, needs: Sequence[bool], grads: Gradients) -> Gradients:
         (*tensors, output), (shapes, options) = saved, facts
         unused = output.new_empty(1)  # what was not saved gives only its shape
         tensors = [

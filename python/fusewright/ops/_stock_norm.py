@@ -11,6 +11,7 @@ from torch._prims_common import suggest_memory_format
 from torch.autograd.graph import saved_tensors_hooks
 
 from fusewright._observers import are_saves_hooked
+from fusewright._precision import is_autocast
 from fusewright._routing import REAL_TYPES
 from fusewright.ops._activation import stock_activation
 
@@ -101,7 +102,8 @@ def composed(
     """The norm and its activations, one by one. `norm` takes the arguments of `F.group_norm`."""
     num_groups, eps, before, after, float32_output = options
     x = activate(x, before)
-    if not is_widened(x, weight, bias, float32_output):
+    is_left_to_autocast = is_autocast(x) and not float32_output  # so that an observer sees its casts
+    if is_left_to_autocast or not is_widened(x, weight, bias, float32_output):
         return activate(norm(x, num_groups, weight, bias, eps), after)
     output = activate(norm(x.float(), num_groups, *as_float32(weight, bias), eps), after)
     return output if float32_output else output.to(x.dtype)
