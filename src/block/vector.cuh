@@ -83,7 +83,22 @@ struct alignas(sizeof(T) * kCount < 16 ? sizeof(T) * kCount : 16) Vector {
   }
 };
 
+// Orders as a magnitude does, but with zero last.
+__device__ __forceinline__ uint32_t order_of_magnitude(float value) { return 2 * __float_as_uint(value) - 1; }
+
 using Chunk = Vector<uint32_t, 4>;  // 16 bytes of any type
+
+__device__ __forceinline__ bool has_non_finite(const Chunk& chunk, DType dtype) {
+  // An exponent of all ones carries into the sign.
+  const uint32_t exponents = dtype == DType::kFloat32   ? 0x7f800000
+                             : dtype == DType::kFloat16 ? 0x7c007c00
+                                                        : 0x7f807f80;
+  const uint32_t ones = exponents & ~(exponents << 1);
+  uint32_t sums = 0;
+#pragma unroll
+  for (const uint32_t word : chunk.elements) sums |= (word & exponents) + ones;
+  return sums & ~exponents;
+}
 
 template <class T>
 using BitsOf = std::conditional_t<sizeof(T) == 4, uint32_t, uint16_t>;

@@ -32,7 +32,7 @@ struct PhaseTaps {
   int kernel_step;
   int input_shift;
   int input_step;
-  int step_length = 1;
+  int step_length;
 
   FUSEWRIGHT_HOST_DEVICE int kernel_position(int tap) const { return first + tap * kernel_step; }
   FUSEWRIGHT_HOST_DEVICE int input_position(int step, int tap) const {
@@ -44,7 +44,7 @@ FUSEWRIGHT_HOST_DEVICE inline PhaseTaps taps_of_phase(const ConvAxis& axis, int 
   if (axis.is_adjoint) return {axis.kernel, 0, 1, axis.padding, -axis.dilation, axis.stride};
   if (axis.dilation == 1) {  // spares a kernel all divisions but one
     const int count = (axis.kernel - phase + axis.stride - 1) / axis.stride;
-    return {count, count > 0 ? phase : 0, axis.stride, 0, 1};
+    return {count, count > 0 ? phase : 0, axis.stride, 0, 1, 1};
   }
   int divisor = axis.stride;
   for (int rest = axis.dilation; rest != 0;) {
@@ -55,10 +55,10 @@ FUSEWRIGHT_HOST_DEVICE inline PhaseTaps taps_of_phase(const ConvAxis& axis, int 
   const int kernel_step = axis.stride / divisor, input_step = axis.dilation / divisor;
   for (int first = 0; first < axis.kernel && first < kernel_step; ++first) {
     if (first * axis.dilation % axis.stride != phase) continue;
-    return {ceil_div(axis.kernel - first, kernel_step), first, kernel_step,
-            first * axis.dilation / axis.stride, input_step};
+    return {ceil_div(axis.kernel - first, kernel_step), first,      kernel_step,
+            first * axis.dilation / axis.stride,        input_step, 1};
   }
-  return {0, 0, kernel_step, 0, input_step};
+  return {0, 0, kernel_step, 0, input_step, 1};
 }
 
 // The tap of `phase` that looks `shift` inputs back, or -1.

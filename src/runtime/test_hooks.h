@@ -7,7 +7,7 @@
 
 namespace fusewright {
 
-// How often the float32 kernel for Hopper took its slow route. Its tile here is one warp's 16 x 128.
+// How often the float32 kernel for Hopper could not trust its sums. Its tile here is one warp's 16 x 128.
 struct RedoCounters {
   unsigned long long tiles;
   unsigned long long redone_tiles;

@@ -1,4 +1,4 @@
-"""What only Hopper's product kernels have: the guard's slow route, panels, and each tile schedule."""
+"""What only Hopper's product kernels have: the guard's second route, panels, and each tile schedule."""
 
 from functools import partial
 

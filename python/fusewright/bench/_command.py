@@ -12,10 +12,12 @@ from typing import Any
 
 from fusewright import _info
 from fusewright._native import extension
-from fusewright.bench import _errors, _models, _shapes, _sweep, _workloads, _zoo
+from fusewright.bench import _errors, _models, _shapes, _sweep, _training, _values, _workloads, _zoo
 from fusewright.bench._chart import draw_chart
 from fusewright.bench._measure import measure
 from fusewright.bench._table import format_table
+
+_OF_VALUES: Sequence[Any] = (*_values.SUBJECTS, *_training.PROGRAMS)
 
 
 def _positive(text: str) -> int:
@@ -39,6 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="time N random shapes (default: 360)",
     )
+    kinds.add_argument("--values", action="store_true", help="time zeros, wide ranges, NaNs and infinities")
     kinds.add_argument("--errors", action="store_true", help="tabulate float32 products' errors, not times")
     parser.add_argument("--seed", type=int, default=0, help="for the shapes of --sweep")
     parser.add_argument("--list", action="store_true", help="list the rows, or the models, and stop")
@@ -72,6 +75,8 @@ def _require(libraries: set[str], extra: str) -> None:
 def _check_options(options: argparse.Namespace) -> None:
     if (options.sweep or options.errors) and (options.rows or options.chart or options.compile):
         raise _Refusal("--sweep and --errors take no rows, --chart or --compile.")
+    if options.values and (options.chart or options.compile):
+        raise _Refusal("--values takes no --chart or --compile.")
     if options.chart:
         if options.chart.suffix not in (".svg", ".png") or not options.chart.parent.is_dir():
             raise _Refusal(
@@ -91,7 +96,7 @@ def _run(chosen: Sequence[Any], measure_one: Callable[[Any], Any]) -> list[Any]:
 def _bench(options: argparse.Namespace) -> int:
     _check_options(options)
     if reason := _info.why_stock():
-        if options.errors or options.models or options.sweep or options.chart:
+        if options.errors or options.models or options.sweep or options.values or options.chart:
             raise _Refusal(f"No kernel can be timed, because {reason}.")
         _say(f"No kernel can be timed, because {reason}. The headline rows run small, through stock PyTorch.")
     elif problem := extension.device_problem():
@@ -101,9 +106,16 @@ def _bench(options: argparse.Namespace) -> int:
         print(_errors.report(as_json=options.json))
         return 0
 
+    speedups: dict[str, float] = {}
     if options.sweep:
         rows = _run(list(_shapes.random_rows(options.sweep, options.seed)), _sweep.measure)
-        table, speedups = _sweep.format_summary(rows), {}
+        table = _sweep.format_summary(rows)
+    elif options.values:
+        chosen = _chosen(_OF_VALUES, options.rows or ["*"])
+        columns = _run([each for each in chosen if isinstance(each, _values.Subject)], _values.measure)
+        findings = _run([each for each in chosen if isinstance(each, _training.Program)], _training.measure)
+        table = "\n".join([*_values.format_tables(columns), *map(str, findings)])
+        rows = [*columns, *findings]
     elif options.models:
         models = _chosen(_zoo.MODELS, options.rows or ["*"])
         _require({model.library for model in models}, "models")
@@ -131,6 +143,9 @@ def _bench(options: argparse.Namespace) -> int:
 
 
 def main(options: argparse.Namespace) -> int:
+    if options.list and options.values:
+        print(*(f"{row.name:<24}{row.description}" for row in _OF_VALUES), sep="\n")
+        return 0
     if options.list:
         listed: Sequence[Any] = _zoo.MODELS if options.models else _workloads.ALL
         for row in listed:

@@ -78,11 +78,11 @@ def gpu_times(replays: dict[str, Replay]) -> dict[str, float]:
     return {name: statistics.median(times) for name, times in samples.items()}
 
 
-def flushed_gpu_times(replays: Sequence[Replay]) -> list[float]:
+def flushed_gpu_times(replays: Sequence[Replay], rounds: int = _ROUNDS) -> list[float]:
     """As `gpu_times`, for graphs too small to empty L2: a read of other memory comes before each."""
     other = torch.empty(2 * ROTATION_BYTES // 4, device="cuda")
-    rounds = [[replay.time_after(other.sum) for replay in replays] for _ in range(1 + _ROUNDS)]
-    return [statistics.median(result() for result in results) for results in zip(*rounds[1:], strict=True)]
+    queued = [[replay.time_after(other.sum) for replay in replays] for _ in range(1 + rounds)]
+    return [statistics.median(result() for result in results) for results in zip(*queued[1:], strict=True)]
 
 
 def busy_time(function: Callable[[], object]) -> float:

@@ -52,22 +52,13 @@ __device__ __forceinline__ SumTile<kShape.n> multiply(char* ring, const LoaderA&
                                                       int stages) {
   WarpTile<kShape> warp;
   if constexpr (kArithmetic == Arithmetic::kSplitFloat32) {
-    RangeGuard guard;
-    run_pipeline<kShape>(ring, a, b, stages, [&](auto tile_a, auto tile_b) {
-#pragma unroll
-      for (int first = 0; first < (kShape.m + kShape.n) * tile_a.kDepth; first += 4 * kThreads) {
-        for (const float value : Vector<float, 4>::load(tile_a.data + first + 4 * threadIdx.x).elements) {
-          guard.see(value);  // tile B follows tile A, so this covers both
-        }
-      }
-      warp.add_split_product(tile_a, tile_b);
-    });
-    warp.for_each_pair([&](int, int, float left, float right) { guard.see_sum(left), guard.see_sum(right); });
-    if (__syncthreads_or(guard.is_tripped())) {
-      warp = {};
-      run_pipeline<kShape>(ring, a, b, stages, [&](auto... tiles) { warp.add_exact_product(tiles...); });
-      __syncthreads();
-    }
+    const auto run = [&](auto& split) {
+      run_pipeline<kShape>(ring, a, b, stages,
+                           [&](auto... tiles) { warp.add_split_product(split, tiles...); });
+    };
+    LiftedSplit lifted;
+    run(lifted);
+    settle_open_sums(warp.sums(), [](bool flag) { return __syncthreads_or(flag); }, run);
   } else {
     run_pipeline<kShape>(ring, a, b, stages, [&](auto... tiles) { warp.add_product(tiles...); });
     __syncthreads();

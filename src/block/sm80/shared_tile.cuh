@@ -13,9 +13,6 @@
 
 namespace fusewright::sm80 {
 
-// mma wants the four 8-row, 16-byte quarters of a fragment in one order for A and in another for B.
-enum class Side { kA, kB };
-
 inline constexpr int kStepsPerStage = kStageDepthBytes / 32;  // an mma covers 32 bytes of K
 
 template <class T, int kRows, Major kMajor>
@@ -37,7 +34,8 @@ struct SharedTile {
 
   __device__ __forceinline__ T* element(int row, int k) const { return kIsKMajor ? at(row, k) : at(k, row); }
 
-  // The 16 rows from `row` on, at one step of K: one A operand of mma, or two B operands.
+  // The 16 rows from `row` on, at one step of K: one A operand of mma, or two B operands. Each side
+  // has its own order of the four 8-row, 16-byte quarters.
   // By words where ldmatrix cannot serve, since it transposes only 16-bit elements.
   template <Side kSide, bool kByWords = !kIsKMajor && kIsFloat<T>>
   __device__ __forceinline__ void load_fragment(uint32_t (&fragment)[4], int row, int step, int lane) const {

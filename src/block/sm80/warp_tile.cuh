@@ -1,11 +1,11 @@
-// One warp's share of a block's sums, and the three ways to add a pipeline stage to it.
+// One warp's share of a block's sums, and the two ways to add a pipeline stage to it.
 //
 // The sums are 16 x 8 atoms in mma's layout: lane l holds rows l / 4 and l / 4 + 8, columns 2 (l % 4) and the
 // next.
 #pragma once
 
 #include "block/sm80/shared_tile.cuh"
-#include "block/sm80/split.cuh"
+#include "block/sm80/split/passes.cuh"
 
 namespace fusewright::sm80 {
 
@@ -49,60 +49,17 @@ class WarpTile {
     }
   }
 
-  // float32 as split.cuh describes.
-  template <class TileA, class TileB>
-  __device__ __forceinline__ void add_split_product(TileA tile_a, TileB tile_b) {
-    const int lane = fresh_thread_index() & (kWarpSize - 1);
-    SplitFragment b[kAtomsN / 2][kStepsPerStage];
-#pragma unroll
-    for (int step = 0; step < kStepsPerStage; ++step) {
-#pragma unroll
-      for (int pair = 0; pair < kAtomsN / 2; ++pair) {
-        b[pair][step].template load<Side::kB>(tile_b, column_ + 16 * pair, step, lane);
-      }
-    }
-#pragma unroll
-    for (int m = 0; m < kAtomsM; ++m) {
-      SplitFragment a[kStepsPerStage];
-      float stage[kAtomsN][4] = {};
-#pragma unroll
-      for (int step = 0; step < kStepsPerStage; ++step) {
-        a[step].template load<Side::kA>(tile_a, row_ + 16 * m, step, lane);
-#pragma unroll
-        for (int n = 0; n < kAtomsN; ++n) mma<float>(stage[n], a[step].low, &b[n / 2][step].high[n % 2 * 2]);
-#pragma unroll
-        for (int n = 0; n < kAtomsN; ++n) mma<float>(stage[n], a[step].high, &b[n / 2][step].low[n % 2 * 2]);
-      }
-#pragma unroll
-      for (int step = 0; step < kStepsPerStage; ++step) {
-#pragma unroll
-        for (int n = 0; n < kAtomsN; ++n) mma<float>(stage[n], a[step].high, &b[n / 2][step].high[n % 2 * 2]);
-      }
-      add_row_of_atoms(m, stage);
-    }
+  // float32 as split/parts.cuh describes. Later passes have registers for only one step at a time.
+  template <class Split, class TileA, class TileB>
+  __device__ __forceinline__ void add_split_product(Split& split, TileA tile_a, TileB tile_b) {
+    constexpr int kSteps = std::is_same_v<Split, LiftedSplit> ? kStepsPerStage : 1;
+#pragma unroll 1
+    for (int first = 0; first < kStepsPerStage; first += kSteps)
+      add_stretch<kSteps>(split, tile_a, tile_b, first);
   }
 
-  // float32 by plain fused multiply-adds: slow, and right for every input.
-  template <class TileA, class TileB>
-  __device__ __forceinline__ void add_exact_product(TileA tile_a, TileB tile_b) {
-    const unsigned lane = fresh_thread_index() & (kWarpSize - 1);
-    const int row = row_ + lane / 4, column = column_ + lane % 4 * 2;
-#pragma unroll
-    for (int m = 0; m < kAtomsM; ++m) {
-      float stage[kAtomsN][4] = {};
-#pragma unroll 1
-      for (int k = 0; k < TileA::kDepth; ++k) {
-#pragma unroll
-        for (int n = 0; n < kAtomsN; ++n) {
-#pragma unroll
-          for (int i = 0; i < 4; ++i) {
-            stage[n][i] +=
-                *tile_a.element(row + 16 * m + i / 2 * 8, k) * *tile_b.element(column + 8 * n + i % 2, k);
-          }
-        }
-      }
-      add_row_of_atoms(m, stage);
-    }
+  __device__ __forceinline__ auto& sums() {
+    return reinterpret_cast<float (&)[kAtomsM * kAtomsN * 4]>(sums_);
   }
 
   // Calls `visit(row, column, left, right)` for each pair of neighbouring sums that this thread holds.
@@ -124,20 +81,50 @@ class WarpTile {
   struct SplitFragment {
     uint32_t high[4], low[4];
 
-    template <Side kSide, class Tile>
-    __device__ __forceinline__ void load(Tile tile, int row, int step, int lane) {
+    template <Side kSide, class Split, class Tile>
+    __device__ __forceinline__ void load(Split& split, Tile tile, int row, int step, int lane) {
       // With ldmatrix for A as well, the compiler loads so far ahead that it spills.
       tile.template load_fragment<kSide, kSide == Side::kA || !Tile::kIsKMajor>(high, row, step, lane);
 #pragma unroll
-      for (int i = 0; i < 4; ++i) split_float(high[i], high[i], low[i]);
+      for (int i = 0; i < 4; ++i) {
+        const Parts parts = split.template of<kSide>(__uint_as_float(high[i]));
+        high[i] = parts.high, low[i] = parts.low;
+      }
     }
   };
 
-  __device__ __forceinline__ void add_row_of_atoms(int m, const float (&stage)[kAtomsN][4]) {
+  template <int kSteps, class Split, class TileA, class TileB>
+  __device__ __forceinline__ void add_stretch(Split& split, TileA tile_a, TileB tile_b, int first) {
+    const int lane = fresh_thread_index() & (kWarpSize - 1);
+    SplitFragment b[kAtomsN / 2][kSteps];
 #pragma unroll
-    for (int n = 0; n < kAtomsN; ++n) {
+    for (int step = 0; step < kSteps; ++step) {
 #pragma unroll
-      for (int i = 0; i < 4; ++i) sums_[m][n][i] += stage[n][i];
+      for (int pair = 0; pair < kAtomsN / 2; ++pair)
+        b[pair][step].template load<Side::kB>(split, tile_b, column_ + 16 * pair, first + step, lane);
+    }
+#pragma unroll
+    for (int m = 0; m < kAtomsM; ++m) {
+      SplitFragment a[kSteps];
+      float stage[kAtomsN][4] = {};
+#pragma unroll
+      for (int step = 0; step < kSteps; ++step) {
+        a[step].template load<Side::kA>(split, tile_a, row_ + 16 * m, first + step, lane);
+        if constexpr (Split::kHasLow) {
+#pragma unroll
+          for (int n = 0; n < kAtomsN; ++n)
+            mma<float>(stage[n], a[step].low, &b[n / 2][step].high[n % 2 * 2]);
+#pragma unroll
+          for (int n = 0; n < kAtomsN; ++n)
+            mma<float>(stage[n], a[step].high, &b[n / 2][step].low[n % 2 * 2]);
+        }
+      }
+#pragma unroll
+      for (int step = 0; step < kSteps; ++step) {
+#pragma unroll
+        for (int n = 0; n < kAtomsN; ++n) mma<float>(stage[n], a[step].high, &b[n / 2][step].high[n % 2 * 2]);
+      }
+      split.add(sums(), reinterpret_cast<float (&)[4 * kAtomsN]>(stage), 4 * kAtomsN * m);
     }
   }
 

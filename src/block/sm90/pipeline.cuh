@@ -122,6 +122,20 @@ __device__ __forceinline__ void sync_consumer(int consumer) {
   asm volatile("bar.sync %0, %1;" ::"r"(1 + consumer), "n"(kWarpgroupSize) : "memory");
 }
 
+// The same barrier, as a vote.
+__device__ __forceinline__ bool any_in_consumer(int consumer, bool flag) {
+  int result;
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %1, 0; bar.red.or.pred p, %2, %3, p; selp.b32 %0, 1, 0, p; }"
+               : "=r"(result)
+               : "r"(int{flag}), "r"(1 + consumer), "n"(kWarpgroupSize)
+               : "memory");
+  return result;
+}
+
+__device__ __forceinline__ void sync_all_consumers() {
+  asm volatile("bar.sync %0, %1;" ::"n"(1 + kConsumers), "n"(kConsumers * kWarpgroupSize) : "memory");
+}
+
 // Copies a box to this block's shared memory or, `to_pair`, to the same place in both blocks of the cluster.
 __device__ __forceinline__ void copy_box(void* target, const CUtensorMap& map, const int (&corner)[4],
                                          uint64_t* full, bool to_pair = false) {

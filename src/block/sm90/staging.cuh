@@ -20,39 +20,38 @@ struct alignas(16) Staging {
 
   float data[kRows * kColumns];
 
-  __device__ __forceinline__ void put(const float* sums) {
-    const int group = lane_index() / 4;
+  __device__ __forceinline__ void put(const float* sums, int lane = lane_index()) {
+    const int group = lane / 4;
 #pragma unroll
     for (int i = 0; i < kColumns / 2; i += 2) {
       const int half = i / 2 % 2, row = kRowsArePaired ? 2 * group + half : group + 8 * half;
-      *reinterpret_cast<float2*>(at(row, i / 4 * 8 + lane_index() % 4 * 2)) = {sums[i], sums[i + 1]};
+      *reinterpret_cast<float2*>(at(row, i / 4 * 8 + lane % 4 * 2)) = {sums[i], sums[i + 1]};
     }
   }
 
-  __device__ __forceinline__ void get(float (&values)[4 * kWidth]) {
+  __device__ __forceinline__ void get(float (&values)[4 * kWidth], int lane = lane_index()) {
 #pragma unroll
     for (int i = 0; i < 4 * kWidth; i += 4) {
-      Vector<float, 4>::load(at(lane_index() / 8 + i / kWidth * 4, lane_index() % 8 * kWidth + i % kWidth))
+      Vector<float, 4>::load(at(lane / 8 + i / kWidth * 4, lane % 8 * kWidth + i % kWidth))
           .to_floats(values + i);
     }
   }
 
   // For float32 sums whose rows are the output's columns: stages a piece as 32 rows of 16.
-  __device__ __forceinline__ void put_transposed(const float* sums) {
+  __device__ __forceinline__ void put_transposed(const float* sums, int lane) {
 #pragma unroll
     for (int i = 0; i < 16; ++i) {
       if (i % 4 >= 2) continue;
-      const int row = i / 4 * 8 + lane_index() % 4 * 2 + i % 2;
-      *reinterpret_cast<float2*>(at_transposed(row, lane_index() / 4 * 2)) = {sums[i], sums[i + 2]};
+      const int row = i / 4 * 8 + lane % 4 * 2 + i % 2;
+      *reinterpret_cast<float2*>(at_transposed(row, lane / 4 * 2)) = {sums[i], sums[i + 2]};
     }
   }
 
   // Lane l gets vector l % 4 of rows l / 4, l / 4 + 8 and so on.
-  __device__ __forceinline__ void get_transposed(float (&values)[16]) {
+  __device__ __forceinline__ void get_transposed(float (&values)[16], int lane) {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      Vector<float, 4>::load(at_transposed(lane_index() / 4 + 8 * i, lane_index() % 4 * 4))
-          .to_floats(values + 4 * i);
+      Vector<float, 4>::load(at_transposed(lane / 4 + 8 * i, lane % 4 * 4)).to_floats(values + 4 * i);
     }
   }
 

@@ -104,8 +104,9 @@ __global__ void __launch_bounds__(kThreads)
     for (int i = 0; i < kInFlight; ++i) {
       const Meeting meeting(gradient, range, first + i * kThreads, tap_y, tap_x);
       grads[i] = meeting.exists ? grad[meeting.in_grad(problem.input_strides)] : T(0.0f);
-      inputs[i] =
-          meeting.exists ? input[problem.output_offset(meeting.sample, meeting.y, meeting.x)] : T(0.0f);
+      inputs[i] = first + i * kThreads < range.count
+                      ? input[problem.output_offset(meeting.sample, meeting.y, meeting.x)]
+                      : T(0.0f);
     }
     float part = 0.0f;
 #pragma unroll

@@ -10,7 +10,8 @@
 #include "block/cluster.cuh"
 #include "block/epilogue.cuh"
 #include "block/reduce.cuh"
-#include "block/sm80/split.cuh"
+#include "block/sm80/instructions.cuh"
+#include "block/sm80/split/passes.cuh"
 #include "ops/gemm/kernels.h"
 #include "runtime/launch.cuh"
 
@@ -30,10 +31,7 @@ struct LaneSums {
     return atoms[row / 2][column % 4][row % 2 * 2 + column / 4];
   }
 
-  __device__ __forceinline__ void add(LaneSums& other) {
-#pragma unroll
-    for (int i = 0; i < 32; ++i) at(i / 8, i % 8) += other.at(i / 8, i % 8);
-  }
+  __device__ __forceinline__ auto& all() { return reinterpret_cast<float (&)[32]>(atoms); }
 };
 
 // Four rows by four 32-bit words of K.
@@ -105,25 +103,26 @@ class PatchLoader {
   int rows_;
 };
 
-template <Arithmetic kArithmetic>
-__device__ __forceinline__ void add_patches(LaneSums& sums, Patch a, Patch b, sm80::RangeGuard& guard) {
-  if constexpr (kArithmetic == Arithmetic::kSplitFloat32) {
-    const auto split_off_low = [&](Patch& patch) {
-      Patch low;
+// Leaves the high parts in `patch`.
+template <Side kSide, class Split>
+__device__ __forceinline__ Patch split_off_low(Patch& patch, Split& split) {
+  Patch low;
 #pragma unroll
-      for (int i = 0; i < 16; ++i) {
-        uint32_t& word = patch.words[i / 4][i % 4];
-        guard.see(__uint_as_float(word));
-        sm80::split_float(word, word, low.words[i / 4][i % 4]);
-      }
-      return low;
-    };
-    const Patch low_a = split_off_low(a), low_b = split_off_low(b);
+  for (int i = 0; i < 16; ++i) {
+    const sm80::Parts parts = split.template of<kSide>(__uint_as_float(patch.words[i / 4][i % 4]));
+    patch.words[i / 4][i % 4] = parts.high, low.words[i / 4][i % 4] = parts.low;
+  }
+  return low;
+}
+
+template <Arithmetic kArithmetic, class Split>
+__device__ __forceinline__ void add_patches(LaneSums& sums, Patch a, Patch b, Split& split) {
+  if constexpr (kArithmetic == Arithmetic::kSplitFloat32) {
+    const Patch low_a = split_off_low<Side::kA>(a, split), low_b = split_off_low<Side::kB>(b, split);
     LaneSums stage;
-    add_product<float>(stage, low_a, b);
-    add_product<float>(stage, a, low_b);
+    if (Split::kHasLow) add_product<float>(stage, low_a, b), add_product<float>(stage, a, low_b);
     add_product<float>(stage, a, b);
-    sums.add(stage);
+    split.add(sums.all(), stage.all());
   } else {
     if constexpr (kArithmetic == Arithmetic::kTf32) {
 #pragma unroll
@@ -151,31 +150,8 @@ struct TileOperands {
   __device__ __forceinline__ int round() const { return blockDim.x / kWarpSize * kTurn; }
 };
 
-// By plain FMAs: slow, and right for every input. Rows and columns past the edge repeat the last.
-__device__ __forceinline__ LaneSums exact_sums(const TileOperands<float>& tile) {
-  const Operand &of_a = tile.problem.a, &of_b = tile.problem.b;
-  LaneSums sums;
-#pragma unroll 1
-  for (int turn = tile.first_turn(); turn < tile.depth; turn += tile.round()) {
-    LaneSums stage;
-#pragma unroll 1
-    for (int k = turn; k < min(turn + tile.kTurn, tile.depth); ++k) {
-      const int lane = fresh_thread_index() % kWarpSize;
-#pragma unroll
-      for (int i = 0; i < 32; ++i) {
-        const int row = min(lane / 4 * 4 + i / 8, tile.rows - 1),
-                  column = min(lane % 4 * 8 + i % 8, tile.columns - 1);
-        stage.at(i / 8, i % 8) += tile.a[row * of_a.row_stride + k * of_a.k_stride] *
-                                  tile.b[column * of_b.row_stride + k * of_b.k_stride];
-      }
-    }
-    sums.add(stage);
-  }
-  return sums;
-}
-
-template <Arithmetic kArithmetic, bool kKMajorA, bool kKMajorB, class T>
-__device__ __forceinline__ LaneSums warp_sums(const TileOperands<T>& tile) {
+template <Arithmetic kArithmetic, bool kKMajorA, bool kKMajorB, class T, class Split>
+__device__ __forceinline__ void add_turns(LaneSums& sums, const TileOperands<T>& tile, Split& split) {
   constexpr int kPatchDepth = tile.kTurn / kPatchesPerTurn;
   const PatchLoader<T, kKMajorA> a(tile.a, tile.problem.a, tile.rows);
   const PatchLoader<T, kKMajorB> b(tile.b, tile.problem.b, tile.columns);
@@ -189,22 +165,26 @@ __device__ __forceinline__ LaneSums warp_sums(const TileOperands<T>& tile) {
 #pragma unroll
   for (int patch = 0; patch < kPatchesPerTurn; ++patch) load(patch, tile.first_turn());
 
-  LaneSums sums;
-  sm80::RangeGuard guard;
 #pragma unroll 1
   for (int turn = tile.first_turn(); turn < tile.depth; turn += tile.round()) {
 #pragma unroll
     for (int patch = 0; patch < kPatchesPerTurn; ++patch) {
       // As a branch, this also keeps one patch's next loads ahead of the other's products.
       if (turn + patch * kPatchDepth >= tile.depth) break;
-      add_patches<kArithmetic>(sums, of_a[patch].patch(), of_b[patch].patch(), guard);
+      add_patches<kArithmetic>(sums, of_a[patch].patch(), of_b[patch].patch(), split);
       load(patch, turn + tile.round());
     }
   }
+}
+
+template <Arithmetic kArithmetic, bool kKMajorA, bool kKMajorB, class T>
+__device__ __forceinline__ LaneSums warp_sums(const TileOperands<T>& tile) {
+  LaneSums sums;
+  const auto run = [&](auto& split) { add_turns<kArithmetic, kKMajorA, kKMajorB>(sums, tile, split); };
+  sm80::LiftedSplit lifted;
+  run(lifted);
   if constexpr (kArithmetic == Arithmetic::kSplitFloat32) {
-#pragma unroll
-    for (int i = 0; i < 32; ++i) guard.see_sum(sums.at(i / 8, i % 8));
-    if (__any_sync(kAllLanes, guard.is_tripped())) return exact_sums(tile);
+    sm80::settle_open_sums(sums.all(), [](bool flag) { return __any_sync(kAllLanes, flag); }, run);
   }
   return sums;
 }

@@ -4,33 +4,52 @@
 
 #include "block/reduce.cuh"
 #include "block/sm80/instructions.cuh"
-#include "block/sm80/split.cuh"
+#include "block/sm80/split/parts.cuh"
 #include "block/vector.cuh"
 #include "ops/conv_transpose/problem.h"
 
 namespace fusewright::sm90 {
 
-// Rounds float32 to TF32, or splits it into two such parts. Called by whole warps. The low part goes `to_low`
-// chunks on.
+// What makes operands odd, so that they need a careful route (careful.cuh).
+enum Oddity : uint32_t { kNonFiniteWeight = 1, kTinyWeight = 2, kTinyInput = 4 };
+
+// For the values that Veltkamp's split would overflow on. An infinity goes into the low part, beside a 1 of
+// its sign. It then meets only the other operand's high part, which has that operand's sign.
+__device__ __forceinline__ sm80::Parts split_any(float value) {
+  if (!isfinite(value)) return {__float_as_uint(copysignf(1.0f, value)), __float_as_uint(value + value)};
+  return sm80::split_by_bits(value);
+}
+
+// Rounds float32 to TF32, or splits it into two such parts. The low part goes `to_low` chunks on. Returns
+// whether a value is too small for those parts as they are.
 template <class Bits>
-__device__ __forceinline__ void put(Chunk chunk, Chunk* target, int parts, int64_t to_low, bool exists) {
+__device__ __forceinline__ bool put(Chunk chunk, Chunk* target, int parts, int64_t to_low, bool exists) {
+  uint32_t smallest = ~0u;
   if (sizeof(Bits) == 4 && parts == 2) {
-    Chunk low;
-    uint32_t largest = 0;
+    Chunk high, low;
+    const auto split_each = [&](auto split) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const sm80::Parts own = split(__uint_as_float(chunk.elements[i]));
+        high.elements[i] = own.high, low.elements[i] = own.low;
+      }
+    };
+    split_each([](float value) { return sm80::split_float(value, 1.0f); });
+    float sum_of_lows = 0.0f;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      largest = max(largest, chunk.elements[i] & 0x7fffffff);
-      sm80::split_float(chunk.elements[i], chunk.elements[i], low.elements[i]);
+      smallest = min(smallest, order_of_magnitude(__uint_as_float(chunk.elements[i])));
+      sum_of_lows += __uint_as_float(low.elements[i]);
     }
-    // Where all neighbours are too small to split, a NaN sends their outputs to the exact route.
-    if (__reduce_max_sync(kAllLanes, largest) < sm80::kBitsOfSmallestSplit && largest > 0)
-      low.elements[0] = 0x7fffffff;
+    if (!isfinite(sum_of_lows)) split_each([](float value) { return split_any(value); });
+    chunk = high;
     if (exists) target[to_low] = low;
   } else if (sizeof(Bits) == 4) {
 #pragma unroll
     for (uint32_t& word : chunk.elements) word = sm80::round_to_tf32(word);
   }
   if (exists) *target = chunk;
+  return smallest < order_of_magnitude(sm80::kSmallestSplit);
 }
 
 // The chunk of input channels from `channel` on at a position of the image, or zeros if that is outside.

@@ -5,8 +5,9 @@
 // Lines are not swizzled, so wgmma can start at any pixel, and all horizontal taps read the same copy. Each
 // phase has its own sums and its own taps. The consumers take whole tiles in turn, so that one's epilogue
 // (tile_writer.cuh) hides behind the other's products. Exact float32 is three TF32 products, as in
-// block/sm80/split.cuh.
+// block/sm80/split/parts.cuh. If the packing found odd values, every tile takes the careful route.
 #include "block/sm90/pipeline.cuh"
+#include "ops/conv_transpose/sm90/careful.cuh"
 #include "ops/conv_transpose/sm90/tile_writer.cuh"
 
 namespace fusewright::sm90 {
@@ -27,6 +28,7 @@ struct ConvKernel {
   using Sums = float[kConvTileOutputs / 2];
   using HalfOfSums = float[kConvTileOutputs / 4];
   static constexpr int kParts = kArithmetic == Arithmetic::kSplitFloat32 ? 2 : 1, kPhases = kPaired ? 2 : 1;
+  static constexpr int kWordsOfTap = kConvTileOutputs / kWarpSize;
 
   const ConvLaunch& launch;
   const ConvPlan& plan;
@@ -100,7 +102,7 @@ struct ConvKernel {
 
   __device__ __forceinline__ void consume(Ring<kSlots> ring, int consumer) const {
     const OperandBase base(shared.ring);
-
+    const uint32_t oddities = uniform(read_reports());
     const auto stages_of = [&](const ConvTile& tile) {
       return plan.y.taps[tile.phase_y].count * plan.stages_of_tap;
     };
@@ -117,12 +119,27 @@ struct ConvKernel {
         if constexpr (kParts == 2) return multiply_parts<kChunks>(sums, tile, stages, base, ring, turns);
         if constexpr (kParts == 1) return multiply<kChunks>(sums, tile, stages, base, ring, turns);
       };
-      plan.stage_chunks == 2   ? multiply_by.template operator()<2>()
-      : plan.stage_chunks == 4 ? multiply_by.template operator()<4>()
-                               : multiply_by.template operator()<8 / kParts>();
+      if (oddities) {
+        multiply_carefully(sums, index, stages, base, ring, turns, oddities);
+      } else if (kParts == 1 && !kPaired && plan.skips_steps) {
+        multiply_tapped_steps(sums, stages, base, ring, turns, tile);
+      } else {
+        plan.stage_chunks == 2   ? multiply_by.template operator()<2>()
+        : plan.stage_chunks == 4 ? multiply_by.template operator()<4>()
+                                 : multiply_by.template operator()<8 / kParts>();
+      }
       index = fresh(index);
       Writer(launch, index, shared.of_warp[fresh_thread_index() / kWarpSize]).write(sums);
     }
+  }
+
+  __device__ __forceinline__ uint32_t read_reports() const {
+    uint32_t found = 0;
+#pragma unroll 4
+    for (int word = lane_index(); word < plan.words_of_reports(); word += kWarpSize)
+      found |= launch.packed.reports[word];
+    found |= found >> 16;
+    return __reduce_or_sync(kAllLanes, (found | found >> 8) & 0xff);
   }
 
   // `visit(weights, pixels)` issues the products for 32 bytes of K. It is called for all that one phase has
@@ -182,6 +199,129 @@ struct ConvKernel {
     wgmma_wait<0>();
     if (stages > 0) ring.release(previous);
     pin(sums);
+  }
+
+  // As `multiply`, for an adjoint whose phases lack some of the taps.
+  __device__ __forceinline__ void multiply_tapped_steps(Sums& sums, int stages, OperandBase base,
+                                                        Ring<kSlots>& ring, Turns& turns,
+                                                        const ConvTile& tile) const {
+    pin(sums);
+    turns.wait();
+    int previous = 0, shift_y = plan.y.reach, chunk = 0;
+#pragma unroll 1
+    for (int stage = 0; stage < stages; ++stage, ring.advance()) {
+      uint64_t weights = base.plain_descriptor(weights_offset(tile, stage, ring.slot()), kChunkOfWeights),
+               pixels = base.plain_descriptor(lines_offset(ring.slot()), plan.line_bytes());
+      bool is_empty = true;
+      ring.wait_until_full();
+#pragma unroll 1
+      for (const int end = chunk + plan.stage_chunks; chunk < end; chunk += 2) {
+        const PlaneContent content(plan, chunk, 0);
+#pragma unroll 1
+        for (uint64_t shifts =
+                 plan.shifts_y.has(content.phase_y, shift_y) ? plan.shifts_x.of_phase[content.phase_x] : 0;
+             shifts != 0; shifts &= shifts - 1, is_empty = false) {
+          const int shift = __ffsll(shifts) - 1;
+          wgmma_fence();
+          wgmma<T>(sums, moved(weights, (plan.x.reach - shift) * tap_bytes()), moved(pixels, 16 * shift),
+                   true);
+          wgmma_commit();
+        }
+        weights = moved(weights, 2 * kChunkOfWeights), pixels = moved(pixels, 2 * plan.line_bytes());
+      }
+      if (chunk == plan.chunks) chunk = 0, --shift_y;
+      if (is_empty) wgmma_wait<0>();
+      wgmma_wait<1>();
+      if (stage > 0) ring.release(previous);
+      previous = ring.slot();
+    }
+    turns.pass();
+    wgmma_wait<0>();
+    ring.release(previous);
+    pin(sums);
+  }
+
+  // For each horizontal tap, a bit for each of the tile's outputs: whether the tap is real there.
+  __device__ __forceinline__ void list_real_taps(uint32_t* words, uint32_t index, int tap_y) const {
+    const ConvTile tile(plan, fresh(index));
+    const unsigned lane = fresh_thread_index() % kWarpSize;
+    __syncwarp();
+#pragma unroll 1
+    for (int word = 0; word < kWordsOfTap; ++word) {
+      const PhaseTaps& taps = taps_x(tile, word * kPhases / kWordsOfTap);
+      uint32_t rest = tile.span * plan.span + tile.start + word % (kWordsOfTap / kPhases) * kWarpSize + lane;
+      const int step_x = plan.x.first_step + peel(rest, plan.x.pitch),
+                y = plan.y.taps[tile.phase_y].input_position(plan.y.first_step + peel(rest, plan.y.pitch),
+                                                             tap_y);
+#pragma unroll 1
+      for (int tap = 0; tap < taps.count; ++tap) {
+        const uint32_t real =
+            __ballot_sync(kAllLanes, is_inside(y, plan.y.axis.input) &&
+                                         is_inside(taps.input_position(step_x, tap), plan.x.axis.input));
+        if (lane == 0) words[tap * kWordsOfTap + word] = real;
+      }
+    }
+    __syncwarp();
+  }
+
+  // See careful.cuh. With one part there is nothing to lift, so wgmma can multiply.
+  __device__ __forceinline__ void multiply_carefully(Sums& sums, uint32_t index, int stages, OperandBase base,
+                                                     Ring<kSlots>& ring, Turns& turns,
+                                                     uint32_t oddities) const {
+    constexpr int kPixels = kParts == 2 ? 32 : 128, kPieces = kConvTileOutputs / kPixels, kSums = kPixels / 2;
+    const int steps = plan.stage_chunks / 2, lines_apart = kParts * plan.line_bytes();
+    static_assert(kConvRingBytes / (2 * kChunkOfWeights) * kWordsOfTap * 4 <= sizeof(WriterMemory::piece));
+    auto* real_taps = reinterpret_cast<uint32_t*>(shared.of_warp[warp_index()].piece);
+    turns.wait();
+#pragma unroll 1
+    for (int stage = 0; stage < stages; ++stage, ring.advance()) {
+      if (stage % plan.stages_of_tap == 0) list_real_taps(real_taps, index, stage / plan.stages_of_tap);
+      const ConvTile tile(plan, fresh(index));
+      ring.wait_until_full();
+#pragma unroll 1
+      for (int piece = 0; piece < kPieces; ++piece) {
+        const int phase = piece * kPhases / kPieces, pixel = piece % (kPieces / kPhases) * kPixels;
+        const PhaseTaps& taps = taps_x(tile, phase);
+#pragma unroll 1
+        for (int tap = 0; tap < taps.count; ++tap) {
+          const int weights = weights_offset(tile, stage, ring.slot()) +
+                              (phase * taps_x(tile, 0).count + tap) * tap_bytes(),
+                    pixels =
+                        lines_offset(ring.slot()) + (taps.input_position(plan.x.reach, tap) + pixel) * 16;
+          float part[kSums] = {};
+          if constexpr (kParts == 2) {
+            add_tap<kArithmetic>(part,
+                                 {shared.ring + weights + warp_index() % 4 * 16 * 16, 2 * kChunkOfWeights,
+                                  (oddities & kTinyWeight) != 0},
+                                 {shared.ring + pixels, lines_apart, (oddities & kTinyInput) != 0}, steps);
+          } else {
+            pin(part);
+            int step = 0;
+#pragma unroll 1
+            do {
+              wgmma_fence();
+              wgmma<T>(part, base.plain_descriptor(weights + 2 * step * kChunkOfWeights, kChunkOfWeights),
+                       base.plain_descriptor(pixels + 2 * step * lines_apart, lines_apart), true);
+              wgmma_commit();
+            } while (++step < steps);
+          }
+          constexpr int kWords = kPixels / kWarpSize;
+          auto real = Vector<uint32_t, kWords>::load(real_taps + tap * kWordsOfTap + piece * kWords);
+#pragma unroll
+          for (uint32_t& word : real.elements) word >>= fresh_thread_index() % 4u * 2;
+          if constexpr (kParts == 1) wgmma_wait<0>(), pin(part);
+          with_constant<kPieces>(piece, [&](int constant) {
+#pragma unroll
+            for (int i = 0; i < kSums; ++i) {
+              if (real.elements[i / 16] >> (i % 16 / 4 * 8 + i % 2) & 1)
+                sums[constant * kSums + i] += part[i];
+            }
+          });
+        }
+      }
+      ring.release(ring.slot());
+    }
+    turns.pass();
   }
 
   // Tensor cores stand idle from one short sum to the next, so what can be is worked out once a tile.

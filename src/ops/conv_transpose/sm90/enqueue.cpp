@@ -45,7 +45,8 @@ bool try_enqueue(ConvProblem problem, const GroupNormProblem* norm, double time_
 
   execution.name_route(route_name(fusion));
   Execution::Scratch scratch(execution);
-  const PackedOperands packed{scratch.take<char>(plan->weight_bytes), scratch.take<char>(plan->input_bytes)};
+  const PackedOperands packed{scratch.take<char>(plan->weight_bytes), scratch.take<char>(plan->input_bytes),
+                              scratch.take<uint32_t>(plan->words_of_reports())};
   launch_plane_packing(problem, *plan, packed, execution);
   GroupPieces pieces;
   GroupNormProblem rest = norm ? *norm : GroupNormProblem{};

@@ -2,7 +2,7 @@
 //
 // A thread gathers 16-byte chunks of input channels: in the first blocks one of the weights, in the others a
 // few of one pixel, with its neighbours' help if the input is channels-last. For a bias's gradient, a block
-// also sums its pixels, behind one barrier.
+// also sums its pixels, behind one barrier. It reports odd values behind others.
 #include "ops/conv_transpose/sm90/chunks.cuh"
 #include "ops/conv_transpose/sm90/plan.h"
 #include "runtime/launch.cuh"
@@ -11,31 +11,20 @@ namespace fusewright::sm90 {
 namespace {
 
 constexpr int kPackThreads = kPixelsOfPackingBlock;
-constexpr int kChunksOfThread = 4;
+constexpr int kChunksOfThread = kChunksOfPackingBlock;
 
 struct Packing {
   ConvProblem problem;
   ConvPlan plan;
   PackedOperands packed;
-  uint32_t weight_blocks;
   Divisor pixel_blocks;
   Divisor chunk_blocks;
   bool reads_chunks;
 };
 
-// What a plane holds. Only an adjoint has more than one phase.
-struct PlaneContent {
-  int phase_x;
-  int phase_y;
-  uint32_t channel;
-
-  __device__ __forceinline__ PlaneContent(const ConvPlan& plan, uint32_t chunk, int width) {
-    phase_x = peel(chunk, plan.x.folds), phase_y = peel(chunk, plan.y.folds), channel = chunk * width;
-  }
-};
-
+// These two return the oddities of what the thread packed.
 template <class Bits>
-__device__ __forceinline__ void pack_weight(const Packing& packing) {
+__device__ __forceinline__ uint32_t pack_weight(const Packing& packing) {
   const ConvProblem& problem = packing.problem;
   const ConvPlan& plan = packing.plan;
   // Neighbours read what is adjacent, output channels or taps, and still write whole sectors.
@@ -47,15 +36,17 @@ __device__ __forceinline__ void pack_weight(const Packing& packing) {
   row += run * peel(rest, kConvTileChannels / run);
   const int64_t index = ((int64_t{rest} * height + y) * width + x) * plan.chunks + chunk;
   const int out_channel = peel(rest, plan.channel_tiles) * kConvTileChannels + row, group = rest;
-  if (group >= problem.groups) return;
+  if (group >= problem.groups) return 0;
   const PlaneContent content(plan, chunk, kVectorWidth<Bits>);
   if (problem.y.is_adjoint) {
     y = tap_at_shift(problem.y, content.phase_y, plan.y.reach - y);
     x = tap_at_shift(problem.x, content.phase_x, plan.x.reach - x);
   }
-  put<Bits>(weight_chunk<Bits>(problem, group, content.channel, out_channel, y, x),
-            reinterpret_cast<Chunk*>(packing.packed.weight) + index * plan.parts * kConvTileChannels + row,
-            plan.parts, kConvTileChannels, true);
+  const Chunk weights = weight_chunk<Bits>(problem, group, content.channel, out_channel, y, x);
+  const bool is_tiny = put<Bits>(
+      weights, reinterpret_cast<Chunk*>(packing.packed.weight) + index * plan.parts * kConvTileChannels + row,
+      plan.parts, kConvTileChannels, true);
+  return is_tiny * kTinyWeight | has_non_finite(weights, problem.dtype) * kNonFiniteWeight;
 }
 
 template <class T>
@@ -128,7 +119,7 @@ __device__ __forceinline__ void transpose_in_quads(Chunk (&chunks)[4]) {
 
 // `Summed` is the type of the elements, or void if no sums are wanted.
 template <class Bits, class Summed>
-__device__ __forceinline__ void pack_input(const Packing& packing, uint32_t group) {
+__device__ __forceinline__ uint32_t pack_input(const Packing& packing, uint32_t group) {
   const ConvPlan& plan = packing.plan;
   const int first_chunk = peel(group, packing.chunk_blocks) * kChunksOfThread;
   const uint32_t pixel_block = peel(group, packing.pixel_blocks),
@@ -150,22 +141,36 @@ __device__ __forceinline__ void pack_input(const Packing& packing, uint32_t grou
     for (int i = 0; i < kChunksOfThread; ++i)
       chunks[i] = reader.read({plan, uint32_t(first_chunk + i), kVectorWidth<Bits>}, false);
   }
+  bool is_tiny = false;
 #pragma unroll
   for (int i = 0; i < kChunksOfThread; ++i) {
     if (first_chunk + i >= plan.chunks) break;
     Chunk* plane = reinterpret_cast<Chunk*>(packing.packed.input) +
                    (int64_t{group} * plan.chunks + first_chunk + i) * plan.parts * plan.plane;
-    put<Bits>(chunks[i], plane + pixel, plan.parts, plan.plane, pixel < plan.plane);
+    is_tiny |= put<Bits>(chunks[i], plane + pixel, plan.parts, plan.plane, pixel < plan.plane);
   }
   if constexpr (!std::is_void_v<Summed>) write_sums<Summed>(packing, chunks, group, first_chunk, pixel_block);
+  return is_tiny * kTinyInput;
 }
 
 template <class Bits, class Summed>
 __global__ void __launch_bounds__(kPackThreads)
     plane_packing_kernel(const __grid_constant__ Packing packing) {
   wait_for_previous_kernel();
-  blockIdx.x < packing.weight_blocks ? pack_weight<Bits>(packing)
-                                     : pack_input<Bits, Summed>(packing, blockIdx.x - packing.weight_blocks);
+  const ConvPlan& plan = packing.plan;
+  const uint32_t own = blockIdx.x < plan.weight_blocks
+                           ? pack_weight<Bits>(packing)
+                           : pack_input<Bits, Summed>(packing, blockIdx.x - plan.weight_blocks);
+  if (blockIdx.x >= plan.reporting_blocks) return;
+  uint32_t oddities = 0;
+  if (__syncthreads_or(own)) {
+    for (const Oddity oddity : {kNonFiniteWeight, kTinyWeight, kTinyInput})
+      oddities |= __syncthreads_or(own & oddity) ? oddity : 0;
+  }
+  // The last also fills its word.
+  const uint32_t end = blockIdx.x + 1 < plan.reporting_blocks ? blockIdx.x + 1 : 4 * plan.words_of_reports();
+  if (blockIdx.x + threadIdx.x < end)
+    reinterpret_cast<uint8_t*>(packing.packed.reports)[blockIdx.x + threadIdx.x] = oddities;
 }
 
 template <class T>
@@ -184,17 +189,13 @@ __global__ void __launch_bounds__(kPackThreads)
 
 void launch_plane_packing(const ConvProblem& problem, const ConvPlan& plan, const PackedOperands& packed,
                           const Execution& execution) {
-  const int64_t weight_blocks = ceil_div(plan.weight_bytes / plan.parts, kPackThreads * 16);
-  const int64_t pixel_blocks = ceil_div(plan.plane, kPackThreads),
-                chunk_blocks = ceil_div(plan.chunks, kChunksOfThread);
   const Packing packing{problem,
                         plan,
                         packed,
-                        static_cast<uint32_t>(weight_blocks),
-                        pixel_blocks,
-                        chunk_blocks,
+                        ceil_div(plan.plane, kPackThreads),
+                        ceil_div(plan.chunks, kChunksOfThread),
                         has_chunked_channels(problem)};
-  const LaunchShape shape{weight_blocks + problem.groups * pixel_blocks * chunk_blocks, kPackThreads};
+  const LaunchShape shape{plan.weight_blocks + plan.input_blocks, kPackThreads};
   dispatch_type(problem.dtype, [&]<class T>() {
     packed.sums ? launch<plane_packing_kernel<BitsOf<T>, T>>(execution, shape, packing)
                 : launch<plane_packing_kernel<BitsOf<T>, void>>(execution, shape, packing);

@@ -71,6 +71,13 @@ FlatAxis flatten(const ConvAxis& given) {
   return flat;
 }
 
+TappedShifts tapped_shifts(const ConvAxis& axis) {
+  TappedShifts shifts{};
+  for (int tap = 0; tap < axis.kernel; ++tap)
+    shifts.of_phase[tap * axis.dilation % axis.stride] |= uint64_t{1} << tap * axis.dilation / axis.stride;
+  return shifts;
+}
+
 double padded_taps(const ConvProblem& problem) {
   const auto along = [](const ConvAxis& axis) { return (reach_of(axis) + 1.0) * axis.stride / axis.kernel; };
   return along(problem.y) * along(problem.x);
@@ -82,12 +89,17 @@ std::optional<ConvPlan> plan_conv(const ConvProblem& problem, const Device& devi
     return std::nullopt;
   ConvPlan plan{.y = flatten(problem.y), .x = flatten(problem.x)};
   const ConvAxis &y = plan.y.axis, &x = plan.x.axis;
-  plan.is_paired = x.stride > 1, plan.pads_weights = problem.y.is_adjoint && padded_taps(problem) > 1;
+  plan.is_paired = x.stride > 1, plan.skips_steps = problem.y.is_adjoint && padded_taps(problem) > 1;
+  if (plan.skips_steps) {
+    if (std::max(plan.y.reach, plan.x.reach) >= TappedShifts::kMost) return std::nullopt;
+    plan.shifts_y = tapped_shifts(problem.y), plan.shifts_x = tapped_shifts(problem.x);
+  }
   plan.channels_of_store = channels_of_store(problem);
   plan.parts = arithmetic_for(problem.dtype, problem.precision) == Arithmetic::kSplitFloat32 ? 2 : 1;
-  plan.chunks = padded_chunks(ceil_div(problem.in_channels, vector_width(problem.dtype)) *
-                                  plan.y.folds.value() * plan.x.folds.value(),
-                              plan.parts);
+  plan.chunks = padded_chunks(
+      round_up(ceil_div(problem.in_channels, vector_width(problem.dtype)), 1 + plan.skips_steps) *
+          plan.y.folds.value() * plan.x.folds.value(),
+      plan.parts);
   const int64_t pitch = plan.x.pitch.value(), area = pitch * plan.y.pitch.value();
   if (plan.x.reach > kConvRingBytes / 16 || area > kMaxPlane / 4 / problem.samples) return std::nullopt;
 
@@ -114,6 +126,14 @@ std::optional<ConvPlan> plan_conv(const ConvProblem& problem, const Device& devi
   plan.input_bytes = int64_t{problem.groups} * plan.chunks * plan.parts * plan.plane * 16;
   plan.weight_bytes = channel_tiles * y.kernel * x.kernel * plan.chunks * plan.parts * kChunkOfWeights;
   if (plan.weight_bytes / 16 > kMaxPlane) return std::nullopt;
+  const int64_t input_blocks = problem.groups * ceil_div(plan.plane, kPixelsOfPackingBlock) *
+                               ceil_div(plan.chunks, kChunksOfPackingBlock);
+  if (input_blocks > INT32_MAX / 2) return std::nullopt;
+  plan.weight_blocks = static_cast<int>(ceil_div(plan.weight_bytes / plan.parts, kPixelsOfPackingBlock * 16));
+  plan.input_blocks = static_cast<int>(input_blocks);
+  // In the adjoint, stock too multiplies its padding.
+  plan.reporting_blocks =
+      problem.y.is_adjoint ? 0 : plan.weight_blocks + (plan.parts - 1) * plan.input_blocks;
   const bool reuses_weights = channel_tiles == 1 && plan.bundles.value() == 1 && plan.tiles > 2 * blocks;
   if (!(reuses_weights && plan_ring(plan, true)) && !plan_ring(plan, false)) return std::nullopt;
   return plan;

@@ -22,6 +22,7 @@ inline constexpr int kConvRingBytes = 197'376;  // what the epilogue leaves
 inline constexpr int kConvSlots = 4;
 inline constexpr int kConvMaxStride = 8;
 inline constexpr int kPixelsOfPackingBlock = 256;
+inline constexpr int kChunksOfPackingBlock = 4;
 inline constexpr int kChunkOfWeights = kConvTileChannels * 16;  // bytes
 
 struct FlatAxis {
@@ -32,6 +33,17 @@ struct FlatAxis {
   int reach;       // the furthest that a tap looks back
   PhaseTaps taps[kConvMaxStride];
 };
+
+// For each phase, bit s says whether it has a tap that looks s inputs back.
+struct TappedShifts {
+  static constexpr int kMost = 64;
+
+  uint64_t of_phase[kConvMaxStride];
+
+  FUSEWRIGHT_HOST_DEVICE bool has(int phase, int shift) const { return of_phase[phase] >> shift & 1; }
+};
+
+TappedShifts tapped_shifts(const ConvAxis& axis);
 
 FlatAxis flatten(const ConvAxis& axis);
 
@@ -54,7 +66,11 @@ struct ConvPlan {
   bool keeps_weights;
   int first_stages[kConvMaxStride];  // of each vertical phase
   int lines_offset;
-  bool pads_weights;      // with zeros that meet the input
+  // An adjoint's phases may lack some of the taps. Each phase then has two chunks in a row, so that those
+  // steps can be skipped: their zeros would turn an infinity into NaN.
+  bool skips_steps;
+  TappedShifts shifts_y;
+  TappedShifts shifts_x;
   int channels_of_store;  // 1 or 4 if neighbouring lanes store neighbouring channels, else 0
 
   // A tile is one phase of 256 pixels or, if paired, two horizontal phases of 128. Tiles start anew at each
@@ -71,7 +87,11 @@ struct ConvPlan {
 
   int64_t input_bytes;
   int64_t weight_bytes;
+  int weight_blocks;  // of the packing
+  int input_blocks;
+  int reporting_blocks;  // the first of those, which look for odd values
 
+  FUSEWRIGHT_HOST_DEVICE int words_of_reports() const { return ceil_div(reporting_blocks, 4); }
   FUSEWRIGHT_HOST_DEVICE int tile_pixels() const {
     return is_paired ? kConvTileOutputs / 2 : kConvTileOutputs;
   }
@@ -84,6 +104,23 @@ struct ConvPlan {
   FUSEWRIGHT_HOST_DEVICE int sums_of_channel() const {
     return y.folds.value() * x.folds.value() * static_cast<int>(ceil_div(plane, kPixelsOfPackingBlock));
   }
+};
+
+// What a plane holds. Only an adjoint has more than one phase.
+struct PlaneContent {
+  int phase_x;
+  int phase_y;
+  uint32_t channel;  // the first
+
+  FUSEWRIGHT_HOST_DEVICE PlaneContent(const Divisor& folds_y, const Divisor& folds_x, bool in_pairs,
+                                      uint32_t chunk, int width) {
+    uint32_t rest = chunk >> in_pairs;
+    phase_x = peel(rest, folds_x), phase_y = peel(rest, folds_y);
+    channel = ((rest << in_pairs) + (chunk & in_pairs)) * width;
+  }
+
+  FUSEWRIGHT_HOST_DEVICE PlaneContent(const ConvPlan& plan, uint32_t chunk, int width)
+      : PlaneContent(plan.y.folds, plan.x.folds, plan.skips_steps, chunk, width) {}
 };
 
 // No plan if these kernels cannot take the problem. `by_sample` keeps every tile within one sample.
@@ -113,6 +150,7 @@ struct ConvOutlet {
 struct PackedOperands {
   char* weight;  // (group, channel tile, tap y, tap x, chunk, part, 64 output channels, 16 bytes)
   char* input;   // (group, chunk, part, pixel, 16 bytes)
+  uint32_t* reports = nullptr;  // a byte of oddities (chunks.cuh) for each reporting block
   float* sums =
       nullptr;  // if set, of the input before it is rounded: (group, channel, phase, block of pixels)
 };

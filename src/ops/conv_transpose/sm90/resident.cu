@@ -12,8 +12,7 @@
 #include "block/cluster.cuh"
 #include "block/sm90/pipeline.cuh"
 #include "math/activation.h"
-#include "ops/conv_transpose/direct.cuh"
-#include "ops/conv_transpose/sm90/chunks.cuh"
+#include "ops/conv_transpose/sm90/careful.cuh"
 #include "ops/conv_transpose/sm90/resident.cuh"
 #include "ops/group_norm/channel_map.cuh"
 
@@ -57,12 +56,14 @@ class ResidentBlock {
     if (threadIdx.x < 2) ptx::mbarrier_init(tables().round_landed + threadIdx.x, 1);
     if (threadIdx.x == 2) ptx::mbarrier_init(&tables().moments_posted, warps());
     if (threadIdx.x == 3) ptx::mbarrier_init(&tables().values_staged, warps() * kWarpSize);
+    if (threadIdx.x == 4) tables().has_tiny_input = false;
     fill_tables();
     ptx::fence_proxy_async(ptx::space_shared);
     __syncthreads();
     wait_for_previous_kernel();
     fetch_round(0), fetch_round(1);
-    load_planes();
+    const bool is_tiny = load_planes();
+    if (kExact && is_tiny) tables().has_tiny_input = true;
     if (is_in_cluster()) mailboxes_->wait_until_all_are_open();
     ptx::fence_proxy_async(ptx::space_shared);
     __syncthreads();
@@ -148,15 +149,19 @@ class ResidentBlock {
     return Vector<Value, 8>::load(table + column_tile * kUnitColumns + threadIdx.x % 4 * 8);
   }
 
-  // Where the first phase of one of this thread's pixels lies in the output.
-  __device__ __forceinline__ Position corner_of(const Unit& unit, int row) const {
-    const ConvProblem& problem = launch_.problem;
+  // The steps (math/conv_phases.h) of one of this thread's pixels.
+  __device__ __forceinline__ Position steps_of(const Unit& unit, int row) const {
     uint32_t y =
         unit.pixel_tile * kUnitPixels + warp_ % 4 * 16 + fresh_thread_index() % kWarpSize / 4 + 8 * row;
     const int x = peel(y, plan_.pitch);
-    return {(plan_.first_step_y + stretch_ * plan_.rows + static_cast<int>(y)) * problem.y.stride -
-                problem.y.padding,
-            (plan_.first_step_x + x) * problem.x.stride - problem.x.padding};
+    return {plan_.first_step_y + stretch_ * plan_.rows + static_cast<int>(y), plan_.first_step_x + x};
+  }
+
+  // Where its first phase lies in the output.
+  __device__ __forceinline__ Position corner_of(const Unit& unit, int row) const {
+    const ConvAxis &y = launch_.problem.y, &x = launch_.problem.x;
+    const Position steps = steps_of(unit, row);
+    return {steps.y * y.stride - y.padding, steps.x * x.stride - x.padding};
   }
 
   __device__ __forceinline__ void fill_tables() const {
@@ -193,7 +198,8 @@ class ResidentBlock {
     return unit;
   }
 
-  __device__ __forceinline__ void load_planes() const {
+  // Returns whether the thread met a tiny value.
+  __device__ __forceinline__ bool load_planes() const {
     using Bits = BitsOf<T>;
     constexpr int kInFlight = 32 / kVectorWidth<T>;
     const ConvProblem& problem = launch_.problem;
@@ -201,6 +207,7 @@ class ResidentBlock {
     const int start =
         (plan_.first_step_y + stretch_ * plan_.rows) * plan_.pitch.value() + plan_.first_step_x - plan_.halo;
     Chunk* planes = reinterpret_cast<Chunk*>(memory_ + sizeof(ResidentTables));
+    bool is_tiny = false;
 #pragma unroll 1
     for (int pixel = threadIdx.x; pixel - lane_index() < plan_.line; pixel += blockDim.x) {
       uint32_t y = start + pixel;
@@ -216,10 +223,11 @@ class ResidentBlock {
         launch_.reads_chunks ? load(true) : load(false);
 #pragma unroll
         for (int i = 0; i < kInFlight; ++i)
-          put<Bits>(chunks[i], planes + (first + i) * kParts * plan_.line + pixel, kParts, plan_.line,
-                    pixel < plan_.line && first + i < plan_.chunks);
+          is_tiny |= put<Bits>(chunks[i], planes + (first + i) * kParts * plan_.line + pixel, kParts,
+                               plan_.line, pixel < plan_.line && first + i < plan_.chunks);
       }
     }
+    return is_tiny;
   }
 
   __device__ __forceinline__ void fetch_round(int round) const {
@@ -267,7 +275,8 @@ class ResidentBlock {
     }
   }
 
-  // Adds the bias. Exact float32 is three TF32 products, as in block/sm80/split.cuh, and only starts here.
+  // Adds the bias. Exact float32 is three TF32 products, as in block/sm80/split/parts.cuh, and only starts
+  // here.
   __device__ __forceinline__ void take_products(Sums& values, Sums& sums, const Unit& unit, int round,
                                                 bool exists) const {
     if constexpr (kExact) {
@@ -292,30 +301,64 @@ class ResidentBlock {
     pin(values);
   }
 
-  // Padding turns an infinity into NaN where the definition has none, and so does splitting a value that is
-  // too large or too small. So a NaN is worked out again from the definition.
+  // A NaN may be padding's doing, so the warp then takes the careful route, as it does for tiny values.
   __device__ __forceinline__ void finish(Sums& values, const Unit& unit, int round) const {
     float witness = 0.0f;
 #pragma unroll
     for (int i = 0; i < kSums; i += 2) witness = fmaf(values[i], values[i + 1], witness);
-#pragma unroll 1
-    for (int i = 0; isnan(witness) && i < kSums; ++i) {
-      float sum = 0.0f;
-#pragma unroll
-      for (int j = 0; j < kSums; ++j) sum = j == i ? values[j] : sum;
-      if (!isnan(sum) || !(unit.existing >> i & 1)) continue;
-      const Position corner = corner_of(unit, row_of(i));
-      const Column column(plan_, unit.column_tile * kUnitColumns + 4 * column_of(i) + threadIdx.x % 4);
-      const int channel = (first_round_ + round) * plan_.round_channels + column.channel;
-      sum = direct_sum<T>(launch_.problem, sample_, 0, channel, corner.y + column.phase_y,
-                          corner.x + column.phase_x) +
-            load_channel<T>(launch_.problem.epilogue.bias, channel, 0.0f);
-      i = fresh(i);  // or the comparisons above would be kept
-#pragma unroll
-      for (int j = 0; j < kSums; ++j) values[j] = j == i ? sum : values[j];
-    }
-    __syncwarp();
+    const auto* reports = reinterpret_cast<const uint32_t*>(parameters(round)[unit.column_tile].is_tiny);
+    const bool has_tiny_weight =
+        kExact && __any_sync(kAllLanes, lane_index() < plan_.steps / 2 && reports[lane_index()]);
+    if (__any_sync(kAllLanes, isnan(witness)) || has_tiny_weight || (kExact && tables().has_tiny_input))
+      multiply_carefully(values, unit, round, has_tiny_weight);
     apply_activation<kExact>(launch_.problem.epilogue.activation, values);
+  }
+
+  // See careful.cuh. It takes half of the columns at a time.
+  __device__ __forceinline__ void multiply_carefully(Sums& values, const Unit& unit, int round,
+                                                     bool has_tiny_weight) const {
+    constexpr int kHalf = kSums / 2;
+    const int steps = plan_.chunks / 2;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int first_entry = unit.column_tile * kUnitColumns + fresh_thread_index() % 4 * 8 + 4 * half;
+      const auto bias =
+          Vector<float, 4>::load(parameters(round)[unit.column_tile].bias + first_entry % kUnitColumns);
+#pragma unroll
+      for (int i = 0; i < kHalf; ++i) values[half * kHalf + i] = 0.0f;
+#pragma unroll 1
+      for (int shift = 0; shift < plan_.shifts; ++shift) {
+        const int pixel = unit.pixel_tile * kUnitPixels + warp_ % 4 * 16 + plan_.step_offsets[shift * steps];
+        const int step = unit.column_tile * plan_.steps + shift * steps;
+        float part[kHalf] = {};
+        add_tap<kArithmetic>(
+            part,
+            {memory_ + sizeof(ResidentTables) + pixel * 16, kParts * plan_.line * 16,
+             kExact && tables().has_tiny_input},
+            {memory_ + slot_offset(round) + step * 2 * kParts * kChunkBytes + half * kChunkBytes / 2,
+             kParts * kChunkBytes, has_tiny_weight},
+            steps);
+        uint32_t shift_y = shift;
+        const int shift_x = peel(shift_y, plan_.shifts_x);
+        const auto phases = Vector<uint32_t, 4>::load(tables().phases + first_entry);
+#pragma unroll
+        for (int row = 0; row < 2; ++row) {
+          const Position own = steps_of(unit, row);
+          const bool is_real = is_inside(own.y - shift_y, launch_.problem.y.input) &
+                               is_inside(own.x - shift_x, launch_.problem.x.input);
+#pragma unroll
+          for (int column = 0; column < 4; ++column) {
+            const uint32_t phase = phases.elements[column];
+            const int i = column / 2 * 4 + 2 * row + column % 2;
+            if (is_real & plan_.tapped_y.has(phase >> 16, shift_y) &
+                plan_.tapped_x.has(phase % kConvMaxStride, shift_x))
+              values[half * kHalf + i] += part[i];
+          }
+        }
+      }
+#pragma unroll
+      for (int i = 0; i < kHalf; ++i) values[half * kHalf + i] += bias.elements[column_of(i)];
+    }
   }
 
   // One for the warp: the mean of its first lane that has any values.

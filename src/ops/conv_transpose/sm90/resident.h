@@ -25,6 +25,7 @@ struct ColumnParameters {
   float bias[kUnitColumns];
   float norm_weight[kUnitColumns];
   float norm_bias[kUnitColumns];
+  uint8_t is_tiny[2 * kMostResidentSteps];  // for each chunk of the weights
 };
 
 // The part of a block's shared memory that has one size. The planes follow, then the weights and parameters
@@ -40,6 +41,7 @@ struct alignas(128) ResidentTables {
   float scales[kResidentUnits * kUnitColumns];
   float shifts[kResidentUnits * kUnitColumns];
   float mean;
+  bool has_tiny_input;
 };
 
 struct ResidentPlan {
@@ -50,6 +52,8 @@ struct ResidentPlan {
   Divisor phases_x;
   Divisor shifts_x;
   int shifts;
+  TappedShifts tapped_y;
+  TappedShifts tapped_x;
   int parts;   // as in ConvPlan
   int chunks;  // likewise
   int steps;   // whole batches

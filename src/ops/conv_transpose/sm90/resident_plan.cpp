@@ -82,6 +82,8 @@ std::optional<ResidentPlan> plan_resident(const ConvProblem& problem, const Grou
       .phases_x = x.stride,
       .shifts_x = flat_x.reach + 1,
       .shifts = (flat_y.reach + 1) * (flat_x.reach + 1),
+      .tapped_y = tapped_shifts(y),
+      .tapped_x = tapped_shifts(x),
       .parts = arithmetic_for(problem.dtype, problem.precision) == Arithmetic::kSplitFloat32 ? 2 : 1,
       .chunks = chunks,
       .steps = round_up(static_cast<int>(steps), kStepsOfBatch),

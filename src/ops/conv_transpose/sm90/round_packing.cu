@@ -1,5 +1,5 @@
 // Lays out, for each round of the resident convolution, its weights as wgmma reads them and then its columns'
-// parameters. A warp writes one chunk of each of a tile's 32 columns. No threads communicate.
+// parameters. A warp writes one chunk of each of a tile's 32 columns.
 #include "ops/conv_transpose/sm90/chunks.cuh"
 #include "ops/conv_transpose/sm90/resident.cuh"
 #include "ops/group_norm/channel_map.cuh"
@@ -25,19 +25,20 @@ __global__ void __launch_bounds__(kPackThreads)
   char* packed = launch.packed + int64_t{round} * plan.round_bytes;
   wait_for_previous_kernel();
 
+  auto& parameters = reinterpret_cast<ColumnParameters*>(packed + plan.weight_bytes)[tile];
   if (position == 0) {
-    auto& parameters = reinterpret_cast<ColumnParameters*>(packed + plan.weight_bytes)[tile];
     const Affine affine = exists ? Affine::load<T>(launch.norm, channel) : Affine{};
     const int at = table_position(in_tile);
     parameters.bias[at] = exists ? load_channel<T>(problem.epilogue.bias, channel, 0.0f) : 0.0f;
     parameters.norm_weight[at] = affine.weight, parameters.norm_bias[at] = affine.bias;
   }
-  put<BitsOf<T>>(
+  const bool is_tiny = put<BitsOf<T>>(
       weight_chunk<BitsOf<T>>(problem, 0, chunk * kVectorWidth<T>, channel,
                               tap_at_shift(problem.y, column.phase_y, shift_y),
                               tap_at_shift(problem.x, column.phase_x, shift_x)),
       reinterpret_cast<Chunk*>(packed) + (tile * 2 * plan.steps + position) * plan.parts * kUnitColumns + row,
       plan.parts, kUnitColumns, true);
+  if (const bool any = __any_sync(kAllLanes, is_tiny); lane_index() == 0) parameters.is_tiny[position] = any;
 }
 
 }  // namespace

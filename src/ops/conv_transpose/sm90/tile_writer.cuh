@@ -9,7 +9,6 @@
 
 #include "block/sm90/staging.cuh"
 #include "math/activation.h"
-#include "ops/conv_transpose/direct.cuh"
 #include "ops/conv_transpose/sm90/plan.h"
 #include "ops/group_norm/channel_map.cuh"
 
@@ -84,7 +83,6 @@ class TileWriter {
   __device__ __forceinline__ void write(Sums& sums) {
     const ConvOutlet& outlet = launch_.outlet;
     if (first_channel() >= launch_.problem.out_channels) return;
-    recheck_nans(sums);
     RunningMoments running[2];
     int count = 0;
 #pragma unroll 1
@@ -171,31 +169,6 @@ class TileWriter {
       mask |= ((slots & 0xf) | (slots >> 12 & 0xf0)) << 8 * half;
     }
     return mask;
-  }
-
-  // Padding turns an infinite weight into NaN where the definition has none, and so does splitting a value
-  // that is too large or too small. So a NaN is worked out again from the definition.
-  __device__ __forceinline__ void recheck_nans(Sums& sums) const {
-    // Such a weight spoils its channel's whole phase, so one sum of each tells. An input need not.
-    float witness = sums[0] + sums[2] + sums[64] + sums[66];
-    if (kExact || (!kPaired && launch_.plan.pads_weights)) {
-#pragma unroll
-      for (int i = 0; i < kConvTileOutputs / 2; i += 2) witness = fmaf(sums[i], sums[i + 1], witness);
-    }
-    if (__all_sync(kAllLanes, isfinite(witness))) return;
-#pragma unroll 1
-    for (int value = 0; value < kConvTileOutputs / 2; ++value) {
-      const int piece = value / 32, row = value / 16 % 2, i = value % 16, index = sum_index(piece, row, i);
-      float sum = 0.0f;
-#pragma unroll
-      for (int j = 0; j < kConvTileOutputs / 2; ++j) sum = j == index ? sums[j] : sum;
-      const Output output = locate(piece, i / 4 * 16 + lane() % 4 * 4 + i % 4);
-      if (isnan(sum) && output.exists && own_channel(row) < launch_.problem.out_channels)
-        sum =
-            direct_sum<T>(launch_.problem, output.sample, tile_.group, own_channel(row), output.y, output.x);
-#pragma unroll
-      for (int j = 0; j < kConvTileOutputs / 2; ++j) sums[j] = j == index ? sum : sums[j];
-    }
   }
 
   __device__ __forceinline__ static void measure(RunningMoments (&running)[2], int& count,

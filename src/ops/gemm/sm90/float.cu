@@ -1,6 +1,6 @@
 // output = epilogue(A B^T) in float32 on Hopper, as three float16 products:
 //   A B^T = (low_A high_B^T + high_A low_B^T + high_A high_B^T) * unscale_A * unscale_B   for each 64 of K
-// or, at TF32 precision, as the last alone for each 128. split.cuh has the parts.
+// or, at TF32 precision, as the last alone for each 128. block/sm90/split/ has the parts.
 //
 // The kernel is persistent, with tiles of 128 x 128, and is fed through the ring of block/sm90/pipeline.cuh.
 // A slot holds a stage: one record of B, which an earlier kernel has split and whose planes a cluster of two
@@ -9,12 +9,16 @@
 // by ordinary FMAs, since tensor cores truncate as they accumulate. Splitting and adding run during the
 // other's turns.
 //
-// loss_guard.cuh finds the sums that underflow may have harmed, and exact_sums.cuh works them out again.
+// The guard then finds the sums that cannot be trusted, and a warp settles a few of them itself. With more,
+// the consumer defers its half tile to a queue. After their own tiles, all consumers take from that, and work
+// each half tile out again by TF32 parts, in half of the ring each.
 #include "block/epilogue.cuh"
+#include "block/sm90/split/suspects.cuh"
+#include "block/sm90/split/tf32_product.cuh"
 #include "block/sm90/staging.cuh"
-#include "ops/gemm/sm90/exact_sums.cuh"
-#include "ops/gemm/sm90/loss_guard.cuh"
+#include "block/sm90/work_queue.cuh"
 #include "ops/gemm/sm90/raw_fragments.cuh"
+#include "ops/gemm/sm90/schedule.cuh"
 
 namespace fusewright::sm90 {
 namespace {
@@ -26,11 +30,25 @@ struct FloatGemm {
   CUtensorMap map_a;
   GemmLaunch launch;
   Records records;
+  Divisor stages_of_zone;
+  VectorReads reads;
+};
+
+constexpr int kHalfTileRows = kTileM / kConsumers;
+
+// An item of the queue.
+struct alignas(8) Deferred {
+  uint32_t unit;
+  uint8_t half;  // among those of the unit's tiles
+  bool is_huge;  // so that a lifted pass would be in vain
+  bool has_non_finite;
+  bool exists = true;
 };
 
 template <Precision kPrecision, FormOfA kForm, bool kTransposed>
 struct FloatKernel {
-  using Scale = SplitScale<kPrecision>;
+  using Scale = HalfSplit<kPrecision>;
+  using Sums = SplitSums;
   static constexpr int kDepth = record_depth(kPrecision);
   static constexpr bool kSplitsA = kForm == FormOfA::kKMajor || kForm == FormOfA::kRowMajor;
 
@@ -43,7 +61,8 @@ struct FloatKernel {
   struct Shared {
     Slot slots[kSlots];
     Staging<float> staging[kConsumerWarps];
-    LossGuard guard[kConsumers];
+    Guard<kPrecision> guard[kConsumers];
+    Deferred taken[kConsumers];
     RingBarriers<kSlots> barriers;
   };
 
@@ -103,35 +122,115 @@ struct FloatKernel {
           (kTransposed ? tile.row : tile.work.tile_n * kRecordRows) + threadIdx.x % kWarpgroupSize,
           kTransposed ? problem.m : problem.n);
       Sums sums;
-      int stages_left = tile.stages;
-      bool is_full = false;
+      ring.wait_until_full();
+      choose_lift(sums, shared.slots[ring.slot()]);
+      int stages_left = tile.stages - 1;
+      bool is_full = true;
 #pragma unroll 1
       do {
         if (!is_full) ring.wait_until_full();
-        const int offset = ring.slot() * sizeof(Slot);
+        const int offset = ring.slot() * sizeof(Slot), zone = gemm.stages_of_zone.quotient(stages_left);
         if constexpr (kSplitsA) {
-          add_raw_stage(sums, first_b.plus(offset), ring, turns);
+          add_raw_stage(sums, first_b.plus(offset), zone, ring, turns);
         } else {
-          is_full = add_split_stage(sums, first_a.plus(offset), first_b.plus(offset), ring, turns);
+          is_full = add_split_stage(sums, first_a.plus(offset), first_b.plus(offset), zone, ring, turns);
         }
         ring.advance();
-      } while (--stages_left > 0);
-      if constexpr (kSplitsA) {  // four lanes each saw a quarter of a row
-#pragma unroll
-        for (RowRange& range : sums.of_row) {
-          range.loss += __shfl_xor_sync(kAllLanes, range.loss, 1);
-          range.loss += __shfl_xor_sync(kAllLanes, range.loss, 2);
-        }
-      }
-
-      const int row = tile.row + 16 * warp_index(), column = tile.work.tile_n * kRecordRows;
-      const uint64_t suspects = shared.guard[consumer].template find_suspects<kPrecision>(sums, consumer);
-      if (row >= problem.m) return;
-      if (gemm.launch.counters && lane_index() == 0) atomicAdd(&gemm.launch.counters->tiles, 1);
-      if (__any_sync(kAllLanes, suspects != 0))
-        ExactSums(gemm.launch, tile.work, row, column).redo(sums.total, suspects);
-      write(sums.total, tile.work.offsets.output, row, column);
+      } while (--stages_left >= 0);
+      if constexpr (kSplitsA) sums.of_row[0].merge_in_quad(), sums.of_row[1].merge_in_quad();
+      sums.unlift();
+      finish(sums, tile_of<kDepth>(gemm.launch, fresh(tile.unit)), consumer);
     });
+    sync_all_consumers();  // the ring is free
+    work_off_queue(consumer);
+  }
+
+  __device__ __forceinline__ static void choose_lift(Sums& sums, const Slot& first) {
+    float of_b[4];
+    Vector<float, 4>::load(&first.b.scales.unscale[4 * lane_index()]).to_floats(of_b);
+    float of_a;
+    if constexpr (kSplitsA) {
+      const RawFragments<kForm == FormOfA::kKMajor> raw(first.a[0], 16 * warp_index());
+      of_a = fmaxf(raw.largest(0), raw.largest(1)) * (2 / Scale::kLimit);
+      if (!isfinite(of_a)) of_a = 0.0f;
+    } else {
+      const float* own = &first.a.scales.unscale[16 * warp_index() + row_in_warp(lane_index(), 0)];
+      of_a = fmaxf(own[0], own[1]);
+    }
+    sums.choose_lift(of_a,
+                     Guard<kPrecision>::warp_max(fmaxf(fmaxf(of_b[0], of_b[1]), fmaxf(of_b[2], of_b[3]))));
+  }
+
+  __device__ __forceinline__ void finish(Sums& sums, const Tile& tile, int consumer) const {
+    const GemmProblem& problem = gemm.launch.problem;
+    RedoCounters* counters = lane_index() == 0 ? gemm.launch.counters : nullptr;
+    const int row = tile.row + 16 * warp_index(), column = tile.work.tile_n * kRecordRows;
+    const Suspects suspects = shared.guard[consumer].find_suspects(sums, consumer);
+    if (counters && row < problem.m) atomicAdd(&counters->tiles, 1);
+    if (any_in_consumer(consumer, suspects.of_row(0) | suspects.of_row(1))) {
+      const auto [a, b, depth] = lines_of(problem, tile.work, row, 16, column, kRecordRows);
+      Inquiry<kPrecision> inquiry(suspects, a, b, depth);
+      inquiry.acquit(sums.of_row, shared.guard[consumer], tile.stages * kDepth,
+                     gemm.stages_of_zone.value() * kDepth);
+      if (any_in_consumer(consumer, inquiry.has_too_many())) {
+        if (counters && row < problem.m) atomicAdd(&counters->redone_tiles, 1);
+        return defer(sums, tile, consumer);
+      }
+      if (const int count = inquiry.count(); counters) atomicAdd(&counters->redone_sums, count);
+      inquiry.redo(sums.total);
+    }
+    if (row < problem.m) write(sums.total, tile.work.offsets.output, row, column);
+  }
+
+  __device__ __forceinline__ void defer(const Sums& sums, const Tile& tile, int consumer) const {
+    const LineRange(&rows)[2] = sums.of_row, &column = sums.of_column;
+    const Deferred item{
+        tile.unit, static_cast<uint8_t>(cluster_rank() * kConsumers + consumer),
+        any_in_consumer(consumer, fmaxf(fmaxf(rows[0].unscale, rows[1].unscale), column.unscale) > 0x1p22f),
+        any_in_consumer(consumer, (rows[0].marks | rows[1].marks | column.marks) & Loss::kNonFinite)};
+    if (threadIdx.x % kWarpgroupSize == 0) push(*gemm.records.deferred, cuda::std::bit_cast<uint64_t>(item));
+  }
+
+  __device__ __forceinline__ void work_off_queue(int consumer) const {
+    using Product = Tf32Product<kHalfTileRows, kRecordRows, 1>;
+    static_assert(kConsumers * 2 * Product::kSlotBytes <= sizeof(shared.slots));
+    const GemmProblem& problem = gemm.launch.problem;
+    Deferred& item = shared.taken[consumer];
+#pragma unroll 1
+    while (true) {
+      if (threadIdx.x % kWarpgroupSize == 0)
+        item = cuda::std::bit_cast<Deferred>(pop(*gemm.records.deferred));
+      sync_consumer(consumer);
+      if (!uniform(item.exists)) return;
+      const auto place = [&] {
+        Tile tile = tile_of<kDepth>(gemm.launch, uniform(item.unit), 0);
+        tile.row += uniform(item.half) * kHalfTileRows;
+        return tile;
+      };
+      Product::Sums sums = {};
+      const auto run = [&](auto& split) {
+        const Tile tile = place();
+        const auto [a, b, depth] = lines_of(problem, tile.work, tile.row, kHalfTileRows,
+                                            tile.work.tile_n * kRecordRows, kRecordRows, gemm.reads);
+        Product product(reinterpret_cast<char*>(shared.slots) + consumer * 2 * Product::kSlotBytes, a, b,
+                        depth, true);
+        product.start_loading();
+        product.add_to(sums, split, [&] { sync_consumer(consumer); });
+      };
+      if (sm80::LiftedSplit lifted; uniform(item.is_huge)) {
+#pragma unroll
+        for (float& sum : sums) sum = NAN;
+      } else {
+        run(lifted);
+      }
+      sm80::settle_open_sums(
+          sums, [&](bool flag) { return any_in_consumer(consumer, flag); }, run,
+          uniform(!item.has_non_finite));
+      const Tile tile = place();
+      sync_consumer(consumer);  // the item has been read
+      const int row = tile.row + fresh_thread_index() % kWarpgroupSize / kWarpSize * 16;
+      if (row < problem.m) write(sums, tile.work.offsets.output, row, tile.work.tile_n * kRecordRows);
+    }
   }
 
   // Starts the products of kCount steps from `first` on. `high(step)` and `low(step)` give A's parts.
@@ -158,27 +257,19 @@ struct FloatKernel {
     wgmma_commit();
   }
 
-  __device__ __forceinline__ static void add_in_two_steps(Sums& sums, const float (&of_b)[kLaneSums / 2]) {
-#pragma unroll
-    for (int i = 0; i < kLaneSums; ++i) {
-      sums.total[i] =
-          fmaf(sums.stage[i] * of_b[i / 4 * 2 + i % 2], sums.of_row[i / 2 % 2].last_unscale, sums.total[i]);
-    }
-  }
-
   // What this lane's columns must be multiplied by.
-  __device__ __forceinline__ static void load_factors(float (&of_b)[kLaneSums / 2],
+  __device__ __forceinline__ static void load_factors(float (&of_b)[kLaneColumns],
                                                       const RecordScales& scales) {
 #pragma unroll
-    for (int i = 0; i < kLaneSums / 2; i += 4) {
+    for (int i = 0; i < kLaneColumns; i += 4) {
       Vector<float, 4>::load(&scales.unscale[4 * i + lane_index() % 4 * 4]).to_floats(of_b + i);
     }
     pin(of_b);
   }
 
-  __device__ __forceinline__ static void watch(RowRange& range, const RecordScales& scales, int position) {
-    range.add_stage(scales.unscale[position]);
-    range.loss += scales.loss[position];
+  __device__ __forceinline__ static void watch(LineRange& range, int zone, const RecordScales& scales,
+                                               int position) {
+    range.add_stage(zone, scales.unscale[position], Loss::unpack(scales.loss[position]));
   }
 
   __device__ __forceinline__ static void wait_for_products(Sums& sums) {
@@ -188,7 +279,7 @@ struct FloatKernel {
 
   // Both operands are records. All that can be is done while the products run, so one FMA a sum is left.
   // Returns whether the next slot is known to be full.
-  __device__ __forceinline__ bool add_split_stage(Sums& sums, OperandBase a, OperandBase b,
+  __device__ __forceinline__ bool add_split_stage(Sums& sums, OperandBase a, OperandBase b, int zone,
                                                   const Ring<kSlots>& ring, Turns& turns) const {
     const Slot& slot = shared.slots[ring.slot()];
     const auto high = [&](int step) { return a.descriptor<true>(0, step); };
@@ -196,40 +287,42 @@ struct FloatKernel {
     multiply<kForm == FormOfA::kHalfRecords ? kSteps / 2 : kSteps>(sums, 0, high, low, b, turns);
 #pragma unroll
     for (int i = 0; i < 2; ++i)
-      watch(sums.of_row[i], slot.a.scales, 16 * warp_index() + lane_index() / 4 * 2 + i);
-    watch(sums.of_column, slot.b.scales, threadIdx.x % kWarpgroupSize);
-    float of_b[kLaneSums / 2];
+      watch(sums.of_row[i], zone, slot.a.scales, 16 * warp_index() + row_in_warp(lane_index(), i));
+    watch(sums.of_column, zone, slot.b.scales, threadIdx.x % kWarpgroupSize);
+    float of_b[kLaneColumns];
     load_factors(of_b, slot.b.scales);
     const bool is_next_full = ring.is_next_full();
 
     if constexpr (kForm == FormOfA::kHalfRecords) {
+      sums.lift_columns(of_b), pin(of_b);
 #pragma unroll 1
       for (int half = 0; half < 2; ++half) {
         if (half == 1) multiply<kSteps / 2>(sums, kSteps / 2, high, low, b, turns);
         wait_for_products(sums);
         if (half == 1) ring.release(ring.slot());
-        add_in_two_steps(sums, of_b);
+        sums.add_stage_in_two_steps(of_b);
       }
     } else {
       float factors[kLaneSums];
-#pragma unroll
-      for (int i = 0; i < kLaneSums; ++i)
-        factors[i] = of_b[i / 4 * 2 + i % 2] * sums.of_row[i / 2 % 2].last_unscale;
+      sums.make_factors(factors, of_b);
       pin(factors);
       wait_for_products(sums);
       ring.release(ring.slot());
-#pragma unroll
-      for (int i = 0; i < kLaneSums; ++i) sums.total[i] = fmaf(sums.stage[i], factors[i], sums.total[i]);
+      sums.add_stage(factors);
     }
     return is_next_full;
   }
 
   // A is as it is in memory. Its parts leave no registers for multiplying the two factors ahead.
-  __device__ __forceinline__ void add_raw_stage(Sums& sums, OperandBase b, const Ring<kSlots>& ring,
+  __device__ __forceinline__ void add_raw_stage(Sums& sums, OperandBase b, int zone, const Ring<kSlots>& ring,
                                                 Turns& turns) const {
     const Slot& slot = shared.slots[ring.slot()];
-    const RawFragments<kForm == FormOfA::kKMajor> raw(slot.a[0], 16 * warp_index());
-    const Scale scales[2] = {Scale(raw.largest(0)), Scale(raw.largest(1))};
+    RawFragments<kForm == FormOfA::kKMajor> raw(slot.a[0], 16 * warp_index());
+    const float largest[2] = {raw.largest(0), raw.largest(1)};
+    const Scale scales[2] = {Scale(raw.values[0], largest[0]), Scale(raw.values[1], largest[1])};
+#pragma unroll
+    for (int row = 0; row < 2; ++row)
+      sums.of_row[row].add_stage(zone, scales[row].unscale(), scales[row].loss_of(raw.values[row]));
     uint32_t high[kSteps][4], low[kSteps][4];
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
@@ -244,45 +337,39 @@ struct FloatKernel {
     multiply<kSteps>(
         sums, 0, [&](int step) -> auto& { return high[step]; }, [&](int step) -> auto& { return low[step]; },
         b, turns);
-#pragma unroll
-    for (int row = 0; row < 2; ++row) {
-      RowRange& range = sums.of_row[row];
-      range.add_stage(scales[row].unscale());
-#pragma unroll
-      for (const float value : raw.values[row]) range.loss = scales[row].add_loss(value, range.loss);
-      asm volatile("" : "+f"(range.loss));  // while the products run, not after
-    }
-    watch(sums.of_column, slot.b.scales, threadIdx.x % kWarpgroupSize);
-    float of_b[kLaneSums / 2];
+    watch(sums.of_column, zone, slot.b.scales, threadIdx.x % kWarpgroupSize);
+    float of_b[kLaneColumns];
     load_factors(of_b, slot.b.scales);
+    sums.lift_columns(of_b), pin(of_b);
     wait_for_products(sums);
     ring.release(ring.slot());
-    add_in_two_steps(sums, of_b);
+    sums.add_stage_in_two_steps(of_b);
   }
 
   // A piece is 16 of the kernel's rows by 32 of its columns.
   __device__ __forceinline__ void write(const float (&sums)[kLaneSums], int64_t matrix_offset, int row,
                                         int column) const {
     const GemmProblem& problem = gemm.launch.problem;
-    Staging<float>& staging = shared.staging[warp_index()];
-    const int own_row = lane_index() / (kTransposed ? 4 : 8),
-              own_column = lane_index() % (kTransposed ? 4 : 8) * 4;
+    const unsigned thread = fresh_thread_index(), lane = thread % kWarpSize;
+    Staging<float>& staging = shared.staging[thread / kWarpSize];
+    const int own_row = lane / (kTransposed ? 4 : 8), own_column = lane % (kTransposed ? 4 : 8) * 4;
 #pragma unroll 1
     for (int piece = 0; piece < kRecordRows / 32 && column < problem.n; ++piece, column += 32) {
       const ColumnWriter<float, 4> writer(problem.epilogue, (kTransposed ? row : column) + own_column,
                                           kTransposed ? problem.m : problem.n);
       __syncwarp();
       with_constant<kRecordRows / 32>(piece, [&](int constant) {
-        kTransposed ? staging.put_transposed(sums + 16 * constant) : staging.put(sums + 16 * constant);
+        kTransposed ? staging.put_transposed(sums + 16 * constant, lane)
+                    : staging.put(sums + 16 * constant, lane);
       });
       __syncwarp();
       float values[4 * 4];
       if constexpr (kTransposed) {
-        staging.get_transposed(values);
+        staging.get_transposed(values, lane);
         writer.write_rows(matrix_offset, column + own_row, 8,
                           static_cast<int>(problem.n - column - own_row + 7) >> 3, values);
       } else {
-        staging.get(values);
+        staging.get(values, lane);
         writer.write_rows(matrix_offset, row + own_row, 4,
                           static_cast<int>(problem.m - row - own_row + 3) >> 2, values);
       }
@@ -307,7 +394,11 @@ void launch_float_gemm(const GemmLaunch& described, const Plan& plan, const Reco
                        const Execution& execution) {
   if (!execution.is_live()) return;  // a rehearsal has no addresses to put into tensor maps
   const GemmProblem& problem = described.problem;
-  FloatGemm gemm{.launch = described, .records = records};
+  const int64_t stages = ceil_div(described.grid.split_depth, record_depth(plan.precision));
+  FloatGemm gemm{.launch = described,
+                 .records = records,
+                 .stages_of_zone = ceil_div(stages, LineRange::kZones),
+                 .reads = vector_reads(problem)};
   const auto launch_as =
       [&]<FormOfA kForm, bool kTransposed = false, Precision kPrecision = Precision::kFloat32>() {
         constexpr int kSharedBytes = sizeof(typename FloatKernel<kPrecision, kForm, kTransposed>::Shared);

@@ -248,6 +248,15 @@ bool writes_whole_vectors(const GemmProblem& problem) {
          has_aligned_rows(problem, vector_width(problem.dtype)) && !epilogue.addend && !epilogue.factors;
 }
 
+VectorReads vector_reads(const GemmProblem& problem) {
+  const auto in_vectors = [&](const Operand& operand, int64_t rows, int64_t BatchOffsets::* side) {
+    const OperandLayout layout = layout_of(problem, operand, rows, side);
+    return layout.major == Major::kK && layout.in_chunks && problem.k % 4 == 0;
+  };
+  return {in_vectors(problem.a, problem.m, &BatchOffsets::a),
+          in_vectors(problem.b, problem.n, &BatchOffsets::b)};
+}
+
 std::optional<Plan> plan_gemm(const GemmProblem& problem, const Device& device, const SecondProduct& second,
                               double time_to_beat) {
   if (!device.hopper || problem.k == 0 || (second.is_term() && second.k == 0) ||

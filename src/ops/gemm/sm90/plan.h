@@ -3,6 +3,7 @@
 
 #include <optional>
 
+#include "block/sm90/work_queue.h"
 #include "ops/gemm/aligned_copy.h"
 #include "ops/gemm/kernels.h"
 
@@ -24,13 +25,8 @@ FUSEWRIGHT_HOST_DEVICE constexpr int record_depth(Precision precision) {
 
 struct RecordScales {
   float unscale[kRecordRows];  // what a row's float16 parts must be multiplied by
-  float loss[kRecordRows];     // a bound on the sum of what its values lost to float16's underflow
+  float loss[kRecordRows];     // a packed Loss (block/sm90/split/half_parts.cuh)
 };
-
-// Where the scales of a row of B lie: the four that one lane needs of each 16 are neighbours.
-FUSEWRIGHT_HOST_DEVICE constexpr int scale_position(int row) {
-  return row / 16 * 16 + row % 8 / 2 * 4 + row / 8 % 2 * 2 + row % 2;
-}
 
 struct Record {
   char planes[2][kPlaneBytes];
@@ -98,7 +94,33 @@ inline int64_t record_count(const GemmProblem& problem, int64_t rows, int64_t Ba
 struct Records {
   Record* of_a = nullptr;  // null if the kernel splits A itself
   Record* of_b = nullptr;
+  WorkQueue* deferred = nullptr;  // half tiles for the second route
+  int64_t words_of_queue = 0;
 };
+
+struct VectorReads {
+  bool of_a;
+  bool of_b;
+};
+
+VectorReads vector_reads(const GemmProblem& problem);
+
+// The float32 operands of some rows and columns of a unit.
+struct UnitLines {
+  Lines a;
+  Lines b;
+  int depth;
+};
+
+FUSEWRIGHT_HOST_DEVICE inline UnitLines lines_of(const GemmProblem& problem, const GemmWork& work,
+                                                 int64_t row, int rows, int64_t column, int columns,
+                                                 VectorReads reads = {}) {
+  return {{problem.a, corner_of<float>(problem.a, work.offsets.a, row, work.k),
+           clamp_to(problem.m - row, rows), reads.of_a},
+          {problem.b, corner_of<float>(problem.b, work.offsets.b, column, work.k),
+           clamp_to(problem.n - column, columns), reads.of_b},
+          static_cast<int>(work.depth)};
+}
 
 void enqueue(const GemmProblem& problem, const Plan& plan, const SecondProduct& second, Execution& execution);
 

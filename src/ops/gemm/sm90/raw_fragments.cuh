@@ -2,6 +2,7 @@
 #pragma once
 
 #include "block/reduce.cuh"
+#include "block/sm90/split/half_parts.cuh"
 #include "ops/gemm/sm90/plan.h"
 
 namespace fusewright::sm90 {
@@ -18,13 +19,14 @@ struct RawFragments {
 
   // K-major, the tile is two boxes of 128 rows by 32 of K. Otherwise it is four of 64 of K by 32 rows.
   __device__ __forceinline__ RawFragments(const char* tile, int warp_row) {
-    const int row = warp_row + lane_index() / 4 * 2;
+    const unsigned lane = fresh_thread_index() % kWarpSize;
+    const int row = warp_row + lane / 4 * 2;
     const auto pair_at = [](const char* box, int line, int position) {
       return *reinterpret_cast<const float2*>(box + line * 128 + ((position % 32 * 4) ^ (line % 8 * 16)));
     };
 #pragma unroll
     for (int i = 0; i < 4 * kSteps; i += 2) {
-      const int k = 4 * i + lane_index() % 4 * 2;
+      const int k = 4 * i + lane % 4 * 2;
 #pragma unroll
       for (int j = 0; j < 2; ++j) {
         if constexpr (kKMajor) {
@@ -42,10 +44,10 @@ struct RawFragments {
   __device__ __forceinline__ float largest(int row) const {
     float halves[2] = {};
 #pragma unroll
-    for (int i = 0; i < 4 * kSteps; ++i) halves[i % 2] = fmaxf(halves[i % 2], fabsf(values[row][i]));
-    float result = fmaxf(halves[0], halves[1]);
-    result = fmaxf(result, __shfl_xor_sync(kAllLanes, result, 1));
-    return fmaxf(result, __shfl_xor_sync(kAllLanes, result, 2));
+    for (int i = 0; i < 4 * kSteps; ++i) halves[i % 2] = larger_magnitude(halves[i % 2], values[row][i]);
+    float result = larger_magnitude(halves[0], halves[1]);
+    result = larger_magnitude(result, __shfl_xor_sync(kAllLanes, result, 1));
+    return larger_magnitude(result, __shfl_xor_sync(kAllLanes, result, 2));
   }
 };
 

@@ -11,18 +11,23 @@ struct Tile {
   GemmWork work;
   int row;
   int stages;
+  uint32_t unit;
 };
+
+template <int kDepth>
+__device__ __forceinline__ Tile tile_of(const GemmLaunch& launch, uint32_t unit, int rank = cluster_rank()) {
+  const GemmWork work = work_of_unit(launch, unit);
+  const int row = (work.tile_m * cluster_size() + rank) * kTileM;
+  return {work, row, ceil_div(static_cast<int>(work.depth), kDepth), unit};
+}
 
 // Cluster c takes units c, c + clusters and so on; its blocks take neighbouring tile rows of each.
 template <int kDepth = kStageDepth, class Visit>
 __device__ __forceinline__ void for_each_tile(const GemmLaunch& launch, Visit visit) {
   const uint32_t units = launch.units(), clusters = ptx::get_sreg_nclusterid_x();
 #pragma unroll 1
-  for (uint32_t unit = ptx::get_sreg_clusterid_x(); unit < units; unit += clusters) {
-    const GemmWork work = work_of_unit(launch, unit);
-    const int row = (work.tile_m * cluster_size() + cluster_rank()) * kTileM;
-    visit(Tile{work, row, ceil_div(static_cast<int>(work.depth), kDepth)});
-  }
+  for (uint32_t unit = ptx::get_sreg_clusterid_x(); unit < units; unit += clusters)
+    visit(tile_of<kDepth>(launch, unit));
 }
 
 inline LaunchShape persistent_shape(const GemmLaunch& launch, const Plan& plan, const Device& device,

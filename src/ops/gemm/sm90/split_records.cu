@@ -3,10 +3,12 @@
 // A block takes 4096 values: some rows of one record. It loads them along whichever axis is denser into
 // shared memory; after one barrier, neighbouring lanes share a row and each splits 8 values into 16-byte
 // chunks. The chunks go where the 128-byte swizzle wants them, so the kernel fetches a record by plain bulk
-// copies. Beyond the operand's edges are zeros. A's rows are stored in the order of block/sm90/staging.cuh.
+// copies. Beyond the operand's edges are zeros. A's rows are stored in the order of
+// block/sm90/split/sums.cuh. The blocks also empty that kernel's queue.
 #include "block/reduce.cuh"
+#include "block/sm90/split/sums.cuh"
 #include "block/vector.cuh"
-#include "ops/gemm/sm90/split.cuh"
+#include "ops/gemm/sm90/plan.h"
 #include "runtime/launch.cuh"
 
 namespace fusewright::sm90 {
@@ -29,6 +31,8 @@ struct Split {
   int64_t k;
   Divisor stages;
   Batch batch;
+  uint64_t* queue;
+  int64_t words_of_queue;
 };
 
 template <Precision kPrecision>
@@ -70,19 +74,23 @@ __global__ void __launch_bounds__(kSplitThreads) split_records_kernel(const __gr
     const int line = first_line + i * lines_of_pass;
     (k_major ? tile[line][position] : tile[position][line]) = loaded[i];
   }
+#pragma unroll 1
+  for (int64_t word = int64_t{blockIdx.x} * kSplitThreads + threadIdx.x; word < split.words_of_queue;
+       word += int64_t{gridDim.x} * kSplitThreads)
+    split.queue[word] = 0;
   __syncthreads();
 
   const int chunk = threadIdx.x % kChunks;
 #pragma unroll
   for (int pass = 0; pass < kRows * kChunks / kSplitThreads; ++pass) {
     const int own_row = threadIdx.x / kChunks + pass * kSplitThreads / kChunks;
-    float values[8], largest = 0.0f, loss = 0.0f;
+    float values[8], largest = 0.0f;
 #pragma unroll
-    for (int i = 0; i < 8; ++i) largest = fmaxf(largest, fabsf(values[i] = tile[own_row][8 * chunk + i]));
+    for (int i = 0; i < 8; ++i) largest = larger_magnitude(largest, values[i] = tile[own_row][8 * chunk + i]);
 #pragma unroll
     for (int distance = 1; distance < kChunks; distance *= 2)
-      largest = fmaxf(largest, __shfl_xor_sync(kAllLanes, largest, distance));
-    const SplitScale<kPrecision> scale(largest);
+      largest = larger_magnitude(largest, __shfl_xor_sync(kAllLanes, largest, distance));
+    const HalfSplit<kPrecision> scale(values, largest);
 
     Vector<uint32_t, 4> high, low;
 #pragma unroll
@@ -93,15 +101,18 @@ __global__ void __launch_bounds__(kSplitThreads) split_records_kernel(const __gr
     high.store(reinterpret_cast<uint32_t*>(target));
     if constexpr (scale.kHasLow) low.store(reinterpret_cast<uint32_t*>(target + kPlaneBytes));
 
+    Loss loss = scale.loss_of(values);
+    if (__any_sync(kAllLanes, loss.amount != 0.0f)) {
 #pragma unroll
-    for (const float value : values) loss = scale.add_loss(value, loss);
-#pragma unroll
-    for (int distance = 1; distance < kChunks; distance *= 2)
-      loss += __shfl_xor_sync(kAllLanes, loss, distance);
+      for (int distance = 1; distance < kChunks; distance *= 2) {
+        loss.amount += __shfl_xor_sync(kAllLanes, loss.amount, distance);
+        loss.flags |= __shfl_xor_sync(kAllLanes, loss.flags, distance);
+      }
+    }
     if (chunk == 0) {
       const int position = first_row + (is_a ? own_row : scale_position(own_row));
       record.scales.unscale[position] = scale.unscale();
-      record.scales.loss[position] = loss;
+      record.scales.loss[position] = loss.packed();
     }
   }
 }
@@ -119,7 +130,9 @@ void launch_split_records(const GemmProblem& problem, const Records& records, co
       static_cast<uint32_t>(blocks_of_a),
       problem.k,
       ceil_div(problem.k, depth),
-      problem.batch};
+      problem.batch,
+      reinterpret_cast<uint64_t*>(records.deferred),
+      records.words_of_queue};
   dispatch_bool(problem.precision == Precision::kTf32, [&]<bool kIsTf32>() {
     launch<split_records_kernel<kIsTf32 ? Precision::kTf32 : Precision::kFloat32>>(
         execution, {blocks, kSplitThreads}, split);

@@ -1,0 +1,85 @@
+// Gives split products all of float32's range, by running their main loop again (docs/accuracy.md).
+//
+// A first pass under a LiftedSplit settles every sum that it leaves finite. The others are open, and each
+// pass here closes some. The threads that share a main loop decide together which come next.
+#pragma once
+
+#include "block/sm80/split/parts.cuh"
+
+namespace fusewright::sm80 {
+
+inline constexpr float kSmallestFactor = 0x1p-60f;  // whose products are not truncated as subnormals
+inline constexpr float kLowering = 0x1p-80f;
+
+constexpr Windows large_values(float from) { return {{{.from = from}, {.from = from}}}; }
+constexpr Windows small_of_a(float below) { return {{{.below = below, .scale = 0x1p40f}, {}}, 0x1p-40f}; }
+constexpr Windows small_of_b(float below) {
+  return {{{.from = below}, {.below = below, .scale = 0x1p40f}}, 0x1p-40f};
+}
+
+// A pass over the large values is followed by those that add what it left out.
+enum Pass { kLarge, kStrictlyLarge = kLarge + 3, kLowered = kStrictlyLarge + 3 };
+
+static __constant__ constexpr Windows kPasses[] = {
+    large_values(kSmallestSplit),
+    small_of_a(kSmallestSplit),
+    small_of_b(kSmallestSplit),
+    large_values(kSmallestFactor),  // if that left a sum tiny
+    small_of_a(kSmallestFactor),
+    small_of_b(kSmallestFactor),
+    {{{.scale = kLowering},
+      {.scale = kLowering}}},  // if a sum overflowed, and its small terms no longer count
+};
+
+template <int kCount, class Test>
+__device__ __forceinline__ uint64_t sums_where(const float (&sums)[kCount], Test test) {
+  int halves[2] = {};
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) {
+    if (test(sums[i])) halves[i / 32] |= 1u << i % 32;
+    halves[i / 32] = fresh(halves[i / 32]);
+  }
+  return uint64_t{static_cast<uint32_t>(halves[1])} << 32 | static_cast<uint32_t>(halves[0]);
+}
+
+// `run(split)` is the main loop. `any(flag)` is a vote of its threads, and a barrier after each run.
+template <int kCount, class Any, class Run>
+__device__ __forceinline__ void settle_open_sums(float (&sums)[kCount], Any any, Run run,
+                                                 bool operands_are_finite = false) {
+  float zero_if_finite[2] = {};
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) zero_if_finite[i % 2] = fmaf(sums[i], 0.0f, zero_if_finite[i % 2]);
+  if (!any(zero_if_finite[0] + zero_if_finite[1] != 0.0f)) return;
+
+  const auto is_non_finite = [](float sum) { return !isfinite(sum); };
+  const auto is_tiny = [](float sum) { return sum != 0.0f && fabsf(sum) < kSmallestSplit; };
+  const auto if_any = [&](bool flag, int pass) { return any(flag) ? 1 << pass : 0; };
+  uint64_t open = sums_where(sums, is_non_finite);
+  const auto clear = [&](uint64_t which) { for_each_bit<kCount>(which, [&](int i) { sums[i] = 0.0f; }); };
+  if (SignSplit signs; !operands_are_finite) {
+    clear(open);
+    run(signs);
+    if (!any((open &= ~sums_where(sums, is_non_finite)) != 0)) return;
+  }
+
+  int passes = 1 << kLarge;
+#pragma unroll 1
+  do {
+    const int pass = uniform(__ffs(passes) - 1);
+    const bool starts_anew = pass % 3 == 0;
+    clear(starts_anew ? open : 0);
+    WindowSplit split(kPasses[pass], open);
+    run(split);
+    passes = (passes & passes - 1) | if_any(starts_anew && split.left_out(Side::kA), pass + 1) |
+             if_any(starts_anew && split.left_out(Side::kB), pass + 2);
+    if (pass == kLowered) {
+      for_each_bit<kCount>(open, [&](int i) { sums[i] = sums[i] * (1 / kLowering) * (1 / kLowering); });
+    } else {
+      if (passes == 0 && pass < kStrictlyLarge)
+        passes = if_any((open & sums_where(sums, is_tiny)) != 0, kStrictlyLarge);
+      if (passes == 0) passes = if_any((open &= sums_where(sums, is_non_finite)) != 0, kLowered);
+    }
+  } while (passes != 0);
+}
+
+}  // namespace fusewright::sm80

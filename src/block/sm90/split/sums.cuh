@@ -1,0 +1,107 @@
+// A thread's share of a warpgroup's 64 x 128 sums of split products, and what it knows of their operands.
+//
+// A warp holds 16 rows. Lane 4 g + t has rows 2 g and 2 g + 1 and, as its column j of 32, column
+// 8 (j / 2) + 2 t + j % 2.
+#pragma once
+
+#include "block/reduce.cuh"
+#include "block/sm90/split/half_parts.cuh"
+
+namespace fusewright::sm90 {
+
+inline constexpr int kSplitColumns = 128;
+inline constexpr int kLaneColumns = kSplitColumns / 4, kLaneSums = 2 * kLaneColumns;
+
+__device__ __forceinline__ constexpr int row_in_warp(int lane, int row) { return lane / 4 * 2 + row; }
+__device__ __forceinline__ constexpr int column_in_warp(int lane, int column) {
+  return column / 2 * 8 + lane % 4 * 2 + column % 2;
+}
+__device__ __forceinline__ constexpr int sum_index(int row, int column) {
+  return column / 2 * 4 + 2 * row + column % 2;
+}
+
+// Where the scales of a column lie: the four that one lane needs of each 16 are neighbours.
+__device__ __forceinline__ constexpr int scale_position(int column) {
+  return column / 16 * 16 + column % 8 / 2 * 4 + column / 8 % 2 * 2 + column % 2;
+}
+
+// One line over all of K, which is cut into up to kZones zones of whole stages, counted from its end.
+struct alignas(16) LineRange {
+  static constexpr int kZones = 15;
+
+  float unscale = 0.0f;  // the largest
+  float loss = 0.0f;     // the sum
+  uint32_t marks = 0;    // Loss's two flags, the zones that are not all zero, then those that lost something
+  float last_unscale = 0.0f;
+
+  __device__ __forceinline__ void add_stage(int zone, float stage_unscale, Loss stage_loss) {
+    unscale = fmaxf(unscale, stage_unscale), last_unscale = stage_unscale;
+    loss += stage_loss.amount, marks |= stage_loss.flags;
+    if (stage_unscale != 0.0f) marks |= 4 << zone;
+    if (stage_loss.amount != 0.0f) marks |= 4 << kZones << zone;
+  }
+
+  // For a row of which four lanes each saw a quarter.
+  __device__ __forceinline__ void merge_in_quad() {
+#pragma unroll
+    for (int distance = 1; distance < 4; distance *= 2) {
+      loss += __shfl_xor_sync(kAllLanes, loss, distance);
+      marks |= __shfl_xor_sync(kAllLanes, marks, distance);
+    }
+  }
+
+  __device__ __forceinline__ uint32_t lossy_zones() const { return marks >> 2 >> kZones; }
+  __device__ __forceinline__ bool may_harm(const LineRange& other) const {
+    return lossy_zones() & other.marks >> 2;
+  }
+};
+
+struct SplitSums {
+  float total[kLaneSums] = {};
+  float stage[kLaneSums];  // the last one's, still scaled
+  LineRange of_row[2];
+  LineRange of_column;  // thread t watches the column whose scales are at position t
+  float lift;           // the totals are its cube too large, until `unlift`
+
+  // Lifted, no product of two scales underflows while its stage still counts. The first stage's largest
+  // scales guess whether there is room for that; a wrong guess overflows, which the guard sees.
+  __device__ __forceinline__ void choose_lift(float of_a, float of_b) {
+    lift = fmaxf(of_a, of_b) < 0x1p50f && of_a * of_b < 0x1p20f ? 0x1p16f : 1.0f;
+  }
+
+  __device__ __forceinline__ void unlift() {
+    const float factor = lift == 1.0f ? 1.0f : 0x1p-48f;
+#pragma unroll
+    for (float& sum : total) sum *= factor;
+  }
+
+  // `of_b` has the stage's unscale for each of this lane's columns. With these factors, one FMA a sum is
+  // left for when the products arrive.
+  __device__ __forceinline__ void make_factors(float (&factors)[kLaneSums],
+                                               const float (&of_b)[kLaneColumns]) const {
+#pragma unroll
+    for (int i = 0; i < kLaneSums; ++i)
+      factors[sum_index(i % 2, i / 2)] = of_row[i % 2].last_unscale * (lift * lift * lift) * of_b[i / 2];
+  }
+
+  __device__ __forceinline__ void add_stage(const float (&factors)[kLaneSums]) {
+#pragma unroll
+    for (int i = 0; i < kLaneSums; ++i) total[i] = fmaf(stage[i], factors[i], total[i]);
+  }
+
+  // The same with fewer registers.
+  __device__ __forceinline__ void lift_columns(float (&of_b)[kLaneColumns]) const {
+#pragma unroll
+    for (float& unscale : of_b) unscale *= lift * lift;
+  }
+
+  __device__ __forceinline__ void add_stage_in_two_steps(const float (&lifted_of_b)[kLaneColumns]) {
+#pragma unroll
+    for (int i = 0; i < kLaneSums; ++i) {
+      const int at = sum_index(i % 2, i / 2);
+      total[at] = fmaf(stage[at] * lifted_of_b[i / 2], of_row[i % 2].last_unscale * lift, total[at]);
+    }
+  }
+};
+
+}  // namespace fusewright::sm90
