@@ -125,7 +125,7 @@ struct FloatKernel {
       ring.wait_until_full();
       choose_lift(sums, shared.slots[ring.slot()]);
       int stages_left = tile.stages - 1;
-      bool is_full = true;
+      bool is_full = false;
 #pragma unroll 1
       do {
         if (!is_full) ring.wait_until_full();
