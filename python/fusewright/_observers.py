@@ -3,7 +3,6 @@
 Our eager calls go around the dispatcher, so none of these would see them.
 """
 
-from operator import itemgetter
 from types import BuiltinFunctionType, ModuleType
 from typing import Any
 
@@ -11,6 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
+
+from fusewright._native import extension
 
 _are_transforms_active = torch._C._are_functorch_transforms_active
 _is_jit_tracing = torch._C._is_tracing
@@ -39,9 +40,18 @@ _FUNCTIONS = tuple(
     for owner, names in ((F, _IN_FUNCTIONAL), (torch, _IN_TORCH))
     for name in names
 )
-_GENUINE = tuple(function for _, _, function in _FUNCTIONS)
-_from_functional, _from_torch = itemgetter(*_IN_FUNCTIONAL), itemgetter(*_IN_TORCH)
-_functional, _torch = vars(F), vars(torch)
+
+REAL_TYPES = (torch.Tensor, torch.nn.Parameter)
+
+let_pass = extension.Screen(
+    REAL_TYPES,
+    (_has_function_modes, _are_transforms_active, _is_jit_tracing, dispatch_mode_count),
+    (
+        *((vars(owner), name, genuine) for owner, name, genuine in _FUNCTIONS),
+        (vars(forward_ad), "_current_level", -1),
+    ),
+).let_pass
+"""The short cut of eager calls. Unless it gives None, nothing observes and the tensors suit the kernels."""
 
 
 def _patch() -> str | None:
@@ -89,13 +99,11 @@ def operator_observer() -> str | None:
 
 def observer() -> str | None:
     """What would miss a call that ran on our kernels."""
+    if not is_dynamo_compiling() and let_pass(()) is not None:
+        return None
     if _has_function_modes() and _has_foreign_function_mode():
         return "a function mode is active"
-    if (is_dynamo_compiling() or _from_functional(_functional) + _from_torch(_torch) != _GENUINE) and (
-        reason := _patch()
-    ):
-        return reason
-    return operator_observer()
+    return _patch() or operator_observer()
 
 
 def are_saves_hooked() -> bool:

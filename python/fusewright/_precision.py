@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from fusewright._observers import observer
-from fusewright._routing import KERNEL_DTYPES, PLAIN_TYPES, REAL_TYPES
+from fusewright._observers import REAL_TYPES, observer
+from fusewright._routing import KERNEL_DTYPES, PLAIN_TYPES
 
 # The getter behind the `fp32_precision` attributes. It also reflects `allow_tf32` and
 # `set_float32_matmul_precision`, and unlike their getters it does not raise when the spellings are mixed.

@@ -14,10 +14,16 @@ from torch.autograd import profiler
 from torch.compiler import is_compiling, is_dynamo_compiling
 
 from fusewright._native import extension
-from fusewright._observers import DISPATCH_MODE, are_saves_hooked, dispatch_mode_count, observer
+from fusewright._observers import (
+    DISPATCH_MODE,
+    REAL_TYPES,
+    are_saves_hooked,
+    dispatch_mode_count,
+    let_pass,
+    observer,
+)
 
 KERNEL_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
-REAL_TYPES = (Tensor, torch.nn.Parameter)
 PLAIN_TYPES = (*REAL_TYPES, FakeTensor, FunctionalTensor)
 _MAX_DIMENSIONS = 8
 
@@ -115,7 +121,6 @@ of the GPU; and whether it needs a gradient."""
 
 
 def inspect_tensors(tensors: Sequence[Any]) -> Verdict:
-    """In one pass, because every eager call pays for it."""
     is_traced, requires_grad = is_dynamo_compiling(), False
     for tensor in tensors:
         if tensor is None:
@@ -140,8 +145,11 @@ def inspect_tensors(tensors: Sequence[Any]) -> Verdict:
     return None, is_traced, requires_grad and torch.is_grad_enabled()
 
 
-def inspect(tensors: Sequence[Any]) -> Verdict:
+def inspect(tensors: tuple[Any, ...]) -> Verdict:
     """Every door asks here whether a call is ours."""
+    requires_grad = None if is_dynamo_compiling() else let_pass(tensors)
+    if requires_grad is not None and capabilities[tensors[0].get_device()][0] >= 8:
+        return None, False, requires_grad and torch.is_grad_enabled()
     if reason := observer():
         return reason, False, False
     verdict = inspect_tensors(tensors)
@@ -161,7 +169,7 @@ def is_plain_inference(*tensors: Any) -> bool:
 
 def declines(op: str, tensors: Sequence[Tensor | None]) -> bool:
     """For a caller that has a stock spelling of its own: whether the call goes there."""
-    if reason := inspect(tensors)[0]:
+    if reason := inspect(tuple(tensors))[0]:
         admit_stock(op, reason)
     return reason is not None
 

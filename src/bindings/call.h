@@ -8,6 +8,7 @@
 #include <pybind11/pybind11.h>
 
 #include <algorithm>
+#include <optional>
 #include <stdexcept>
 #include <string>
 #include <vector>
@@ -53,6 +54,13 @@ struct Torch {
     return torch;
   }
 };
+
+inline std::optional<DType> dtype_of(DLDataType type) {
+  if (type.code == kDLFloat && type.bits == 32) return DType::kFloat32;
+  if (type.code == kDLFloat && type.bits == 16) return DType::kFloat16;
+  if (type.code == kDLBfloat && type.bits == 16) return DType::kBFloat16;
+  return std::nullopt;
+}
 
 class Call {
  public:
@@ -130,17 +138,12 @@ class Call {
   }
 
   Tensor view_of(const char* name, const DLTensor& given) const {
-    Tensor view{static_cast<char*>(given.data) + given.byte_offset, dtype_of(name, given.dtype), given.ndim};
+    const std::optional<DType> dtype = dtype_of(given.dtype);
+    if (!dtype) refuse(name, "must be float32, float16 or bfloat16");
+    Tensor view{static_cast<char*>(given.data) + given.byte_offset, *dtype, given.ndim};
     std::copy_n(given.shape, given.ndim, view.sizes);
     std::copy_n(given.strides, given.ndim, view.strides);
     return view;
-  }
-
-  DType dtype_of(const char* name, DLDataType type) const {
-    if (type.code == kDLFloat && type.bits == 32) return DType::kFloat32;
-    if (type.code == kDLFloat && type.bits == 16) return DType::kFloat16;
-    if (type.code == kDLBfloat && type.bits == 16) return DType::kBFloat16;
-    refuse(name, "must be float32, float16 or bfloat16");
   }
 
   CUstream_st* current_stream() const {

@@ -1,10 +1,17 @@
 // The extension module: the operators, build facts and test switches.
-#include "call.h"
+#include <pybind11/stl.h>
+
+#include "screen.h"
 
 PYBIND11_MODULE(_C, module) {
   using namespace fusewright;
   bindings::Torch::get();
   bindings::define_operators(module);
+  using bindings::Screen;
+  using Objects = std::vector<pybind11::object>;
+  pybind11::class_<Screen>(module, "Screen")
+      .def(pybind11::init<Objects, Objects, std::vector<Screen::Entry>>())
+      .def("let_pass", &Screen::let_pass);
   module.def("version", version);
   module.def("cuda_version", cuda_version);
   module.def("architectures", architectures);

@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import subprocess
 import sys
 
@@ -46,7 +47,8 @@ def test_the_chart_shows_each_speedup(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "arguments", [["--sweep", "5", "gelu"], ["--chart", "chart.doc"], ["--models", "nothing"]]
+    "arguments",
+    [["--sweep", "5", "gelu"], ["--chart", "chart.doc"], ["--models", "nothing"], ["--values", "--compile"]],
 )
 def test_bench_refuses(arguments, capsys):
     assert main(["bench", *arguments]) == 2
@@ -115,6 +117,17 @@ class TestOnTheGpu:
         (row,) = json.loads(capsys.readouterr().out)["rows"]
         assert row["routes"] == ["activation_vector"]
         assert min(row["gpu_us"], row["floor_us"], row["peer_gpu_us"]["eager"]) > 0
+
+    def test_values(self, capsys):
+        assert main(["bench", "--values", "matmul_256", "small_fp16", "--json"]) == 0
+        product, convolution = json.loads(capsys.readouterr().out)["rows"]
+        assert {"normal", "triangles", "near 1e-36", "all NaN"} <= set(product["gpu_us"])
+        assert min(convolution["gpu_us"]["one NaN weight"]) > 0
+
+    def test_wrong_values_print_no_time(self, capsys, monkeypatch):
+        monkeypatch.setattr(fw, "matmul", lambda a, b, matmul=fw.matmul: matmul(a, b).nan_to_num())
+        assert main(["bench", "--values", "matmul_256"]) == 1
+        assert re.search(r"^all NaN +WRONG$", capsys.readouterr().out, re.M)
 
     def test_sweep(self, capsys):
         assert main(["bench", "--sweep", "6"]) == 0

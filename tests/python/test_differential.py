@@ -13,14 +13,23 @@ from differential_models import IMAGES, SUBJECTS
 from differential_uses import USES, permuted_input
 from emulation import emulate_kernels
 from fusewright._accuracy import tf32_flags
+from torch.utils.checkpoint import checkpoint
 
 EVERY = int(os.environ.get("FUSEWRIGHT_PAIRS", "11"))
+
+
+def allocate_cublas_workspaces():
+    """Each thread's first products do, which would count towards one program's peak."""
+    x = torch.ones(16, 16, device="cuda", requires_grad=True)
+    checkpoint(lambda: torch.nn.functional.linear(x, x, x[0]).sin(), use_reentrant=False).sum().backward()
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request, monkeypatch):
     if request.param == "cpu":
         emulate_kernels(monkeypatch)
+    else:
+        allocate_cublas_workspaces()
     with tf32_flags(matmul=False, convolution=False):
         yield request.param
 

@@ -16,9 +16,12 @@ Gradients = Sequence[Tensor | None]
 
 
 def _is_asked_for(node: Any) -> bool:
+    task = torch._C._current_graph_task_id()
     try:
-        return torch._C._will_engine_execute_node(node)
+        return node.metadata.get(__name__) == task or torch._C._will_engine_execute_node(node)
     except RuntimeError:  # which is how torch says that it is a leaf among `autograd.grad`'s inputs
+        # Raising takes as long as a launch, and a loop uses a weight many times.
+        node.metadata[__name__] = task
         return True
 
 

@@ -23,7 +23,10 @@ _ARGUMENTS = (
 
 
 def _sum(first: Tensor | None, second: Tensor | None) -> Tensor | None:
-    return second if first is None else first if second is None else first + second
+    """Of two new gradients, in place where autograd would add them so."""
+    if first is None or second is None:
+        return first if second is None else second
+    return first + second if torch.is_grad_enabled() else first.add_(second)
 
 
 class _GatedTraining(Operation):

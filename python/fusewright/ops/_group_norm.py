@@ -13,7 +13,7 @@ from torch import Tensor
 
 from fusewright import _routing
 from fusewright._native import extension
-from fusewright._observers import are_saves_hooked, observer
+from fusewright._observers import REAL_TYPES, are_saves_hooked, observer
 from fusewright._precision import is_autocast
 from fusewright.ops._activation import (
     CODES,
@@ -276,7 +276,7 @@ class _BackwardAsStock(_Backward):
 def _norm_as_stock(
     x: Tensor, num_groups: int, weight: Tensor | None, bias: Tensor | None, eps: float
 ) -> Tensor:
-    if type(x) in _routing.REAL_TYPES and stock_saves_a_copy(x):
+    if type(x) in REAL_TYPES and stock_saves_a_copy(x):
         x = x.contiguous(memory_format=stock_format(x))
     return _as_stock(x, weight, bias, num_groups, eps, None, None, False)[0]
 

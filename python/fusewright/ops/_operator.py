@@ -6,8 +6,7 @@ import torch
 from torch import Tensor
 from torch._compile import _disable_dynamo
 
-from fusewright._observers import operator_observer
-from fusewright._routing import REAL_TYPES
+from fusewright._observers import REAL_TYPES, operator_observer
 from fusewright.ops._autograd import Results
 
 if TYPE_CHECKING:

@@ -10,9 +10,8 @@ from torch import Tensor
 from torch._prims_common import suggest_memory_format
 from torch.autograd.graph import saved_tensors_hooks
 
-from fusewright._observers import are_saves_hooked
+from fusewright._observers import REAL_TYPES, are_saves_hooked
 from fusewright._precision import is_autocast
-from fusewright._routing import REAL_TYPES
 from fusewright.ops._activation import stock_activation
 
 
