@@ -20,12 +20,15 @@ FUSEWRIGHT_HOST_DEVICE inline const T* corner_of(const Operand& operand, int64_t
   return static_cast<const T*>(operand.data) + offset + row * operand.row_stride + k * operand.k_stride;
 }
 
+// The direction, if any, in which a float32 operand is made of whole, aligned 16-byte vectors.
+enum class Vectors { kNone, kAlongK, kAcrossLines };
+
 // Some lines of a float32 operand, from the start of a piece of K on.
 struct Lines {
   const Operand& operand;
   const float* corner;
   int count;
-  bool in_vectors = false;  // whether they are aligned and whole 16-byte vectors
+  Vectors vectors;
 
   FUSEWRIGHT_HOST_DEVICE const float& at(int line, int k) const {
     return corner[line * operand.row_stride + k * operand.k_stride];

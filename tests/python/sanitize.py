@@ -1,7 +1,7 @@
 """Runs compute-sanitizer's tools on every kernel: `sanitize.py [--jobs N] [TOOL ...]`.
 
 The tools are slow, so a profile of many calls first finds the smallest one that reaches each kernel, with and
-without clusters.
+without clusters. Kernels that branch on values get that call once more, on odd ones.
 """
 
 import argparse
@@ -31,6 +31,7 @@ from torch.nn.utils.rnn import pack_padded_sequence
 from torch.utils._pytree import tree_map_only
 
 TOOLS = ["memcheck", "racecheck", "synccheck", "initcheck"]
+BRANCHES_ON_VALUES = r"(float|short|direct)_gemm|sm80::gemm|conv\w*_kernel|plane_gradient"
 
 
 def packed_rnn(x):
@@ -88,6 +89,7 @@ class Call(NamedTuple):
     is_portable: bool
     shuffle: int
     autocasts: bool
+    is_odd: bool = False
 
 
 def candidates():
@@ -105,7 +107,16 @@ def candidates():
                 yield call._replace(autocasts=True)
 
 
-def run(case, dtype, tf32, is_portable, shuffle, autocasts):
+def made_odd(tensor):
+    """Zeros, a range as wide as float32's, and an infinity."""
+    if tensor.ndim < 2 or 0 in tensor.stride() or tensor.numel() == 0:
+        return tensor
+    draws = torch.rand(tensor.shape, device="cuda", generator=torch.Generator("cuda").manual_seed(0))
+    factors = torch.where(draws < 0.5, 0, 2 ** (400 * draws - 330) if tensor.dtype == torch.float32 else 1)
+    return tensor.clone().mul_(factors.masked_fill(draws == draws.max(), torch.inf))
+
+
+def run(case, dtype, tf32, is_portable, shuffle, autocasts, is_odd):
     """Returns the arguments and the results."""
     if isinstance(case, tuple):
         case = listed_cases(case[0], dtype)[case[1]]
@@ -121,7 +132,15 @@ def run(case, dtype, tf32, is_portable, shuffle, autocasts):
         _accuracy.tf32_flags(matmul=tf32, convolution=tf32),
     ):
         function = case.op if callable(case.op) else getattr(fw, case.op)
-        return case.args, _check.results_of(function, case, case.args)
+        if not is_odd:
+            return case.args, _check.results_of(function, case, case.args)
+
+        def with_odd_gradient(*args, **kwargs):
+            return made_odd(_accuracy.as_tuple(function(*args, **kwargs))[0])
+
+        return case.args, _check.results_of(
+            with_odd_gradient, case, _accuracy.map_tensors(made_odd, case.args)
+        )
 
 
 def short_name(kernel):
@@ -156,7 +175,11 @@ def choose_calls():
     chosen = sorted(set(smallest.values()), key=sizes.__getitem__)
     print(f"{len(chosen)} calls reach {len(reached)} of {len(built)} kernels.", flush=True)
     print(*(f"  not reached: {name}\n" for name in sorted(built - reached)), sep="", end="", flush=True)
-    return [(calls[index], index in stored_by_tma) for index in chosen], built <= reached
+    odd = {index for (name, _), index in smallest.items() if re.search(BRANCHES_ON_VALUES, name)}
+    variants = [(index, is_odd) for index in chosen for is_odd in sorted({False, index in odd})]
+    return [
+        (calls[i]._replace(is_odd=is_odd), i in stored_by_tma) for i, is_odd in variants
+    ], built <= reached
 
 
 @contextmanager

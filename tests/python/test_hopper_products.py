@@ -66,7 +66,8 @@ def test_the_slow_route_is_taken_only_where_it_is_needed(tf32):
     ):
         verify("matmul", a, b)
     tiles, redone_tiles, redone_sums = counters.tolist()
-    assert 2048 <= redone_tiles * 2048 + redone_sums <= 0.02 * tiles * 2048
+    assert redone_tiles == tiles * 64 // 2048  # only the half tiles that hold row 5
+    assert redone_sums < tiles / 4
 
 
 @pytest.mark.parametrize("k", [16, 64, 128, 192, 256, 320, 1024])

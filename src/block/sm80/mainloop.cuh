@@ -47,20 +47,32 @@ __device__ __forceinline__ void run_pipeline(char* ring, const LoaderA& a, const
 }
 
 // `ring` holds kShape.shared_bytes(). The whole block calls this, and may read the result at once.
-template <TileShape kShape, Arithmetic kArithmetic, class LoaderA, class LoaderB>
+// An optional `filter(column, stage)` gives the bits of K that count for the warp whose columns start there.
+template <TileShape kShape, Arithmetic kArithmetic, class LoaderA, class LoaderB, class... Filter>
 __device__ __forceinline__ SumTile<kShape.n> multiply(char* ring, const LoaderA& a, const LoaderB& b,
-                                                      int stages) {
+                                                      int stages, Filter... filter) {
   WarpTile<kShape> warp;
   if constexpr (kArithmetic == Arithmetic::kSplitFloat32) {
+    LiftedSplit lifted;
+    run_pipeline<kShape>(ring, a, b, stages, [&](auto tile_a, auto tile_b) {
+#pragma unroll
+      for (int first = 0; first < (kShape.m + kShape.n) * tile_a.kDepth; first += 4 * kThreads) {
+        for (const float value : Vector<float, 4>::load(tile_a.data + first + 4 * threadIdx.x).elements)
+          lifted.see(value);  // tile B follows tile A, so this covers both
+      }
+      warp.add_split_product(lifted, tile_a, tile_b);
+    });
     const auto run = [&](auto& split) {
       run_pipeline<kShape>(ring, a, b, stages,
                            [&](auto... tiles) { warp.add_split_product(split, tiles...); });
     };
-    LiftedSplit lifted;
-    run(lifted);
-    settle_open_sums(warp.sums(), [](bool flag) { return __syncthreads_or(flag); }, run);
+    settle_open_sums(warp.sums(), lifted, [](bool flag) { return __syncthreads_or(flag); }, run);
   } else {
-    run_pipeline<kShape>(ring, a, b, stages, [&](auto... tiles) { warp.add_product(tiles...); });
+    int stage = 0;
+    run_pipeline<kShape>(ring, a, b, stages, [&](auto tile_a, auto tile_b) {
+      warp.add_product(tile_a, tile_b, filter(warp.first_column(), stage)...);
+      ++stage;
+    });
     __syncthreads();
   }
 

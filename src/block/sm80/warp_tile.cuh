@@ -21,9 +21,12 @@ class WarpTile {
     row_ = warp / kWarpsN * kRows, column_ = warp % kWarpsN * kColumns;
   }
 
-  // One tensor-core product: float16, bfloat16, or float32 rounded to TF32.
-  template <class TileA, class TileB>
-  __device__ __forceinline__ void add_product(TileA tile_a, TileB tile_b) {
+  __device__ __forceinline__ int first_column() const { return column_; }
+
+  // One tensor-core product: float16, bfloat16, or float32 rounded to TF32. With `kept`, a bit for each of
+  // the stage's K, the rest of A counts as zeros.
+  template <class TileA, class TileB, class... Bits>
+  __device__ __forceinline__ void add_product(TileA tile_a, TileB tile_b, Bits... kept) {
     using T = typename TileA::Element;
     const auto round = [](uint32_t (&fragment)[4]) {
       if constexpr (kIsFloat<T>) {
@@ -43,6 +46,7 @@ class WarpTile {
         uint32_t a[4];
         tile_a.template load_fragment<Side::kA>(a, row_ + 16 * m, step, lane_index());
         round(a);
+        (keep<T>(a, kept >> step * TileA::kDepth / kStepsPerStage), ...);
 #pragma unroll
         for (int n = 0; n < kAtomsN; ++n) mma<T>(sums_[m][n], a, &b[n / 2][n % 2 * 2]);
       }
@@ -78,6 +82,16 @@ class WarpTile {
   }
 
  private:
+  template <class T>
+  __device__ __forceinline__ static void keep(uint32_t (&a)[4], uint32_t bits) {
+    constexpr int kPerWord = 4 / sizeof(T);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const uint32_t own = bits >> (i / 2 * 4 + lane_index() % 4) * kPerWord;
+      a[i] &= kIsFloat<T> ? -(own & 1) : (own & 1) * 0xffff | (own & 2) * 0x7fff8000;
+    }
+  }
+
   struct SplitFragment {
     uint32_t high[4], low[4];
 

@@ -122,18 +122,23 @@ __device__ __forceinline__ void sync_consumer(int consumer) {
   asm volatile("bar.sync %0, %1;" ::"r"(1 + consumer), "n"(kWarpgroupSize) : "memory");
 }
 
-// The same barrier, as a vote.
-__device__ __forceinline__ bool any_in_consumer(int consumer, bool flag) {
+template <int kVoters>
+__device__ __forceinline__ bool any_at_barrier(int name, bool flag) {
   int result;
   asm volatile("{ .reg .pred p; setp.ne.b32 p, %1, 0; bar.red.or.pred p, %2, %3, p; selp.b32 %0, 1, 0, p; }"
                : "=r"(result)
-               : "r"(int{flag}), "r"(1 + consumer), "n"(kWarpgroupSize)
+               : "r"(int{flag}), "r"(name), "n"(kVoters)
                : "memory");
   return result;
 }
 
-__device__ __forceinline__ void sync_all_consumers() {
-  asm volatile("bar.sync %0, %1;" ::"n"(1 + kConsumers), "n"(kConsumers * kWarpgroupSize) : "memory");
+// The same barrier as `sync_consumer`, as a vote.
+__device__ __forceinline__ bool any_in_consumer(int consumer, bool flag) {
+  return any_at_barrier<kWarpgroupSize>(1 + consumer, flag);
+}
+
+__device__ __forceinline__ bool any_in_all_consumers(bool flag) {
+  return any_at_barrier<kConsumers * kWarpgroupSize>(1 + kConsumers, flag);
 }
 
 // Copies a box to this block's shared memory or, `to_pair`, to the same place in both blocks of the cluster.

@@ -21,9 +21,13 @@ __device__ __forceinline__ void push(WorkQueue& queue, uint64_t item) {
   atomicAdd(&queue.unclaimed, 1);
 }
 
+__device__ __forceinline__ bool looks_occupied(WorkQueue& queue) {
+  return shared_by_blocks(queue.unclaimed).load(cuda::memory_order_relaxed) > 0;
+}
+
 // Zero if there is none.
 __device__ __forceinline__ uint64_t pop(WorkQueue& queue) {
-  while (shared_by_blocks(queue.unclaimed).load(cuda::memory_order_relaxed) > 0) {
+  while (looks_occupied(queue)) {
     if (atomicSub(&queue.unclaimed, 1) > 0) {
       const auto slot = shared_by_blocks(queue.items()[atomicAdd(&queue.popped, 1)]);
       while (true) {  // a running thread is about to store it

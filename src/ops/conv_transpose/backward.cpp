@@ -135,8 +135,8 @@ void enqueue_on_planes(ConvBackwardProblem& problem, const ConvProblem& adjoint,
                        const sm90::ConvPlan& planes, Execution& execution) {
   execution.name_route("conv_transpose_backward_sm90");
   Execution::Scratch scratch(execution);
-  sm90::PackedOperands packed{scratch.take<char>(planes.weight_bytes),
-                              scratch.take<char>(planes.input_bytes)};
+  sm90::PackedOperands packed{scratch.take<char>(planes.weight_bytes), scratch.take<char>(planes.input_bytes),
+                              scratch.take<uint32_t>(planes.words_of_reports())};
   const bool sums_bias =
       is_present(problem.grad_bias) && holds_all(planes.y, adjoint.y) && holds_all(planes.x, adjoint.x);
   if (sums_bias) packed.sums = scratch.take<float>(problem.grad_bias.sizes[0] * planes.sums_of_channel());
@@ -147,7 +147,7 @@ void enqueue_on_planes(ConvBackwardProblem& problem, const ConvProblem& adjoint,
   const PackedInput input = enqueue_input_packing(problem.forward, scratch, execution);
   enqueue_sum(sm90::plan_weight_gradient(adjoint, planes, execution.device()), problem.grad_weight, execution,
               [&](const WeightGradient& gradient) {
-                sm90::launch_weight_gradient(gradient, planes, packed.input, input, execution);
+                sm90::launch_weight_gradient(gradient, planes, packed, input, execution);
               });
 }
 #endif

@@ -109,7 +109,9 @@ __device__ __forceinline__ Patch split_off_low(Patch& patch, Split& split) {
   Patch low;
 #pragma unroll
   for (int i = 0; i < 16; ++i) {
-    const sm80::Parts parts = split.template of<kSide>(__uint_as_float(patch.words[i / 4][i % 4]));
+    const float value = __uint_as_float(patch.words[i / 4][i % 4]);
+    if constexpr (requires { split.see(value); }) split.see(value);
+    const sm80::Parts parts = split.template of<kSide>(value);
     patch.words[i / 4][i % 4] = parts.high, low.words[i / 4][i % 4] = parts.low;
   }
   return low;
@@ -184,7 +186,7 @@ __device__ __forceinline__ LaneSums warp_sums(const TileOperands<T>& tile) {
   sm80::LiftedSplit lifted;
   run(lifted);
   if constexpr (kArithmetic == Arithmetic::kSplitFloat32) {
-    sm80::settle_open_sums(sums.all(), [](bool flag) { return __any_sync(kAllLanes, flag); }, run);
+    sm80::settle_open_sums(sums.all(), lifted, [](bool flag) { return __any_sync(kAllLanes, flag); }, run);
   }
   return sums;
 }

@@ -10,6 +10,7 @@
 #include <cstdint>
 
 #include "block/reduce.cuh"
+#include "block/sm80/instructions.cuh"
 #include "block/vector.cuh"
 
 namespace fusewright::sm80 {
@@ -34,10 +35,20 @@ __device__ __forceinline__ Parts split_by_bits(float value) {
   return {high, __float_as_uint(value - __uint_as_float(high))};
 }
 
+// A finite value other than zero becomes one of its sign between 1 and 5. The rest stay as they are.
+__device__ __forceinline__ float sign_or_non_finite(float value) {
+  return fmaf(value, 0x1p-126f, copysignf(value != 0.0f, value));
+}
+
 // Lifts both operands clear of the subnormals, at no cost. Every sum that comes out finite is right.
 struct LiftedSplit {
   static constexpr bool kHasLow = true;
   static constexpr float kLift = 0x1p24f;
+
+  bool saw_non_finite = false;
+
+  // A main loop shows each value here at least once.
+  __device__ __forceinline__ void see(float value) { saw_non_finite |= !isfinite(value); }
 
   template <Side>
   __device__ __forceinline__ static Parts of(float value) {
@@ -52,14 +63,29 @@ struct LiftedSplit {
   }
 };
 
+// TF32 as stock has it, with no low parts. It needs no further pass.
+struct RoundedSplit {
+  static constexpr bool kHasLow = false;
+
+  template <Side>
+  __device__ __forceinline__ static Parts of(float value) {
+    return {round_to_tf32(__float_as_uint(value))};
+  }
+
+  template <int kCount>
+  __device__ __forceinline__ static void add(float* sums, const float (&stretch)[kCount]) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) sums[i] += stretch[i];
+  }
+};
+
 // Keeps only what decides whether a sum is NaN or infinite, and adds only to the sums that are.
 struct SignSplit {
   static constexpr bool kHasLow = false;
 
-  // A finite value becomes zero if it is, and otherwise one of its sign between 1 and 5.
   template <Side>
   __device__ __forceinline__ static Parts of(float value) {
-    return {__float_as_uint(fmaf(value, 0x1p-126f, copysignf(value != 0.0f, value)))};
+    return {__float_as_uint(sign_or_non_finite(value))};
   }
 
   template <int kCount>

@@ -44,8 +44,8 @@ __device__ __forceinline__ uint64_t sums_where(const float (&sums)[kCount], Test
 
 // `run(split)` is the main loop. `any(flag)` is a vote of its threads, and a barrier after each run.
 template <int kCount, class Any, class Run>
-__device__ __forceinline__ void settle_open_sums(float (&sums)[kCount], Any any, Run run,
-                                                 bool operands_are_finite = false) {
+__device__ __forceinline__ void settle_open_sums(float (&sums)[kCount], const LiftedSplit& first, Any any,
+                                                 Run run) {
   float zero_if_finite[2] = {};
 #pragma unroll
   for (int i = 0; i < kCount; ++i) zero_if_finite[i % 2] = fmaf(sums[i], 0.0f, zero_if_finite[i % 2]);
@@ -56,7 +56,7 @@ __device__ __forceinline__ void settle_open_sums(float (&sums)[kCount], Any any,
   const auto if_any = [&](bool flag, int pass) { return any(flag) ? 1 << pass : 0; };
   uint64_t open = sums_where(sums, is_non_finite);
   const auto clear = [&](uint64_t which) { for_each_bit<kCount>(which, [&](int i) { sums[i] = 0.0f; }); };
-  if (SignSplit signs; !operands_are_finite) {
+  if (SignSplit signs; any(first.saw_non_finite)) {
     clear(open);
     run(signs);
     if (!any((open &= ~sums_where(sums, is_non_finite)) != 0)) return;

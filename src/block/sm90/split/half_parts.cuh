@@ -6,7 +6,7 @@
 // loses up to 2^-25 (scaled) beyond its usual relative error. guard.cuh tells whether that mattered.
 #pragma once
 
-#include "block/vector.cuh"
+#include "block/sm80/split/parts.cuh"
 
 namespace fusewright::sm90 {
 
@@ -39,23 +39,28 @@ class HalfSplit {
   // Scaled values are under the first, and those under the second may lose to underflow.
   static constexpr float kLimit = 0x1p15f, kSmall = kHasLow ? 0x1p-3f : 0x1p-10f;
 
-  // `largest` is the whole line's, and `values` are the caller's share. Extreme ones are rewritten.
-  template <int kCount>
-  __device__ __forceinline__ HalfSplit(float (&values)[kCount], float largest) {
-    constexpr float kLeastScalable = 0x1p-111f, kLift = 0x1p24f;
-    float unlift = largest == 0.0f ? 0.0f : 1.0f;  // so zeros harm no sum
-    if (!(largest < INFINITY)) {
-#pragma unroll
-      for (float& value : values) value = value != 0.0f && isfinite(value) ? copysignf(1.0f, value) : value;
-      largest = 1.0f, flags_ = Loss::kNonFinite;
-    } else if (largest < kLeastScalable && largest != 0.0f) {
-#pragma unroll
-      for (float& value : values) value *= kLift;
-      largest *= kLift, unlift = 1 / kLift;
-    }
+  // For a line whose `largest` magnitude is not extreme.
+  __device__ __forceinline__ explicit HalfSplit(float largest) {
     const uint32_t exponent = __float_as_uint(fmaxf(largest, kLeastScalable)) & 0x7f800000u;
     scale_ = __uint_as_float(((2 * 127 + 14u) << 23) - exponent);
-    unscale_ = __uint_as_float(exponent - (14u << 23)) * unlift;
+    unscale_ = largest == 0.0f ? 0.0f : __uint_as_float(exponent - (14u << 23));  // so zeros harm no sum
+  }
+
+  __device__ __forceinline__ static bool is_extreme(float largest) {
+    return !(largest < INFINITY) | (order_of_magnitude(largest) < order_of_magnitude(kLeastScalable));
+  }
+
+  // For any line. `values` are the caller's share of it, and are rewritten if it is extreme.
+  template <int kCount>
+  __device__ __forceinline__ static HalfSplit taming(float (&values)[kCount], float largest) {
+    constexpr float kLift = 0x1p24f;
+    if (!is_extreme(largest)) return HalfSplit(largest);
+    const bool is_finite = largest < INFINITY;
+#pragma unroll
+    for (float& value : values) value = is_finite ? value * kLift : sm80::sign_or_non_finite(value);
+    HalfSplit split(is_finite ? largest * kLift : 4.0f);
+    split.unscale_ *= is_finite ? 1 / kLift : 1.0f, split.flags_ = is_finite ? 0 : Loss::kNonFinite;
+    return split;
   }
 
   __device__ __forceinline__ float unscale() const { return unscale_; }
@@ -72,26 +77,47 @@ class HalfSplit {
     }
   }
 
+  // A quicker test than `loses`, from the high parts.
+  template <int kCount>
+  __device__ __forceinline__ static bool has_small_or_zero(const uint32_t (&high)[kCount][4]) {
+    const auto pair = [&](int i) { return __habs2(reinterpret_cast<const __half2&>(high[i / 4][i % 4])); };
+    __half2 least[2] = {pair(0), pair(1)};
+#pragma unroll
+    for (int i = 2; i < 4 * kCount; ++i) least[i % 2] = __hmin2(least[i % 2], pair(i));
+    return !__hbgt2(__hmin2(least[0], least[1]), __float2half2_rn(kSmall));
+  }
+
+  template <int kCount>
+  __device__ __forceinline__ bool loses(const float (&values)[kCount]) const {
+    return has_any_under(kSmall, values);
+  }
+
   // Zeros lose nothing, and a value's loss fades out at the size from which its relative error covers it.
   template <int kCount>
   __device__ __forceinline__ Loss loss_of(const float (&values)[kCount]) const {
     constexpr float kAllowedShare = kHasLow ? 0x1p-22f : 0x1p-12f;
-    uint32_t order = ~0u;
-#pragma unroll
-    for (const float value : values) order = min(order, order_of_magnitude(value));
-    const float smallest = __uint_as_float(order / 2 + 1) * scale_;
-    if (order == ~0u || !(smallest < kSmall)) return {0.0f, flags_};
-
+    if (!loses(values)) return {0.0f, flags_};
     float lost = 0x1p-100f;  // for values that vanish as they are scaled
 #pragma unroll
     for (const float value : values) {
       const float scaled = fabsf(value * scale_);
       lost = fmaf(__saturatef(fmaf(scaled, -1 / kSmall, 1.0f)), fminf(scaled, 0x1p-25f), lost);
     }
-    return {lost * (1 / kAllowedShare) * unscale_, smallest < 0x1p-24f ? Loss::kFlushes : 0};
+    return {lost * (1 / kAllowedShare) * unscale_, has_any_under(0x1p-24f, values) ? Loss::kFlushes : 0};
   }
 
  private:
+  static constexpr float kLeastScalable = 0x1p-111f;
+
+  template <int kCount>
+  __device__ __forceinline__ bool has_any_under(float scaled_limit, const float (&values)[kCount]) const {
+    uint32_t orders[2] = {~0u, ~0u};
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) orders[i % 2] = min(orders[i % 2], order_of_magnitude(values[i]));
+    const uint32_t order = min(orders[0], orders[1]);
+    return (order != ~0u) & (__uint_as_float(order / 2 + 1) * scale_ < scaled_limit);
+  }
+
   __device__ __forceinline__ static uint32_t pair_of(float first, float second) {
     const __half2 pair = __floats2half2_rn(first, second);
     return reinterpret_cast<const uint32_t&>(pair);

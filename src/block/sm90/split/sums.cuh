@@ -29,15 +29,19 @@ __device__ __forceinline__ constexpr int scale_position(int column) {
 struct alignas(16) LineRange {
   static constexpr int kZones = 15;
 
-  float unscale = 0.0f;  // the largest
+  float unscale = 0.0f;  // the largest, with its zone in the last bits
   float loss = 0.0f;     // the sum
   uint32_t marks = 0;    // Loss's two flags, the zones that are not all zero, then those that lost something
   float last_unscale = 0.0f;
 
-  __device__ __forceinline__ void add_stage(int zone, float stage_unscale, Loss stage_loss) {
-    unscale = fmaxf(unscale, stage_unscale), last_unscale = stage_unscale;
+  __device__ __forceinline__ void add_scale(int zone, float stage_unscale) {
+    last_unscale = stage_unscale;
+    if (stage_unscale != 0.0f)
+      marks |= 4 << zone, unscale = fmaxf(unscale, __uint_as_float(__float_as_uint(stage_unscale) | zone));
+  }
+
+  __device__ __forceinline__ void add_loss(int zone, Loss stage_loss) {
     loss += stage_loss.amount, marks |= stage_loss.flags;
-    if (stage_unscale != 0.0f) marks |= 4 << zone;
     if (stage_loss.amount != 0.0f) marks |= 4 << kZones << zone;
   }
 
@@ -50,10 +54,9 @@ struct alignas(16) LineRange {
     }
   }
 
+  __device__ __forceinline__ int peak_zone() const { return __float_as_uint(unscale) & 15; }
+  __device__ __forceinline__ uint32_t zones() const { return marks >> 2 & (1 << kZones) - 1; }
   __device__ __forceinline__ uint32_t lossy_zones() const { return marks >> 2 >> kZones; }
-  __device__ __forceinline__ bool may_harm(const LineRange& other) const {
-    return lossy_zones() & other.marks >> 2;
-  }
 };
 
 struct SplitSums {
@@ -61,12 +64,17 @@ struct SplitSums {
   float stage[kLaneSums];  // the last one's, still scaled
   LineRange of_row[2];
   LineRange of_column;  // thread t watches the column whose scales are at position t
-  float lift;           // the totals are its cube too large, until `unlift`
+  float lift = 0.0f;    // the totals are its cube too large, until `unlift`
 
   // Lifted, no product of two scales underflows while its stage still counts. The first stage's largest
   // scales guess whether there is room for that; a wrong guess overflows, which the guard sees.
-  __device__ __forceinline__ void choose_lift(float of_a, float of_b) {
-    lift = fmaxf(of_a, of_b) < 0x1p50f && of_a * of_b < 0x1p20f ? 0x1p16f : 1.0f;
+  __device__ __forceinline__ void choose_lift_once(const float (&of_b)[kLaneColumns]) {
+    if (lift != 0.0f) return;
+    float b[2] = {};
+#pragma unroll
+    for (int i = 0; i < kLaneColumns; ++i) b[i % 2] = fmaxf(b[i % 2], of_b[i]);
+    const float largest_a = fmaxf(of_row[0].unscale, of_row[1].unscale), largest_b = fmaxf(b[0], b[1]);
+    lift = fmaxf(largest_a, largest_b) < 0x1p50f && largest_a * largest_b < 0x1p20f ? 0x1p16f : 1.0f;
   }
 
   __device__ __forceinline__ void unlift() {

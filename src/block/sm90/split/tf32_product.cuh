@@ -13,72 +13,115 @@ namespace fusewright::sm90 {
 
 inline constexpr int kTf32StageDepth = 32;
 
-// One thread's share of an operand's stages: four of K, in evenly spaced rows.
+// One thread's share of an operand's stages: four of K, in evenly spaced runs of rows.
+//
+// A lone warpgroup takes runs of four, which are vectors in either major order. Its rows of A are paired as
+// sums.cuh has them.
 template <Side kSide, int kRows, int kFeeders>
 class Feeder {
  public:
-  static constexpr int kLineBytes = kTf32StageDepth * sizeof(float);
-
-  // With `pairs_rows`, a lane's two rows of sums are neighbours in the operand, as in sums.cuh.
-  __device__ __forceinline__ Feeder(const Lines& lines, bool pairs_rows)
-      : operand_(lines.operand), in_vectors_(lines.in_vectors) {
-    const bool is_k_major = major_of(operand_) == Major::kK;
-    const unsigned thread = fresh_thread_index() & (kFeeders - 1);
-    const int line = is_k_major ? thread / 8 : thread % kApart,
-              chunk = is_k_major ? thread % 8 : thread / kApart;
-    const int row = pairs_rows ? line / 16 * 16 + line % 8 * 2 + line / 8 % 2 : line;
-    k_ = 4 * chunk, rows_left_ = lines.count - row;
-    source_ = &lines.at(row, k_);
-    offset_ = line * kLineBytes + (chunk ^ line % 8) * 16;
+  __device__ __forceinline__ explicit Feeder(const Lines& lines)
+      : operand_(lines.operand),
+        is_along_k_(lines.vectors == Vectors::kAlongK),
+        is_across_(lines.vectors == Vectors::kAcrossLines),
+        rows_(lines.count),
+        place_(fresh_thread_index() & (kFeeders - 1)) {
+    if (kRun == 1 && major_of(operand_) == Major::kRow) place_ = place_ % kApart * 8 + place_ / kApart;
+    const auto [row, chunk] = first_place();
+    source_ = &lines.at(row, 4 * chunk);
   }
 
-  // Loads the next stage of a piece that is `depth` long.
+  // Loads the next stage, with which `depth` of K begins.
   __device__ __forceinline__ void load(int depth) {
-    const float* source = source_;
-    if (in_vectors_) {
+    const auto [row, chunk] = first_place();
+    const int rows_left = rows_ - row, depth_left = depth - 4 * chunk;
+    const auto exists = [&](int i, int j) { return j < depth_left && row_of(i) < rows_left; };
+    if (is_along_k_) {
+      for_each_row(
+          [&](int i, const float* source) { held_[i] = exists(i, 0) ? Quad::load(source) : Quad{}; });
+    } else if (kRun > 1 && is_across_) {
+      const float* source = source_;
 #pragma unroll
-      for (int i = 0; i < kHeld; ++i, source += kApart * operand_.row_stride)
-        held_[i] = k_ < depth && kApart * i < rows_left_ ? Quad::load(source) : Quad{};
-    } else {
+      for (int j = 0; j < 4; ++j, source += operand_.k_stride) {
 #pragma unroll
-      for (int i = 0; i < kHeld; ++i, source += kApart * operand_.row_stride) {
-#pragma unroll
-        for (int j = 0; j < 4; ++j) {
-          held_[i].elements[j] =
-              k_ + j < depth && kApart * i < rows_left_ ? source[j * operand_.k_stride] : 0.0f;
+        for (int i = 0; i < kHeld; i += kRun) {
+          if constexpr (kRun > 1) held_[i + j] = exists(i, j) ? Quad::load(source + row_of(i)) : Quad{};
         }
       }
+    } else {
+      for_each_row([&](int i, const float* source) {
+#pragma unroll
+        for (int j = 0; j < 4; ++j)
+          held_[i].elements[j] = exists(i, j) ? source[j * operand_.k_stride] : 0.0f;
+      });
     }
-    source_ += kTf32StageDepth * operand_.k_stride, k_ += kTf32StageDepth;
+    source_ += kTf32StageDepth * operand_.k_stride;
+  }
+
+  template <class Split>
+  __device__ __forceinline__ void store(char* target, Split& split) const {
+    if constexpr (kRun > 1) {
+      if (is_across_) return store_as<true>(target, split);
+    }
+    store_as<false>(target, split);
+  }
+
+ private:
+  using Quad = Vector<float, 4>;
+  static constexpr int kLineBytes = kTf32StageDepth * sizeof(float), kApart = kFeeders / 8,
+                       kHeld = kRows / kApart;
+  static constexpr int kRun = kFeeders == kWarpgroupSize ? 4 : 1;
+  static constexpr bool kPairsRows = kRun > 1 && kSide == Side::kA;
+
+  // The first row, and the chunk of K. They share a register, since few are free.
+  __device__ __forceinline__ uint2 first_place() const {
+    const unsigned place = fresh(place_);
+    return {kRun * (place / 8), place % 8};
+  }
+
+  __device__ __forceinline__ static constexpr int row_of(int i) {
+    return i / kRun * kRun * kApart + i % kRun;
+  }
+
+  template <class Visit>
+  __device__ __forceinline__ void for_each_row(Visit visit) const {
+    const float* source = source_;
+#pragma unroll
+    for (int i = 0; i < kHeld; source += (row_of(i + 1) - row_of(i)) * operand_.row_stride, ++i)
+      visit(i, source);
   }
 
   // The low parts follow the high ones.
-  template <class Split>
-  __device__ __forceinline__ void store(char* target, Split& split) const {
+  template <bool kIsTurned, class Split>
+  __device__ __forceinline__ void store_as(char* target, Split& split) const {
+    const auto [row, own_chunk] = first_place();
+    const unsigned first_line = kPairsRows ? row / 16 * 16 + row % 16 / 2 : row,
+                   offset = first_line * kLineBytes + (own_chunk ^ first_line % 8) * 16;
 #pragma unroll
     for (int i = 0; i < kHeld; ++i) {
       Chunk high, low;
 #pragma unroll
       for (int j = 0; j < 4; ++j) {
-        const sm80::Parts parts = split.template of<kSide>(held_[i].elements[j]);
+        const float value = kIsTurned ? held_[i / 4 * 4 + j].elements[i % 4] : held_[i].elements[j];
+        if constexpr (requires { split.see(value); }) split.see(value);
+        const sm80::Parts parts = split.template of<kSide>(value);
         high.elements[j] = parts.high, low.elements[j] = parts.low;
       }
-      high.store(reinterpret_cast<uint32_t*>(target + offset_ + kApart * i * kLineBytes));
-      if (Split::kHasLow)
-        low.store(reinterpret_cast<uint32_t*>(target + offset_ + (kApart * i + kRows) * kLineBytes));
+      // A run starts on a line that is a multiple of its step, so its place in the swizzle is an XOR away.
+      const int step = kPairsRows ? i % kRun / 2 : i % kRun,
+                line = row_of(i) - i % kRun + step + kPairsRows * (i % 2) * 8;
+      char* chunk = target + (offset ^ step * 16) + line * kLineBytes;
+      high.store(reinterpret_cast<uint32_t*>(chunk));
+      if (Split::kHasLow) low.store(reinterpret_cast<uint32_t*>(chunk + kRows * kLineBytes));
     }
   }
 
- private:
-  using Quad = Vector<float, 4>;
-  static constexpr int kApart = kFeeders / 8, kHeld = kRows / kApart;
-
   const Operand& operand_;
-  bool in_vectors_;
+  bool is_along_k_;
+  bool is_across_;
+  int rows_;
+  unsigned place_;
   const float* source_;
-  int k_;
-  int rows_left_;
-  int offset_;
   Quad held_[kHeld];
 };
 
@@ -99,17 +142,16 @@ class Tf32Product {
     return kOwnColumns == kColumns ? 0 : kOwnColumns * warpgroup_index();
   }
 
-  __device__ __forceinline__ Tf32Product(char* slots, const Lines& a, const Lines& b, int depth,
-                                         bool pairs_rows = false)
+  __device__ __forceinline__ Tf32Product(char* slots, const Lines& a, const Lines& b, int depth)
       : slots_(slots),
-        a_(a, pairs_rows),
-        b_(b, false),
+        a_(a),
+        b_(b),
         first_a_(slots + own_row() * kLineBytes),
         first_b_(slots + kBytesOfA + own_column() * kLineBytes),
         depth_(depth) {}
 
   // Comes before `add_to`.
-  __device__ __forceinline__ void start_loading() { a_.load(depth_), b_.load(depth_); }
+  __device__ __forceinline__ void start_loading() { load(0); }
 
   // `sync()` is a barrier of the warpgroups. Another must come before the slots are used again.
   template <class Split, class Sync>
@@ -146,13 +188,17 @@ class Tf32Product {
   }
 
  private:
+  __device__ __forceinline__ void load(int stage) {
+    a_.load(depth_ - stage * kTf32StageDepth), b_.load(depth_ - stage * kTf32StageDepth);
+  }
+
   template <class Split>
   __device__ __forceinline__ void fill(int stage, Split& split) {
     if (stage * kTf32StageDepth >= depth_) return;
     char* slot = slots_ + stage % 2 * kSlotBytes;
     a_.store(slot, split), b_.store(slot + kBytesOfA, split);
     ptx::fence_proxy_async(ptx::space_shared);
-    if ((stage + 1) * kTf32StageDepth < depth_) start_loading();
+    if ((stage + 1) * kTf32StageDepth < depth_) load(stage + 1);
   }
 
   char* slots_;

@@ -1,4 +1,4 @@
-// Products for operands that are odd (chunks.cuh), by one warp, on the chunks that wgmma would read.
+// Products for operands with odd values, by one warp, on the chunks that wgmma would read.
 //
 // A careful route multiplies one tap at a time, and adds it only to the outputs for which it is real. So
 // padding never meets a NaN or an infinity. In exact float32 it also lifts tiny values out of the subnormals.
@@ -8,11 +8,13 @@
 
 namespace fusewright::sm90 {
 
+inline constexpr float kCarefulLift = 0x1p24f;
+
 // In shared memory. Rows are 16 bytes apart, and a chunk's low part lies halfway to the next chunk.
 struct ChunkRows {
   const char* first;
   int to_next_chunk;
-  bool is_tiny;
+  bool lifts;
 };
 
 // One step of 16 rows by kSums / 4 atoms. Exact float32 is three TF32 products, and lifts if it may.
@@ -29,7 +31,7 @@ __device__ __forceinline__ void add_step(float (&sums)[kSums], const ChunkRows& 
       if constexpr (kParts == 2) {
 #pragma unroll
         for (uint32_t& word : parts[part])
-          word = __float_as_uint(__uint_as_float(word) * (rows.is_tiny ? lift : 1.0f));
+          word = __float_as_uint(__uint_as_float(word) * (rows.lifts ? lift : 1.0f));
       }
     }
   };
@@ -54,15 +56,14 @@ __device__ __forceinline__ void add_step(float (&sums)[kSums], const ChunkRows& 
 template <Arithmetic kArithmetic, int kSums>
 __device__ __forceinline__ void add_tap(float (&sums)[kSums], const ChunkRows& a, const ChunkRows& b,
                                         int steps) {
-  constexpr float kLift = 0x1p24f;
 #pragma unroll 1
   for (int step = 0; step < steps; ++step) {
     if constexpr (kArithmetic != Arithmetic::kSplitFloat32) {
       add_step<kArithmetic>(sums, a, b, step);
     } else {
-      const float unlift = (a.is_tiny ? 1 / kLift : 1.0f) * (b.is_tiny ? 1 / kLift : 1.0f);
+      const float unlift = (a.lifts ? 1 / kCarefulLift : 1.0f) * (b.lifts ? 1 / kCarefulLift : 1.0f);
       float lifted[kSums] = {}, zero_if_finite = 0.0f;
-      add_step<kArithmetic>(lifted, a, b, step, kLift);
+      add_step<kArithmetic>(lifted, a, b, step, kCarefulLift);
 #pragma unroll
       for (float& sum : lifted) zero_if_finite = fmaf(sum, 0.0f, zero_if_finite), sum *= unlift;
       if (unlift != 1.0f && __any_sync(kAllLanes, zero_if_finite != 0.0f)) {  // the lift may have overflowed

@@ -10,8 +10,13 @@
 
 namespace fusewright::sm90 {
 
-// What makes operands odd, so that they need a careful route (careful.cuh).
-enum Oddity : uint32_t { kNonFiniteWeight = 1, kTinyWeight = 2, kTinyInput = 4 };
+// What some values of an operand hold. The first three matter only to split float32.
+enum Holds : uint32_t {
+  kTiny = 1,      // too small for TF32 parts as they are
+  kOrdinary = 2,  // large enough to make the errors of tiny neighbours harmless
+  kHuge = 4,      // large enough to make those of tiny factors count
+  kNonFinite = 8,
+};
 
 // For the values that Veltkamp's split would overflow on. An infinity goes into the low part, beside a 1 of
 // its sign. It then meets only the other operand's high part, which has that operand's sign.
@@ -21,10 +26,11 @@ __device__ __forceinline__ sm80::Parts split_any(float value) {
 }
 
 // Rounds float32 to TF32, or splits it into two such parts. The low part goes `to_low` chunks on. Returns
-// whether a value is too small for those parts as they are.
+// what it split.
 template <class Bits>
-__device__ __forceinline__ bool put(Chunk chunk, Chunk* target, int parts, int64_t to_low, bool exists) {
+__device__ __forceinline__ uint32_t put(Chunk chunk, Chunk* target, int parts, int64_t to_low, bool exists) {
   uint32_t smallest = ~0u;
+  float largest = 0.0f;
   if (sizeof(Bits) == 4 && parts == 2) {
     Chunk high, low;
     const auto split_each = [&](auto split) {
@@ -39,6 +45,7 @@ __device__ __forceinline__ bool put(Chunk chunk, Chunk* target, int parts, int64
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       smallest = min(smallest, order_of_magnitude(__uint_as_float(chunk.elements[i])));
+      largest = fmaxf(largest, fabsf(__uint_as_float(chunk.elements[i])));
       sum_of_lows += __uint_as_float(low.elements[i]);
     }
     if (!isfinite(sum_of_lows)) split_each([](float value) { return split_any(value); });
@@ -49,7 +56,8 @@ __device__ __forceinline__ bool put(Chunk chunk, Chunk* target, int parts, int64
     for (uint32_t& word : chunk.elements) word = sm80::round_to_tf32(word);
   }
   if (exists) *target = chunk;
-  return smallest < order_of_magnitude(sm80::kSmallestSplit);
+  return (smallest < order_of_magnitude(sm80::kSmallestSplit)) * kTiny | (largest > 0x1p-80f) * kOrdinary |
+         (largest > 0x1p20f) * kHuge;
 }
 
 // The chunk of input channels from `channel` on at a position of the image, or zeros if that is outside.

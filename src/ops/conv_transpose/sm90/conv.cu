@@ -8,6 +8,7 @@
 // block/sm80/split/parts.cuh. If the packing found odd values, every tile takes the careful route.
 #include "block/sm90/pipeline.cuh"
 #include "ops/conv_transpose/sm90/careful.cuh"
+#include "ops/conv_transpose/sm90/reports.cuh"
 #include "ops/conv_transpose/sm90/tile_writer.cuh"
 
 namespace fusewright::sm90 {
@@ -102,7 +103,10 @@ struct ConvKernel {
 
   __device__ __forceinline__ void consume(Ring<kSlots> ring, int consumer) const {
     const OperandBase base(shared.ring);
-    const uint32_t oddities = uniform(read_reports());
+    // In the adjoint, stock too multiplies its padding.
+    const Report report =
+        read_reports(launch.packed.reports, launch.problem.y.is_adjoint ? 0 : plan.words_of_reports());
+    const Care care = care_for(report);
     const auto stages_of = [&](const ConvTile& tile) {
       return plan.y.taps[tile.phase_y].count * plan.stages_of_tap;
     };
@@ -119,8 +123,10 @@ struct ConvKernel {
         if constexpr (kParts == 2) return multiply_parts<kChunks>(sums, tile, stages, base, ring, turns);
         if constexpr (kParts == 1) return multiply<kChunks>(sums, tile, stages, base, ring, turns);
       };
-      if (oddities) {
-        multiply_carefully(sums, index, stages, base, ring, turns, oddities);
+      if (kParts == 2 && (care.lifts_weights || care.may_overflow)) {
+        if constexpr (kParts == 2) multiply_carefully<true>(sums, index, stages, base, ring, turns, care);
+      } else if (care.masks || care.lifts_input) {
+        multiply_carefully<false>(sums, index, stages, base, ring, turns, care);
       } else if (kParts == 1 && !kPaired && plan.skips_steps) {
         multiply_tapped_steps(sums, stages, base, ring, turns, tile);
       } else {
@@ -133,13 +139,17 @@ struct ConvKernel {
     }
   }
 
-  __device__ __forceinline__ uint32_t read_reports() const {
-    uint32_t found = 0;
-#pragma unroll 4
-    for (int word = lane_index(); word < plan.words_of_reports(); word += kWarpSize)
-      found |= launch.packed.reports[word];
-    found |= found >> 16;
-    return __reduce_or_sync(kAllLanes, (found | found >> 8) & 0xff);
+  struct Care {
+    bool masks;
+    bool lifts_weights;
+    bool lifts_input;
+    bool may_overflow;  // when lifted
+  };
+
+  __device__ __forceinline__ static Care care_for(const Report& report) {
+    const bool lifts_input = kParts == 2 && report.lifts_input();
+    return {(report.of_weights & kNonFinite) != 0, kParts == 2 && report.lifts_weights(), lifts_input,
+            lifts_input && ((report.of_weights | report.of_input) & kHuge)};
   }
 
   // `visit(weights, pixels)` issues the products for 32 bytes of K. It is called for all that one phase has
@@ -218,10 +228,10 @@ struct ConvKernel {
       for (const int end = chunk + plan.stage_chunks; chunk < end; chunk += 2) {
         const PlaneContent content(plan, chunk, 0);
 #pragma unroll 1
-        for (uint64_t shifts =
-                 plan.shifts_y.has(content.phase_y, shift_y) ? plan.shifts_x.of_phase[content.phase_x] : 0;
-             shifts != 0; shifts &= shifts - 1, is_empty = false) {
-          const int shift = __ffsll(shifts) - 1;
+        for (int shift = plan.shifts_y.has(content.phase_y, shift_y) ? plan.x.reach : -1; shift >= 0;
+             --shift) {
+          if (!plan.shifts_x.has(content.phase_x, shift)) continue;
+          is_empty = false;
           wgmma_fence();
           wgmma<T>(sums, moved(weights, (plan.x.reach - shift) * tap_bytes()), moved(pixels, 16 * shift),
                    true);
@@ -264,20 +274,65 @@ struct ConvKernel {
     __syncwarp();
   }
 
-  // See careful.cuh. With one part there is nothing to lift, so wgmma can multiply.
+  // By the whole consumer, for wgmma to read.
+  __device__ __forceinline__ void lift_lines(int slot) const {
+    auto* lines = reinterpret_cast<Vector<float, 4>*>(shared.ring + lines_offset(slot));
+#pragma unroll 2
+    for (int i = fresh_thread_index() % kWarpgroupSize; i < plan.stage_line_bytes() / 16;
+         i += kWarpgroupSize) {
+      Vector<float, 4> values = lines[i];
+      for (float& value : values.elements) value *= kCarefulLift;
+      lines[i] = values;
+    }
+    ptx::fence_proxy_async(ptx::space_shared);
+    sync_consumer(warpgroup_index());
+  }
+
+  // One tap of half a tile, whose operands start at the given offsets in the ring.
+  __device__ __forceinline__ void start_tap(HalfOfSums& part, OperandBase base, int weights_at,
+                                            int pixels_at) const {
+    const int line = plan.line_bytes();
+    const auto for_each_step = [&](auto visit) {
+      uint64_t weights = base.plain_descriptor(weights_at, kParts * kChunkOfWeights),
+               pixels = base.plain_descriptor(pixels_at, kParts * line);
+      int left = plan.stage_chunks;
+#pragma unroll 1
+      do {
+        wgmma_fence();
+        visit(weights, pixels, left < plan.stage_chunks);
+        wgmma_commit();
+        weights = moved(weights, 2 * kParts * kChunkOfWeights), pixels = moved(pixels, 2 * kParts * line);
+      } while ((left -= 2) > 0);
+    };
+    pin(part);
+    if constexpr (kParts == 2) {
+      for_each_step([&](uint64_t weights, uint64_t pixels, bool continues) {
+        wgmma<T>(part, moved(weights, kChunkOfWeights), pixels, continues);
+        wgmma<T>(part, weights, moved(pixels, line), true);
+      });
+    }
+    for_each_step([&](uint64_t weights, uint64_t pixels, bool continues) {
+      wgmma<T>(part, weights, pixels, kParts == 2 || continues);
+    });
+  }
+
+  // As careful.cuh describes. wgmma multiplies, unless a lift must be made or undone `kInRegisters`.
+  template <bool kInRegisters>
   __device__ __forceinline__ void multiply_carefully(Sums& sums, uint32_t index, int stages, OperandBase base,
                                                      Ring<kSlots>& ring, Turns& turns,
-                                                     uint32_t oddities) const {
-    constexpr int kPixels = kParts == 2 ? 32 : 128, kPieces = kConvTileOutputs / kPixels, kSums = kPixels / 2;
-    const int steps = plan.stage_chunks / 2, lines_apart = kParts * plan.line_bytes();
+                                                     const Care& care) const {
+    constexpr int kWords = kInRegisters ? 1 : 4, kPixels = kWords * kWarpSize, kPieces = kWordsOfTap / kWords,
+                  kSums = kPixels / 2;
     static_assert(kConvRingBytes / (2 * kChunkOfWeights) * kWordsOfTap * 4 <= sizeof(WriterMemory::piece));
     auto* real_taps = reinterpret_cast<uint32_t*>(shared.of_warp[warp_index()].piece);
+    const bool lifts_lines = kParts == 2 && !kInRegisters && care.lifts_input;
     turns.wait();
 #pragma unroll 1
     for (int stage = 0; stage < stages; ++stage, ring.advance()) {
       if (stage % plan.stages_of_tap == 0) list_real_taps(real_taps, index, stage / plan.stages_of_tap);
       const ConvTile tile(plan, fresh(index));
       ring.wait_until_full();
+      if (lifts_lines) lift_lines(ring.slot());
 #pragma unroll 1
       for (int piece = 0; piece < kPieces; ++piece) {
         const int phase = piece * kPhases / kPieces, pixel = piece % (kPieces / kPhases) * kPixels;
@@ -289,32 +344,24 @@ struct ConvKernel {
                     pixels =
                         lines_offset(ring.slot()) + (taps.input_position(plan.x.reach, tap) + pixel) * 16;
           float part[kSums] = {};
-          if constexpr (kParts == 2) {
-            add_tap<kArithmetic>(part,
-                                 {shared.ring + weights + warp_index() % 4 * 16 * 16, 2 * kChunkOfWeights,
-                                  (oddities & kTinyWeight) != 0},
-                                 {shared.ring + pixels, lines_apart, (oddities & kTinyInput) != 0}, steps);
+          if constexpr (kInRegisters) {
+            add_tap<kArithmetic>(
+                part,
+                {shared.ring + weights + warp_index() % 4 * 16 * 16, 2 * kChunkOfWeights, care.lifts_weights},
+                {shared.ring + pixels, 2 * plan.line_bytes(), care.lifts_input}, plan.stage_chunks / 2);
           } else {
-            pin(part);
-            int step = 0;
-#pragma unroll 1
-            do {
-              wgmma_fence();
-              wgmma<T>(part, base.plain_descriptor(weights + 2 * step * kChunkOfWeights, kChunkOfWeights),
-                       base.plain_descriptor(pixels + 2 * step * lines_apart, lines_apart), true);
-              wgmma_commit();
-            } while (++step < steps);
+            start_tap(part, base, weights, pixels);
           }
-          constexpr int kWords = kPixels / kWarpSize;
           auto real = Vector<uint32_t, kWords>::load(real_taps + tap * kWordsOfTap + piece * kWords);
 #pragma unroll
           for (uint32_t& word : real.elements) word >>= fresh_thread_index() % 4u * 2;
-          if constexpr (kParts == 1) wgmma_wait<0>(), pin(part);
+          if constexpr (!kInRegisters) wgmma_wait<0>(), pin(part);
           with_constant<kPieces>(piece, [&](int constant) {
 #pragma unroll
             for (int i = 0; i < kSums; ++i) {
+              float& sum = sums[constant * kSums + i];
               if (real.elements[i / 16] >> (i % 16 / 4 * 8 + i % 2) & 1)
-                sums[constant * kSums + i] += part[i];
+                sum = fmaf(part[i], lifts_lines ? 1 / kCarefulLift : 1.0f, sum);
             }
           });
         }

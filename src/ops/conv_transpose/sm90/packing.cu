@@ -2,9 +2,8 @@
 //
 // A thread gathers 16-byte chunks of input channels: in the first blocks one of the weights, in the others a
 // few of one pixel, with its neighbours' help if the input is channels-last. For a bias's gradient, a block
-// also sums its pixels, behind one barrier. It reports odd values behind others.
-#include "ops/conv_transpose/sm90/chunks.cuh"
-#include "ops/conv_transpose/sm90/plan.h"
+// also sums its pixels, behind one barrier. Another comes before its report.
+#include "ops/conv_transpose/sm90/reports.cuh"
 #include "runtime/launch.cuh"
 
 namespace fusewright::sm90 {
@@ -22,7 +21,7 @@ struct Packing {
   bool reads_chunks;
 };
 
-// These two return the oddities of what the thread packed.
+// These two return what the thread's values hold.
 template <class Bits>
 __device__ __forceinline__ uint32_t pack_weight(const Packing& packing) {
   const ConvProblem& problem = packing.problem;
@@ -43,10 +42,10 @@ __device__ __forceinline__ uint32_t pack_weight(const Packing& packing) {
     x = tap_at_shift(problem.x, content.phase_x, plan.x.reach - x);
   }
   const Chunk weights = weight_chunk<Bits>(problem, group, content.channel, out_channel, y, x);
-  const bool is_tiny = put<Bits>(
+  const uint32_t holds = put<Bits>(
       weights, reinterpret_cast<Chunk*>(packing.packed.weight) + index * plan.parts * kConvTileChannels + row,
       plan.parts, kConvTileChannels, true);
-  return is_tiny * kTinyWeight | has_non_finite(weights, problem.dtype) * kNonFiniteWeight;
+  return holds | has_non_finite(weights, problem.dtype) * kNonFinite;
 }
 
 template <class T>
@@ -141,16 +140,17 @@ __device__ __forceinline__ uint32_t pack_input(const Packing& packing, uint32_t 
     for (int i = 0; i < kChunksOfThread; ++i)
       chunks[i] = reader.read({plan, uint32_t(first_chunk + i), kVectorWidth<Bits>}, false);
   }
-  bool is_tiny = false;
+  uint32_t holds = 0;
 #pragma unroll
   for (int i = 0; i < kChunksOfThread; ++i) {
     if (first_chunk + i >= plan.chunks) break;
     Chunk* plane = reinterpret_cast<Chunk*>(packing.packed.input) +
                    (int64_t{group} * plan.chunks + first_chunk + i) * plan.parts * plan.plane;
-    is_tiny |= put<Bits>(chunks[i], plane + pixel, plan.parts, plan.plane, pixel < plan.plane);
+    if (packing.problem.y.is_adjoint) holds |= has_non_finite(chunks[i], packing.problem.dtype) * kNonFinite;
+    holds |= put<Bits>(chunks[i], plane + pixel, plan.parts, plan.plane, pixel < plan.plane);
   }
   if constexpr (!std::is_void_v<Summed>) write_sums<Summed>(packing, chunks, group, first_chunk, pixel_block);
-  return is_tiny * kTinyInput;
+  return holds;
 }
 
 template <class Bits, class Summed>
@@ -161,16 +161,7 @@ __global__ void __launch_bounds__(kPackThreads)
   const uint32_t own = blockIdx.x < plan.weight_blocks
                            ? pack_weight<Bits>(packing)
                            : pack_input<Bits, Summed>(packing, blockIdx.x - plan.weight_blocks);
-  if (blockIdx.x >= plan.reporting_blocks) return;
-  uint32_t oddities = 0;
-  if (__syncthreads_or(own)) {
-    for (const Oddity oddity : {kNonFiniteWeight, kTinyWeight, kTinyInput})
-      oddities |= __syncthreads_or(own & oddity) ? oddity : 0;
-  }
-  // The last also fills its word.
-  const uint32_t end = blockIdx.x + 1 < plan.reporting_blocks ? blockIdx.x + 1 : 4 * plan.words_of_reports();
-  if (blockIdx.x + threadIdx.x < end)
-    reinterpret_cast<uint8_t*>(packing.packed.reports)[blockIdx.x + threadIdx.x] = oddities;
+  if (blockIdx.x < plan.reporting_blocks) write_report(packing.packed.reports, plan, own);
 }
 
 template <class T>

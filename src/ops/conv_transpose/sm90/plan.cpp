@@ -74,7 +74,7 @@ FlatAxis flatten(const ConvAxis& given) {
 TappedShifts tapped_shifts(const ConvAxis& axis) {
   TappedShifts shifts{};
   for (int tap = 0; tap < axis.kernel; ++tap)
-    shifts.of_phase[tap * axis.dilation % axis.stride] |= uint64_t{1} << tap * axis.dilation / axis.stride;
+    shifts.phases[tap * axis.dilation / axis.stride] |= 1 << tap * axis.dilation % axis.stride;
   return shifts;
 }
 
@@ -131,9 +131,8 @@ std::optional<ConvPlan> plan_conv(const ConvProblem& problem, const Device& devi
   if (input_blocks > INT32_MAX / 2) return std::nullopt;
   plan.weight_blocks = static_cast<int>(ceil_div(plan.weight_bytes / plan.parts, kPixelsOfPackingBlock * 16));
   plan.input_blocks = static_cast<int>(input_blocks);
-  // In the adjoint, stock too multiplies its padding.
   plan.reporting_blocks =
-      problem.y.is_adjoint ? 0 : plan.weight_blocks + (plan.parts - 1) * plan.input_blocks;
+      plan.weight_blocks + (plan.parts == 2 || problem.y.is_adjoint ? plan.input_blocks : 0);
   const bool reuses_weights = channel_tiles == 1 && plan.bundles.value() == 1 && plan.tiles > 2 * blocks;
   if (!(reuses_weights && plan_ring(plan, true)) && !plan_ring(plan, false)) return std::nullopt;
   return plan;

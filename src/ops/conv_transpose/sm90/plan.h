@@ -34,13 +34,13 @@ struct FlatAxis {
   PhaseTaps taps[kConvMaxStride];
 };
 
-// For each phase, bit s says whether it has a tap that looks s inputs back.
+// For each shift of the input, bit p says whether phase p has a tap there.
 struct TappedShifts {
   static constexpr int kMost = 64;
 
-  uint64_t of_phase[kConvMaxStride];
+  uint8_t phases[kMost];
 
-  FUSEWRIGHT_HOST_DEVICE bool has(int phase, int shift) const { return of_phase[phase] >> shift & 1; }
+  FUSEWRIGHT_HOST_DEVICE bool has(int phase, int shift) const { return phases[shift] >> phase & 1; }
 };
 
 TappedShifts tapped_shifts(const ConvAxis& axis);
@@ -150,7 +150,7 @@ struct ConvOutlet {
 struct PackedOperands {
   char* weight;  // (group, channel tile, tap y, tap x, chunk, part, 64 output channels, 16 bytes)
   char* input;   // (group, chunk, part, pixel, 16 bytes)
-  uint32_t* reports = nullptr;  // a byte of oddities (chunks.cuh) for each reporting block
+  uint32_t* reports = nullptr;  // see reports.cuh
   float* sums =
       nullptr;  // if set, of the input before it is rounded: (group, channel, phase, block of pixels)
 };

@@ -223,8 +223,8 @@ class ResidentBlock {
         launch_.reads_chunks ? load(true) : load(false);
 #pragma unroll
         for (int i = 0; i < kInFlight; ++i)
-          is_tiny |= put<Bits>(chunks[i], planes + (first + i) * kParts * plan_.line + pixel, kParts,
-                               plan_.line, pixel < plan_.line && first + i < plan_.chunks);
+          is_tiny |= kTiny & put<Bits>(chunks[i], planes + (first + i) * kParts * plan_.line + pixel, kParts,
+                                       plan_.line, pixel < plan_.line && first + i < plan_.chunks);
       }
     }
     return is_tiny;
@@ -340,20 +340,20 @@ class ResidentBlock {
             steps);
         uint32_t shift_y = shift;
         const int shift_x = peel(shift_y, plan_.shifts_x);
-        const auto phases = Vector<uint32_t, 4>::load(tables().phases + first_entry);
+        const auto phases = Vector<uint32_t, 4>::load(tables().phases + fresh(first_entry));
+        bool is_real[2];
 #pragma unroll
         for (int row = 0; row < 2; ++row) {
           const Position own = steps_of(unit, row);
-          const bool is_real = is_inside(own.y - shift_y, launch_.problem.y.input) &
-                               is_inside(own.x - shift_x, launch_.problem.x.input);
+          is_real[row] = is_inside(own.y - shift_y, launch_.problem.y.input) &
+                         is_inside(own.x - shift_x, launch_.problem.x.input);
+        }
 #pragma unroll
-          for (int column = 0; column < 4; ++column) {
-            const uint32_t phase = phases.elements[column];
-            const int i = column / 2 * 4 + 2 * row + column % 2;
-            if (is_real & plan_.tapped_y.has(phase >> 16, shift_y) &
-                plan_.tapped_x.has(phase % kConvMaxStride, shift_x))
-              values[half * kHalf + i] += part[i];
-          }
+        for (int i = 0; i < kHalf; ++i) {
+          const uint32_t phase = phases.elements[column_of(i)];
+          if (is_real[i / 2 % 2] & plan_.tapped_y.has(phase >> 16, shift_y) &
+              plan_.tapped_x.has(phase % kConvMaxStride, shift_x))
+            values[half * kHalf + i] += part[i];
         }
       }
 #pragma unroll

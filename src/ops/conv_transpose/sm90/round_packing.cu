@@ -32,12 +32,13 @@ __global__ void __launch_bounds__(kPackThreads)
     parameters.bias[at] = exists ? load_channel<T>(problem.epilogue.bias, channel, 0.0f) : 0.0f;
     parameters.norm_weight[at] = affine.weight, parameters.norm_bias[at] = affine.bias;
   }
-  const bool is_tiny = put<BitsOf<T>>(
-      weight_chunk<BitsOf<T>>(problem, 0, chunk * kVectorWidth<T>, channel,
-                              tap_at_shift(problem.y, column.phase_y, shift_y),
-                              tap_at_shift(problem.x, column.phase_x, shift_x)),
-      reinterpret_cast<Chunk*>(packed) + (tile * 2 * plan.steps + position) * plan.parts * kUnitColumns + row,
-      plan.parts, kUnitColumns, true);
+  const bool is_tiny =
+      kTiny & put<BitsOf<T>>(weight_chunk<BitsOf<T>>(problem, 0, chunk * kVectorWidth<T>, channel,
+                                                     tap_at_shift(problem.y, column.phase_y, shift_y),
+                                                     tap_at_shift(problem.x, column.phase_x, shift_x)),
+                             reinterpret_cast<Chunk*>(packed) +
+                                 (tile * 2 * plan.steps + position) * plan.parts * kUnitColumns + row,
+                             plan.parts, kUnitColumns, true);
   if (const bool any = __any_sync(kAllLanes, is_tiny); lane_index() == 0) parameters.is_tiny[position] = any;
 }
 

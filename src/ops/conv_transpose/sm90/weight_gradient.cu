@@ -6,9 +6,11 @@
 // positions, and a split reduction adds the pieces in order.
 //
 // The zeros beyond the edge of x would turn a NaN or an infinity in dY into a NaN that the definition lacks.
-// For one shift, dY can be zeroed there too. So a tile of several shifts that finds a NaN runs again for
-// each.
+// So if the packing met one, each warp zeroes dY there too, for one of its columns' shifts in each pass.
+#include <numeric>
+
 #include "block/sm80/mainloop.cuh"
+#include "ops/conv_transpose/sm90/reports.cuh"
 #include "ops/conv_transpose/sm90/weight_gradient.h"
 #include "ops/conv_transpose/weight_gradient.cuh"
 #include "runtime/launch.cuh"
@@ -26,7 +28,9 @@ struct GradientLaunch {
   int64_t plane;
   int chunks;
   PackedInput input;
-  int shifts;
+  const uint32_t* reports;
+  int words_of_reports;
+  int shifts_of_warp;  // at most
   Divisor shifts_x;
   Divisor folds_y;
   Divisor folds_x;
@@ -37,10 +41,9 @@ struct BlockPlace {
   int group, piece, row, column;
   uint32_t first;  // position
   int count;
-  int first_shift, last_shift;
 };
 
-constexpr int kEveryShift = -1;
+constexpr int kWarpColumns = kShape.n * kShape.warps_m / (kThreads / kWarpSize);
 
 struct Column {
   int channel;
@@ -71,7 +74,6 @@ struct PlaneLoader {
 
   const GradientLaunch& launch;
   const BlockPlace& place;
-  int shift;
 
   __device__ __forceinline__ void load(Tile tile, int stage) const {
     constexpr int kChunksPerPass = kThreads / Tile::kLines;
@@ -81,8 +83,7 @@ struct PlaneLoader {
     const char* source =
         launch.planes +
         ((int64_t{place.group} * launch.chunks + first_chunk) * launch.plane + place.first + position) * 16;
-    int chunks = position < place.count ? launch.chunks - first_chunk : 0;
-    if (shift != kEveryShift && !ShiftedPixel(launch, place.first + position, shift).exists) chunks = 0;
+    const int chunks = position < place.count ? launch.chunks - first_chunk : 0;
 #pragma unroll
     for (int chunk = 0; chunk < kShape.m / Tile::kChunk;
          chunk += kChunksPerPass, source += kChunksPerPass * 16 * launch.plane)
@@ -114,17 +115,16 @@ struct ShiftLoader {
   }
 };
 
-// Returns whether the thread wrote a NaN.
-template <class T>
-__device__ __forceinline__ bool write_partials(const GradientLaunch& launch, const BlockPlace& place,
-                                               SumTile<kShape.n> sums, int shift) {
+// Of the columns that `is_due(column)`.
+template <class T, class IsDue>
+__device__ __forceinline__ void write_partials(const GradientLaunch& launch, const BlockPlace& place,
+                                               SumTile<kShape.n> sums, IsDue is_due) {
   const ConvProblem& problem = launch.gradient.adjoint;
   const unsigned thread = fresh_thread_index();
   const Column column(launch, place.column + thread % kShape.n);
-  if (column.channel >= problem.out_channels || (shift != kEveryShift && column.shift != shift)) return false;
+  if (column.channel >= problem.out_channels || !is_due(thread % kShape.n)) return;
   uint32_t shift_y = column.shift;
   const int shift_x = peel(shift_y, launch.shifts_x);
-  bool has_nan = false;
 #pragma unroll 1
   for (int row = thread / kShape.n; row < kShape.m; row += kThreads / kShape.n) {
     const PlaneContent content(launch.folds_y, launch.folds_x, launch.has_paired_chunks,
@@ -134,11 +134,9 @@ __device__ __forceinline__ bool write_partials(const GradientLaunch& launch, con
               tap_x = tap_at_shift(problem.x, content.phase_x, shift_x);
     if (channel >= problem.in_channels || tap_y < 0 || tap_x < 0) continue;
     const float sum = *sums.at(row, thread % kShape.n);
-    has_nan |= isnan(sum);
     partial_row(launch.gradient, place.group, tap_y * problem.x.kernel + tap_x, place.piece,
                 channel)[column.channel] = sum;
   }
-  return has_nan;
 }
 
 template <Arithmetic kArithmetic>
@@ -161,35 +159,56 @@ __global__ void __launch_bounds__(kThreads, 2)
              column,
              first,
              clamp_to(problem.samples * gradient.height.value() * gradient.width.value() - first,
-                      gradient.piece_pixels),
-             Column(launch, column).shift,
-             min(Column(launch, column + kShape.n - 1).shift, launch.shifts - 1)};
+                      gradient.piece_pixels)};
   }
   __syncthreads();
   wait_for_previous_kernel();
 
-  int shift = place.first_shift == place.last_shift ? place.first_shift : kEveryShift;
+  const Report report = read_reports(launch.reports, launch.words_of_reports, threadIdx.x, kThreads);
+  constexpr int kDepth = PlaneLoader<T>::Tile::kDepth;
+  const auto multiply = [&](auto... filter) {
+    return sm80::multiply<kShape, kArithmetic>(ring, PlaneLoader<T>{launch, place},
+                                               ShiftLoader<T>{launch, place}, ceil_div(place.count, kDepth),
+                                               filter...);
+  };
+  if (!__syncthreads_or(report.of_input & kNonFinite))
+    return write_partials<T>(launch, place, multiply(), [](int) { return true; });
+
+  const auto shift_at = [&](int column) { return Column(launch, place.column + column).shift; };
 #pragma unroll 1
-  while (true) {
-    const auto sums = sm80::multiply<kShape, kArithmetic>(
-        ring, PlaneLoader<T>{launch, place, shift}, ShiftLoader<T>{launch, place},
-        ceil_div(place.count, PlaneLoader<T>::Tile::kDepth));
-    const bool has_nan = __syncthreads_or(write_partials<T>(launch, place, sums, shift));
-    if (shift == kEveryShift ? !has_nan : shift == place.last_shift) return;
-    shift = shift == kEveryShift ? place.first_shift : shift + 1;
+  for (int pass = 0; pass < launch.shifts_of_warp; ++pass) {
+    const auto sums = multiply([&](int column, int stage) {
+      uint64_t real = 0;
+#pragma unroll
+      for (int first = 0; first < kDepth; first += kWarpSize) {
+        const ShiftedPixel pixel(launch, place.first + stage * kDepth + first + lane_index(),
+                                 shift_at(column) + pass);
+        real |= uint64_t{__ballot_sync(kAllLanes, pixel.exists)} << first;
+      }
+      return real;
+    });
+    write_partials<T>(launch, place, sums, [&](int column) {
+      return shift_at(column) == shift_at(column / kWarpColumns * kWarpColumns) + pass;
+    });
+    __syncthreads();
   }
 }
 
 }  // namespace
 
-void launch_weight_gradient(const WeightGradient& gradient, const ConvPlan& planes, const char* packed_grad,
-                            const PackedInput& input, const Execution& execution) {
+void launch_weight_gradient(const WeightGradient& gradient, const ConvPlan& planes,
+                            const PackedOperands& grad, const PackedInput& input,
+                            const Execution& execution) {
+  const int channels = gradient.padded_channels.value();
+  const int shifts_of_warp = ceil_div(kWarpColumns + channels - std::gcd(kWarpColumns, channels), channels);
   const GradientLaunch arguments{gradient,
-                                 packed_grad + planes.margin * 16,
+                                 grad.input + planes.margin * 16,
                                  planes.plane,
                                  planes.chunks,
                                  input,
-                                 (planes.y.reach + 1) * (planes.x.reach + 1),
+                                 grad.reports,
+                                 planes.words_of_reports(),
+                                 shifts_of_warp,
                                  planes.x.reach + 1,
                                  planes.y.folds,
                                  planes.x.folds,

@@ -10,7 +10,7 @@ namespace fusewright::sm90 {
 WeightGradient plan_weight_gradient(const ConvProblem& adjoint, const ConvPlan& planes, const Device& device);
 
 // The pixels of `input` are evenly spaced.
-void launch_weight_gradient(const WeightGradient& gradient, const ConvPlan& planes, const char* packed_grad,
-                            const PackedInput& input, const Execution& execution);
+void launch_weight_gradient(const WeightGradient& gradient, const ConvPlan& planes,
+                            const PackedOperands& grad, const PackedInput& input, const Execution& execution);
 
 }  // namespace fusewright::sm90

@@ -50,7 +50,8 @@ struct FloatKernel {
   using Scale = HalfSplit<kPrecision>;
   using Sums = SplitSums;
   static constexpr int kDepth = record_depth(kPrecision);
-  static constexpr bool kSplitsA = kForm == FormOfA::kKMajor || kForm == FormOfA::kRowMajor;
+  static constexpr bool kKMajorA = kForm == FormOfA::kKMajor,
+                        kSplitsA = kKMajorA || kForm == FormOfA::kRowMajor;
 
   struct Slot {
     std::conditional_t<kSplitsA, char[4][kBoxBytes], Record> a;
@@ -95,7 +96,6 @@ struct FloatKernel {
         uint64_t* full = ring.acquire(sizeof(Slot));
         Slot& slot = shared.slots[ring.slot()];
         if constexpr (kSplitsA) {
-          constexpr bool kKMajorA = kForm == FormOfA::kKMajor;
           const int k = tile.work.k + stage * kStageDepth;
 #pragma unroll
           for (int box = 0; box < 4; box += kKMajorA ? 2 : 1) {
@@ -115,15 +115,14 @@ struct FloatKernel {
     Turns turns(shared.barriers.turn, consumer);
     const OperandBase first_a(reinterpret_cast<char*>(&shared.slots[0].a) + consumer * kBlockBytes),
         first_b(&shared.slots[0].b);
-    for_each_tile<kDepth>(gemm.launch, [&](const Tile& tile) {
+    bool expects_work = false;
+    for_each_tile<kDepth>(gemm.launch, [&](const Tile& tile) __attribute__((always_inline)) {
       const GemmProblem& problem = gemm.launch.problem;
       prefetch_bias<float>(
           problem.epilogue,
           (kTransposed ? tile.row : tile.work.tile_n * kRecordRows) + threadIdx.x % kWarpgroupSize,
           kTransposed ? problem.m : problem.n);
       Sums sums;
-      ring.wait_until_full();
-      choose_lift(sums, shared.slots[ring.slot()]);
       int stages_left = tile.stages - 1;
       bool is_full = false;
 #pragma unroll 1
@@ -138,48 +137,38 @@ struct FloatKernel {
         ring.advance();
       } while (--stages_left >= 0);
       if constexpr (kSplitsA) sums.of_row[0].merge_in_quad(), sums.of_row[1].merge_in_quad();
+      // Asked here, so that the epilogue hides the answer's latency. It also covers the earlier tiles' items.
+      const bool is_occupied = lane_index() == 0 && looks_occupied(*gemm.records.deferred);
       sums.unlift();
-      finish(sums, tile_of<kDepth>(gemm.launch, fresh(tile.unit)), consumer);
+      expects_work =
+          !finish(sums, kSplitsA ? tile_of<kDepth>(gemm.launch, fresh(tile.unit)) : tile, consumer) ||
+          is_occupied;
     });
-    sync_all_consumers();  // the ring is free
-    work_off_queue(consumer);
+    if (any_in_all_consumers(expects_work)) work_off_queue(consumer);  // and the ring is free
   }
 
-  __device__ __forceinline__ static void choose_lift(Sums& sums, const Slot& first) {
-    float of_b[4];
-    Vector<float, 4>::load(&first.b.scales.unscale[4 * lane_index()]).to_floats(of_b);
-    float of_a;
-    if constexpr (kSplitsA) {
-      const RawFragments<kForm == FormOfA::kKMajor> raw(first.a[0], 16 * warp_index());
-      of_a = fmaxf(raw.largest(0), raw.largest(1)) * (2 / Scale::kLimit);
-      if (!isfinite(of_a)) of_a = 0.0f;
-    } else {
-      const float* own = &first.a.scales.unscale[16 * warp_index() + row_in_warp(lane_index(), 0)];
-      of_a = fmaxf(own[0], own[1]);
-    }
-    sums.choose_lift(of_a,
-                     Guard<kPrecision>::warp_max(fmaxf(fmaxf(of_b[0], of_b[1]), fmaxf(of_b[2], of_b[3]))));
-  }
-
-  __device__ __forceinline__ void finish(Sums& sums, const Tile& tile, int consumer) const {
+  // Returns false if it deferred the half tile.
+  __device__ __forceinline__ bool finish(Sums& sums, const Tile& tile, int consumer) const {
     const GemmProblem& problem = gemm.launch.problem;
-    RedoCounters* counters = lane_index() == 0 ? gemm.launch.counters : nullptr;
     const int row = tile.row + 16 * warp_index(), column = tile.work.tile_n * kRecordRows;
+    RedoCounters* counters = lane_index() == 0 && row < problem.m ? gemm.launch.counters : nullptr;
     const Suspects suspects = shared.guard[consumer].find_suspects(sums, consumer);
-    if (counters && row < problem.m) atomicAdd(&counters->tiles, 1);
-    if (any_in_consumer(consumer, suspects.of_row(0) | suspects.of_row(1))) {
+    if (counters) atomicAdd(&counters->tiles, 1);
+    if (any_in_consumer(consumer, suspects.of_row(0) | suspects.of_row(1))) [[unlikely]] {
       const auto [a, b, depth] = lines_of(problem, tile.work, row, 16, column, kRecordRows);
-      Inquiry<kPrecision> inquiry(suspects, a, b, depth);
-      inquiry.acquit(sums.of_row, shared.guard[consumer], tile.stages * kDepth,
-                     gemm.stages_of_zone.value() * kDepth);
+      Inquiry<kPrecision> inquiry(suspects, a, b, depth, tile.stages * kDepth,
+                                  gemm.stages_of_zone.value() * kDepth);
+      inquiry.acquit(sums.of_row, shared.guard[consumer]);
       if (any_in_consumer(consumer, inquiry.has_too_many())) {
-        if (counters && row < problem.m) atomicAdd(&counters->redone_tiles, 1);
-        return defer(sums, tile, consumer);
+        if (counters) atomicAdd(&counters->redone_tiles, 1);
+        defer(sums, tile, consumer);
+        return false;
       }
       if (const int count = inquiry.count(); counters) atomicAdd(&counters->redone_sums, count);
       inquiry.redo(sums.total);
     }
     if (row < problem.m) write(sums.total, tile.work.offsets.output, row, column);
+    return true;
   }
 
   __device__ __forceinline__ void defer(const Sums& sums, const Tile& tile, int consumer) const {
@@ -208,24 +197,28 @@ struct FloatKernel {
         return tile;
       };
       Product::Sums sums = {};
-      const auto run = [&](auto& split) {
+      const auto run = [&](auto& split) __attribute__((always_inline)) {
         const Tile tile = place();
         const auto [a, b, depth] = lines_of(problem, tile.work, tile.row, kHalfTileRows,
                                             tile.work.tile_n * kRecordRows, kRecordRows, gemm.reads);
         Product product(reinterpret_cast<char*>(shared.slots) + consumer * 2 * Product::kSlotBytes, a, b,
-                        depth, true);
+                        depth);
         product.start_loading();
         product.add_to(sums, split, [&] { sync_consumer(consumer); });
       };
-      if (sm80::LiftedSplit lifted; uniform(item.is_huge)) {
-#pragma unroll
-        for (float& sum : sums) sum = NAN;
+      if constexpr (kPrecision == Precision::kTf32) {
+        sm80::RoundedSplit rounded;
+        run(rounded);
       } else {
-        run(lifted);
+        if (sm80::LiftedSplit lifted; uniform(item.is_huge)) {
+#pragma unroll
+          for (float& sum : sums) sum = NAN;
+        } else {
+          run(lifted);
+        }
+        sm80::settle_open_sums(
+            sums, {item.has_non_finite}, [&](bool flag) { return any_in_consumer(consumer, flag); }, run);
       }
-      sm80::settle_open_sums(
-          sums, [&](bool flag) { return any_in_consumer(consumer, flag); }, run,
-          uniform(!item.has_non_finite));
       const Tile tile = place();
       sync_consumer(consumer);  // the item has been read
       const int row = tile.row + fresh_thread_index() % kWarpgroupSize / kWarpSize * 16;
@@ -269,7 +262,8 @@ struct FloatKernel {
 
   __device__ __forceinline__ static void watch(LineRange& range, int zone, const RecordScales& scales,
                                                int position) {
-    range.add_stage(zone, scales.unscale[position], Loss::unpack(scales.loss[position]));
+    range.add_scale(zone, scales.unscale[position]),
+        range.add_loss(zone, Loss::unpack(scales.loss[position]));
   }
 
   __device__ __forceinline__ static void wait_for_products(Sums& sums) {
@@ -291,6 +285,7 @@ struct FloatKernel {
     watch(sums.of_column, zone, slot.b.scales, threadIdx.x % kWarpgroupSize);
     float of_b[kLaneColumns];
     load_factors(of_b, slot.b.scales);
+    sums.choose_lift_once(of_b);
     const bool is_next_full = ring.is_next_full();
 
     if constexpr (kForm == FormOfA::kHalfRecords) {
@@ -317,33 +312,50 @@ struct FloatKernel {
   __device__ __forceinline__ void add_raw_stage(Sums& sums, OperandBase b, int zone, const Ring<kSlots>& ring,
                                                 Turns& turns) const {
     const Slot& slot = shared.slots[ring.slot()];
-    RawFragments<kForm == FormOfA::kKMajor> raw(slot.a[0], 16 * warp_index());
+    RawFragments<kKMajorA> raw(slot.a[0], 16 * warp_index());
     const float largest[2] = {raw.largest(0), raw.largest(1)};
-    const Scale scales[2] = {Scale(raw.values[0], largest[0]), Scale(raw.values[1], largest[1])};
+    Scale scales[2] = {Scale(largest[0]), Scale(largest[1])};
+    const bool is_extreme = Scale::is_extreme(largest[0]) | Scale::is_extreme(largest[1]);
+    if (is_extreme) [[unlikely]] {
 #pragma unroll
-    for (int row = 0; row < 2; ++row)
-      sums.of_row[row].add_stage(zone, scales[row].unscale(), scales[row].loss_of(raw.values[row]));
-    uint32_t high[kSteps][4], low[kSteps][4];
-#pragma unroll
-    for (int step = 0; step < kSteps; ++step) {
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const float* pair = &raw.values[i % 2][4 * step + i / 2 * 2];
-        scales[i % 2].split(pair[0], pair[1], high[step][i], low[step][i]);
+      for (int row = 0; row < 2; ++row) {
+        scales[row] = Scale::taming(raw.values[row], largest[row]);
+        sums.of_row[row].add_loss(zone, scales[row].loss_of(raw.values[row]));
       }
-      pin(high[step]);
-      pin(low[step]);
     }
+    uint32_t high[kSteps][4], low[kSteps][4];
+    raw.split(scales, high, low);
+    const bool may_have_lost = __any_sync(kAllLanes, Scale::has_small_or_zero(high));
+#pragma unroll
+    for (int step = 0; step < kSteps; ++step) pin(high[step]), pin(low[step]);
     multiply<kSteps>(
         sums, 0, [&](int step) -> auto& { return high[step]; }, [&](int step) -> auto& { return low[step]; },
         b, turns);
+    if (may_have_lost) add_losses(sums, slot, zone, scales, is_extreme);
+    for (int row = 0; row < 2; ++row) sums.of_row[row].add_scale(zone, scales[row].unscale());
     watch(sums.of_column, zone, slot.b.scales, threadIdx.x % kWarpgroupSize);
     float of_b[kLaneColumns];
     load_factors(of_b, slot.b.scales);
+    sums.choose_lift_once(of_b);
     sums.lift_columns(of_b), pin(of_b);
     wait_for_products(sums);
     ring.release(ring.slot());
     sums.add_stage_in_two_steps(of_b);
+  }
+
+  // Reads A again, since no registers are left to keep it while the products run.
+  __device__ __forceinline__ static void add_losses(Sums& sums, const Slot& slot, int zone,
+                                                    const Scale (&scales)[2], bool is_done) {
+    const RawFragments<kKMajorA> whole(slot.a[0], 16 * warp_index());
+    if (is_done | !(scales[0].loses(whole.values[0]) | scales[1].loses(whole.values[1]))) return;
+    asm volatile("" ::: "memory");
+#pragma unroll
+    for (int step = 0; step < kSteps; ++step) {
+      const RawFragments<kKMajorA, 1> part(slot.a[0], 16 * warp_index(), step);
+#pragma unroll
+      for (int row = 0; row < 2; ++row)
+        sums.of_row[row].add_loss(zone, scales[row].loss_of(part.values[row]));
+    }
   }
 
   // A piece is 16 of the kernel's rows by 32 of its columns.
@@ -385,7 +397,7 @@ __global__ void __launch_bounds__(kThreads, 1) float_gemm_kernel(const __grid_co
   if (Kernel::kSplitsA && threadIdx.x == kWarpSize) prefetch_map(gemm.map_a);
   run_roles(
       kernel.shared.barriers, kConsumerWarps, [&](auto& ring) { kernel.produce(ring); },
-      [&](auto ring, int consumer) { kernel.consume(ring, consumer); });
+      [&](auto ring, int consumer) __attribute__((always_inline)) { kernel.consume(ring, consumer); });
 }
 
 }  // namespace

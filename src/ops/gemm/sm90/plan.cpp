@@ -251,7 +251,8 @@ bool writes_whole_vectors(const GemmProblem& problem) {
 VectorReads vector_reads(const GemmProblem& problem) {
   const auto in_vectors = [&](const Operand& operand, int64_t rows, int64_t BatchOffsets::* side) {
     const OperandLayout layout = layout_of(problem, operand, rows, side);
-    return layout.major == Major::kK && layout.in_chunks && problem.k % 4 == 0;
+    if (!layout.in_chunks || (layout.major == Major::kK ? problem.k : rows) % 4 != 0) return Vectors::kNone;
+    return layout.major == Major::kK ? Vectors::kAlongK : Vectors::kAcrossLines;
   };
   return {in_vectors(problem.a, problem.m, &BatchOffsets::a),
           in_vectors(problem.b, problem.n, &BatchOffsets::b)};

@@ -99,8 +99,8 @@ struct Records {
 };
 
 struct VectorReads {
-  bool of_a;
-  bool of_b;
+  Vectors of_a;
+  Vectors of_b;
 };
 
 VectorReads vector_reads(const GemmProblem& problem);

@@ -45,7 +45,7 @@ __global__ void __launch_bounds__(kWriterThreads, kRows* kColumns > 64 * 64 ? 2 
   sm80::LiftedSplit lifted;
   first.add_to(sums, lifted, [] { __syncthreads(); });
   sm80::settle_open_sums(
-      sums, [](bool flag) { return __syncthreads_or(flag); },
+      sums, lifted, [](bool flag) { return __syncthreads_or(flag); },
       [&](auto& split) {
         const GemmWork work = work_of_unit(launch, fresh(blockIdx.x));
         const auto [a, b, depth] =

@@ -90,7 +90,7 @@ __global__ void __launch_bounds__(kSplitThreads) split_records_kernel(const __gr
 #pragma unroll
     for (int distance = 1; distance < kChunks; distance *= 2)
       largest = larger_magnitude(largest, __shfl_xor_sync(kAllLanes, largest, distance));
-    const HalfSplit<kPrecision> scale(values, largest);
+    const auto scale = HalfSplit<kPrecision>::taming(values, largest);
 
     Vector<uint32_t, 4> high, low;
 #pragma unroll
