@@ -96,7 +96,7 @@ void launch_conv(const ConvProblem&, const ConvPlan&, const PackedOperands&, con
                  const Execution& e) {
   count(e);
 }
-void launch_weight_gradient(const WeightGradient&, const ConvPlan&, const char*, const PackedInput&,
+void launch_weight_gradient(const WeightGradient&, const ConvPlan&, const PackedOperands&, const PackedInput&,
                             const Execution& e) {
   count(e);
 }
