@@ -95,4 +95,4 @@ target_include_directories(fusewright
 target_compile_features(fusewright INTERFACE cxx_std_17)
 target_link_options(fusewright PRIVATE
   LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map LINKER:--exclude-libs,ALL LINKER:--no-undefined)
-set_target_properties(fusewright PROPERTIES SOVERSION 1 CUDA_RUNTIME_LIBRARY Static)
+set_target_properties(fusewright PROPERTIES SOVERSION 2 CUDA_RUNTIME_LIBRARY Static)

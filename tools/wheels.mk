@@ -32,7 +32,7 @@ library-%: build/%/toolchain build/packager
 	$(PACKAGER)/cmake --build build/$*/objects
 	rm -rf build/$*/library
 	$(PACKAGER)/cmake --install build/$*/objects --prefix build/$*/library --strip
-	$(PACKAGER)/patchelf --remove-rpath build/$*/library/lib/libfusewright.so.1
+	$(PACKAGER)/patchelf --remove-rpath build/$*/library/lib/libfusewright.so.2
 
 wheels-%: library-%
 	rm -rf build/$*/built build/$*/audited

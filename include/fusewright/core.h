@@ -74,8 +74,8 @@ enum class KernelSet : std::int32_t {
   kPortable,  // only the code that every card from sm_80 runs
 };
 
-// Where a call runs. Like every argument struct it starts with its own size, so that a later library can
-// add fields and still serve a program built against this header.
+// Where a call runs. Like every argument struct it starts with its own size, so that a library with
+// another layout refuses it.
 struct Context {
   std::size_t struct_size = sizeof(Context);
   CUstream_st* stream = nullptr;

@@ -1,8 +1,7 @@
-// The boundary of the library: struct versions, the workspace check, and exceptions turned into a Status.
+// The boundary of the library: struct sizes, the workspace check, and exceptions turned into a Status.
 #pragma once
 
 #include <cstdio>
-#include <cstring>
 #include <exception>
 
 #include "runtime/execution.h"
@@ -27,15 +26,11 @@ Status to_status(const char* operation, Body body) noexcept {
   return status;
 }
 
-// The caller's struct at today's size: fields that its header did not have keep their defaults.
-template <class Struct>
-Struct upgraded(const Struct& given) {
-  require(given.struct_size > sizeof(given.struct_size) && given.struct_size <= sizeof(Struct),
-          "struct_size is ", given.struct_size, ", but this library's is ", sizeof(Struct),
-          ": it was overwritten, or the headers are newer than the library");
-  Struct full;
-  std::memcpy(static_cast<void*>(&full), &given, given.struct_size);
-  return full;
+template <class... Structs>
+void require_own_layout(const Structs&... given) {
+  (require(given.struct_size == sizeof(Structs), "struct_size is ", given.struct_size, ", but this library's is ",
+           sizeof(Structs), ": recompile against this library's headers"),
+   ...);
 }
 
 // The two public functions of an operation. `describe` validates the arguments and states the problem;
@@ -47,20 +42,18 @@ struct Entry {
 
   Status query(const Args& args, const Context& context, Plan& plan) const noexcept {
     return to_status(name, [&] {
-      const Problem problem = describe(upgraded(args));
-      const Execution rehearsal = rehearse(problem, upgraded(context));
-      Plan result = upgraded(plan);
-      result.workspace_bytes = rehearsal.workspace_bytes();
-      result.route = rehearsal.route();
-      std::memcpy(static_cast<void*>(&plan), &result, result.struct_size);
+      require_own_layout(args, context, plan);
+      const Execution rehearsal = rehearse(describe(args), context);
+      plan.workspace_bytes = rehearsal.workspace_bytes();
+      plan.route = rehearsal.route();
     });
   }
 
-  Status run(const Args& args, const Context& given_context) const noexcept {
+  Status run(const Args& args, const Context& context) const noexcept {
     std::size_t needed = 0, given = 0;
     Status status = to_status(name, [&] {
-      const Problem problem = describe(upgraded(args));
-      const Context context = upgraded(given_context);
+      require_own_layout(args, context);
+      const Problem problem = describe(args);
       const Execution rehearsal = rehearse(problem, context);
       needed = rehearsal.workspace_bytes(), given = context.workspace ? context.workspace_bytes : 0;
       if (given < needed) return;

@@ -54,8 +54,8 @@ TEST(malformed_tensors_are_refused) {
       .after([](auto& a) { a.output.dtype = DType::kFloat16; }, "output is float16, but input is float32")
       .after([](auto& a) { a.output.strides[0] = 0; }, "stride of 0")
       .after([](auto& a) { a.activation = Activation{99}; }, "unknown activation")
-      .after([](auto& a) { a.struct_size = 0; }, "struct_size")
-      .after([](auto& a) { a.struct_size += 8; }, "newer than the library");
+      .after([](auto& a) { a.struct_size -= 8; }, "recompile")
+      .after([](auto& a) { a.struct_size += 8; }, "recompile");
 }
 
 TEST(mismatched_gradients_are_refused) {
@@ -196,11 +196,11 @@ TEST(a_short_workspace_is_refused_before_any_launch) {
   CHECK(linear(long_sum(), context).ok() && fake_launches == 2);
 }
 
-TEST(fields_that_an_older_header_lacks_keep_their_defaults) {
-  LinearArgs args = long_sum();
-  args.pre_activation.rank = 99;
-  Plan plan;
-  CHECK(!query(args, Context{}, plan).ok());
-  args.struct_size = offsetof(LinearArgs, pre_activation);
-  CHECK(query(args, Context{}, plan).ok());
+TEST(a_context_or_plan_of_another_size_is_refused) {
+  Plan plan, shorter{.struct_size = offsetof(Plan, route)};
+  const Context longer{.struct_size = sizeof(Context) + 8};
+  CHECK(query(long_sum(), Context{}, shorter).code == StatusCode::kInvalidArgument);
+  CHECK(shorter.workspace_bytes == 0);
+  CHECK(query(long_sum(), longer, plan).code == StatusCode::kInvalidArgument);
+  CHECK(linear(long_sum(), longer).code == StatusCode::kInvalidArgument);
 }

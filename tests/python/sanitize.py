@@ -167,7 +167,7 @@ def choose_calls():
                 stored_by_tma.add(index)
     reached = {name for name, _ in smallest}
 
-    library = Path(extension.__file__).parent / "lib" / "libfusewright.so.1"
+    library = Path(extension.__file__).parent / "lib" / "libfusewright.so.2"
     symbols = set(re.findall(r"Function (\w+):", output_of(cuda_tool("cuobjdump"), "-res-usage", library)))
     built = {
         short_name(name) for name in output_of("c++filt", *symbols).splitlines() if "probe_kernel" not in name

@@ -10,7 +10,7 @@ from cmake_projects import build, output_of, pip_cuda_tool
 from fusewright._native import extension
 
 PACKAGE = Path(extension.__file__).parent
-LIBRARY = PACKAGE / "lib" / "libfusewright.so.1"
+LIBRARY = PACKAGE / "lib" / "libfusewright.so.2"
 
 
 def test_exports_exactly_what_the_headers_declare():
@@ -35,7 +35,7 @@ def test_the_extension_links_no_part_of_torch():
 
 
 def test_has_a_soname():
-    assert "[libfusewright.so.1]" in output_of("readelf", "--dynamic", LIBRARY)
+    assert "[libfusewright.so.2]" in output_of("readelf", "--dynamic", LIBRARY)
 
 
 @pytest.mark.parametrize("project", ["consumer", "torch_consumer"])

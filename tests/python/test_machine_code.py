@@ -9,7 +9,7 @@ import pytest
 from cmake_projects import cuda_tool
 from fusewright._native import extension
 
-LIBRARY = Path(extension.__file__).parent / "lib" / "libfusewright.so.1"
+LIBRARY = Path(extension.__file__).parent / "lib" / "libfusewright.so.2"
 
 
 @pytest.fixture(scope="module")
