@@ -62,10 +62,10 @@ inline std::optional<DType> dtype_of(DLDataType type) {
   return std::nullopt;
 }
 
-class Call {
+class LibraryCall {
  public:
   // The call runs on the device of `anchor`.
-  Call(const char* operation, TorchTensor anchor)
+  LibraryCall(const char* operation, TorchTensor anchor)
       : operation_(operation), anchor_(anchor), device_(read(anchor).device.device_id) {}
 
   Tensor view(const char* name, TorchTensor tensor) {

@@ -13,7 +13,7 @@ using std::int64_t;
 Precision precision_of(bool tf32) { return tf32 ? Precision::kTf32 : Precision::kFloat32; }
 
 void activate_op(TorchTensor output, TorchTensor x, TorchTensor up, int64_t activation) {
-  Call call("activate", output);
+  LibraryCall call("activate", output);
   const ActivationArgs args{.activation = Activation(activation),
                             .input = call.view("x", x),
                             .output = call.view("output", output),
@@ -23,7 +23,7 @@ void activate_op(TorchTensor output, TorchTensor x, TorchTensor up, int64_t acti
 
 void activate_backward_op(TorchTensor grad_input, TorchTensor grad_up, TorchTensor grad, TorchTensor x,
                           TorchTensor up, int64_t activation) {
-  Call call("activate_backward", grad_input);
+  LibraryCall call("activate_backward", grad_input);
   const ActivationBackwardArgs args{.activation = Activation(activation),
                                     .grad_output = call.view("grad", grad),
                                     .input = call.view("x", x),
@@ -34,7 +34,7 @@ void activate_backward_op(TorchTensor grad_input, TorchTensor grad_up, TorchTens
 }
 
 void matmul_op(TorchTensor output, TorchTensor a, TorchTensor b, bool tf32) {
-  Call call("matmul", output);
+  LibraryCall call("matmul", output);
   const MatmulArgs args{.precision = precision_of(tf32),
                         .a = call.view("a", a),
                         .b = call.view("b", b),
@@ -44,7 +44,7 @@ void matmul_op(TorchTensor output, TorchTensor a, TorchTensor b, bool tf32) {
 
 void linear_op(TorchTensor output, TorchTensor pre_activation, TorchTensor x, TorchTensor weight,
                TorchTensor bias, int64_t activation, double scale, bool tf32) {
-  Call call("linear", output);
+  LibraryCall call("linear", output);
   const LinearArgs args{.precision = precision_of(tf32),
                         .activation = Activation(activation),
                         .scale = static_cast<float>(scale),
@@ -58,7 +58,7 @@ void linear_op(TorchTensor output, TorchTensor pre_activation, TorchTensor x, To
 
 void epilogue_backward_op(TorchTensor grad, TorchTensor grad_pre_activation, TorchTensor grad_bias,
                           TorchTensor kept, int64_t activation, double scale, bool is_output) {
-  Call call("epilogue_backward", grad);
+  LibraryCall call("epilogue_backward", grad);
   EpilogueBackwardArgs args{.activation = Activation(activation),
                             .scale = static_cast<float>(scale),
                             .grad_output = call.view("grad", grad),
@@ -71,7 +71,7 @@ void epilogue_backward_op(TorchTensor grad, TorchTensor grad_pre_activation, Tor
 void gated_linear_op(TorchTensor output, TorchTensor gate, TorchTensor up, TorchTensor x,
                      TorchTensor gate_weight, TorchTensor up_weight, TorchTensor gate_bias,
                      TorchTensor up_bias, int64_t activation, bool tf32) {
-  Call call("gated_linear", output);
+  LibraryCall call("gated_linear", output);
   const GatedLinearArgs args{.precision = precision_of(tf32),
                              .activation = Activation(activation),
                              .input = call.view("x", x),
@@ -88,7 +88,7 @@ void gated_linear_op(TorchTensor output, TorchTensor gate, TorchTensor up, Torch
 void gating_backward_op(TorchTensor grad_gate, TorchTensor grad_up, TorchTensor grad_gate_bias,
                         TorchTensor grad_up_bias, TorchTensor grad, TorchTensor gate, TorchTensor up,
                         int64_t activation) {
-  Call call("gating_backward", grad_gate);
+  LibraryCall call("gating_backward", grad_gate);
   const EpilogueBackwardArgs args{.activation = Activation(activation),
                                   .grad_output = call.view("grad", grad),
                                   .pre_activation = call.view("gate", gate),
@@ -105,7 +105,7 @@ using Statistics = std::array<TorchTensor, 3>;  // saved, mean and inverse_devia
 void group_norm_op(TorchTensor output, const Statistics& statistics, TorchTensor x, TorchTensor weight,
                    TorchTensor bias, int64_t num_groups, double eps, int64_t pre_activation,
                    int64_t activation) {
-  Call call("group_norm", output);
+  LibraryCall call("group_norm", output);
   const GroupNormArgs args{.num_groups = num_groups,
                            .eps = static_cast<float>(eps),
                            .pre_activation = Activation(pre_activation),
@@ -124,7 +124,7 @@ void group_norm_backward_op(TorchTensor grad, TorchTensor grad_input, TorchTenso
                             TorchTensor grad_bias, TorchTensor x, TorchTensor weight, TorchTensor bias,
                             const Statistics& statistics, int64_t num_groups, double eps,
                             int64_t pre_activation, int64_t activation) {
-  Call call("group_norm_backward", grad);
+  LibraryCall call("group_norm_backward", grad);
   const GroupNormBackwardArgs args{.num_groups = num_groups,
                                    .eps = static_cast<float>(eps),
                                    .pre_activation = Activation(pre_activation),
@@ -146,7 +146,7 @@ using Geometry =
     std::array<int64_t, 9>;  // the pairs stride, padding, output_padding and dilation, then groups
 
 template <class Args>
-void set_convolution(Args& args, Call& call, TorchTensor x, TorchTensor weight, const Geometry& geometry) {
+void set_convolution(Args& args, LibraryCall& call, TorchTensor x, TorchTensor weight, const Geometry& geometry) {
   for (int axis = 0; axis < 2; ++axis) {
     args.stride[axis] = geometry[axis];
     args.padding[axis] = geometry[2 + axis];
@@ -160,7 +160,7 @@ void set_convolution(Args& args, Call& call, TorchTensor x, TorchTensor weight, 
 
 void conv_transpose2d_op(TorchTensor output, TorchTensor x, TorchTensor weight, TorchTensor bias,
                          const Geometry& geometry, int64_t activation, bool tf32) {
-  Call call("conv_transpose2d", output);
+  LibraryCall call("conv_transpose2d", output);
   ConvTranspose2dArgs args{.precision = precision_of(tf32),
                            .activation = Activation(activation),
                            .bias = call.view("bias", bias),
@@ -172,7 +172,7 @@ void conv_transpose2d_op(TorchTensor output, TorchTensor x, TorchTensor weight, 
 void conv_transpose2d_backward_op(TorchTensor grad, TorchTensor grad_input, TorchTensor grad_weight,
                                   TorchTensor grad_bias, TorchTensor x, TorchTensor weight,
                                   const Geometry& geometry, bool tf32) {
-  Call call("conv_transpose2d_backward", grad);
+  LibraryCall call("conv_transpose2d_backward", grad);
   ConvTranspose2dBackwardArgs args{.precision = precision_of(tf32),
                                    .grad_output = call.view("grad", grad),
                                    .grad_input = call.view("grad_input", grad_input),
@@ -186,7 +186,7 @@ void conv_transpose2d_group_norm_op(TorchTensor output, TorchTensor x, TorchTens
                                     TorchTensor norm_weight, TorchTensor norm_bias, const Geometry& geometry,
                                     int64_t num_groups, double eps, int64_t pre_activation,
                                     int64_t activation, bool tf32) {
-  Call call("conv_transpose2d_group_norm", output);
+  LibraryCall call("conv_transpose2d_group_norm", output);
   ConvTranspose2dGroupNormArgs args{.precision = precision_of(tf32),
                                     .pre_activation = Activation(pre_activation),
                                     .activation = Activation(activation),
@@ -203,7 +203,7 @@ void conv_transpose2d_group_norm_op(TorchTensor output, TorchTensor x, TorchTens
 void rnn_cell_op(TorchTensor new_hidden, TorchTensor x, TorchTensor hidden, TorchTensor weight_ih,
                  TorchTensor weight_hh, TorchTensor bias_ih, TorchTensor bias_hh, int64_t nonlinearity,
                  bool tf32) {
-  Call call("rnn_cell", new_hidden);
+  LibraryCall call("rnn_cell", new_hidden);
   const RnnCellArgs args{.precision = precision_of(tf32),
                          .nonlinearity = Activation(nonlinearity),
                          .input = call.view("x", x),
@@ -219,7 +219,7 @@ void rnn_cell_op(TorchTensor new_hidden, TorchTensor x, TorchTensor hidden, Torc
 void vanilla_rnn_op(TorchTensor output, TorchTensor new_hidden, TorchTensor x, TorchTensor hidden,
                     TorchTensor i2h_weight, TorchTensor i2h_bias, TorchTensor h2o_weight,
                     TorchTensor h2o_bias, bool tf32) {
-  Call call("vanilla_rnn", output);
+  LibraryCall call("vanilla_rnn", output);
   const VanillaRnnArgs args{.precision = precision_of(tf32),
                             .input = call.view("x", x),
                             .hidden = call.view("hidden", hidden),
@@ -234,7 +234,7 @@ void vanilla_rnn_op(TorchTensor output, TorchTensor new_hidden, TorchTensor x, T
 
 using LayerWeights = std::array<TorchTensor, 8>;  // or their gradients; those of the reverse direction last
 
-RnnWeights view_weights(Call& call, const LayerWeights& weights, int direction) {
+RnnWeights view_weights(LibraryCall& call, const LayerWeights& weights, int direction) {
   const TorchTensor* own = weights.data() + 4 * direction;
   return {call.view("weight_ih", own[0]), call.view("weight_hh", own[1]), call.view("bias_ih", own[2]),
           call.view("bias_hh", own[3])};
@@ -249,7 +249,7 @@ struct Layer {
   bool tf32;
 
   template <class Args>
-  Args as(Call& call, TorchTensor output) const {
+  Args as(LibraryCall& call, TorchTensor output) const {
     return {.precision = precision_of(tf32),
             .nonlinearity = Activation(nonlinearity),
             .batch_sizes = batch_sizes.empty() ? nullptr : batch_sizes.data(),
@@ -263,7 +263,7 @@ struct Layer {
 };
 
 void rnn_op(TorchTensor output, TorchTensor last_hidden, const Layer& layer) {
-  Call call("rnn", output);
+  LibraryCall call("rnn", output);
   auto args = layer.as<RnnArgs>(call, output);
   args.last_hidden = call.view("last_hidden", last_hidden);
   call.run(rnn, args);
@@ -272,7 +272,7 @@ void rnn_op(TorchTensor output, TorchTensor last_hidden, const Layer& layer) {
 void rnn_backward_op(TorchTensor grad_input, TorchTensor grad_hidden, const LayerWeights& grad_weights,
                      TorchTensor output, TorchTensor grad_output, TorchTensor grad_last_hidden,
                      const Layer& layer) {
-  Call call("rnn_backward", output);
+  LibraryCall call("rnn_backward", output);
   auto args = layer.as<RnnBackwardArgs>(call, output);
   args.grad_output = call.view("grad_output", grad_output),
   args.grad_last_hidden = call.view("grad_last_hidden", grad_last_hidden);

@@ -81,7 +81,7 @@ def listed_cases(source, dtype):
     return list(source(dtype))
 
 
-class Call(NamedTuple):
+class Trial(NamedTuple):
     case: object
     """A random case, or a source of cases and an index, since tensors are not to be pickled."""
     dtype: torch.dtype
@@ -98,10 +98,10 @@ def candidates():
         for_random_cases(op, 0, 100, drawn.append)
     for case in drawn:
         autocasts = "norm" in case.op and case.seed % 4 == 0
-        yield Call(case, case.dtype, case.tf32, case.is_portable, case.shuffle, autocasts)
+        yield Trial(case, case.dtype, case.tf32, case.is_portable, case.shuffle, autocasts)
     for (dtype, tf32), (source, seeds) in product(_check.ARITHMETICS, ((_check.cases, 1), (small_cases, 16))):
         for (index, case), shuffle in product(enumerate(listed_cases(source, dtype)), range(seeds)):
-            call = Call((source, index), dtype, tf32, False, shuffle, False)
+            call = Trial((source, index), dtype, tf32, False, shuffle, False)
             yield from (call, call._replace(is_portable=True))
             if "norm" in str(case.op):
                 yield call._replace(autocasts=True)

@@ -30,6 +30,12 @@ def _native_layer(x: Tensor, hidden: Tensor | None, *rest: Any) -> extension.Lay
     return extension.Layer(x, hidden, weights, CODES[nonlinearity], sizes, tf32)
 
 
+def _by_direction(weights: Sequence[Any]) -> list[Sequence[Any]]:
+    """Two weights and two biases for each direction that the layer has."""
+    forward, reverse = weights[:4], weights[4:]
+    return [forward] if reverse[0] is None else [forward, reverse]
+
+
 def _steps(sequence: Tensor, batch_sizes: Tensor | None, direction: int) -> Sequence[Tensor]:
     """In the order in which that direction takes them."""
     steps = sequence.unbind(0) if batch_sizes is None else sequence.split(batch_sizes.tolist())
@@ -55,8 +61,7 @@ class _Layer(Operation):
         # Step by step, because cuDNN has no second derivative.
         *weights, nonlinearity, _, batch_sizes, batch = rest
         outputs, last_states = [], []
-        for direction in range(1 if weights[5] is None else 2):
-            weight_ih, weight_hh, bias_ih, bias_hh = weights[4 * direction : 4 * direction + 4]
+        for direction, (weight_ih, weight_hh, bias_ih, bias_hh) in enumerate(_by_direction(weights)):
             # As a matrix, because torch 2.10 cannot trace the gradient of a 3-D `linear` here.
             projected = F.linear(as_rows(x), weight_ih, bias_ih).unflatten(0, x.shape[:-1])
             state = x.new_zeros(batch, weight_hh.shape[0]) if hidden is None else hidden[direction]
@@ -69,16 +74,21 @@ class _Layer(Operation):
             last_states.append(state)
         return torch.cat(outputs, -1), torch.stack(last_states)
 
-    def allocate(self, x: Tensor, *rest: Any) -> Results:
-        width, directions = rest[2].shape[0], 1 if rest[6] is None else 2
-        return x.new_empty(*x.shape[:-1], directions * width), x.new_empty(directions, rest[-1], width)
+    def allocate(self, x: Tensor, hidden: Tensor | None, *rest: Any) -> Results:
+        *weights, _, _, _, batch = rest
+        directions, width = len(_by_direction(weights)), weights[0].shape[0]
+        return x.new_empty(*x.shape[:-1], directions * width), x.new_empty(directions, batch, width)
 
     def launch(self, output: Tensor, last_hidden: Tensor, *args: Any) -> None:
         extension.rnn(output, last_hidden, _native_layer(*args))
 
     def products(self, x: Tensor, hidden: Tensor | None, *rest: Any) -> Iterable[Product]:
-        pairs = [(rest[i], rest[i + 2]) for i in (0, 1, 4, 5) if rest[i] is not None]
-        return [projection((*x.shape[:-1], *weight.shape[1:]), weight, bias) for weight, bias in pairs]
+        *weights, _, _, _, _ = rest
+        return [
+            projection((*x.shape[:-1], *weight.shape[1:]), weight, bias)
+            for weight_ih, weight_hh, bias_ih, bias_hh in _by_direction(weights)
+            for weight, bias in ((weight_ih, bias_ih), (weight_hh, bias_hh))
+        ]
 
     def training_form(self, *args: Any) -> Form:
         return self, args
@@ -142,9 +152,9 @@ class _Backward(Operation):
         width = weights[1].shape[0]
         zeros = output.new_zeros(batch, width)
         grad_x, grad_hidden, grad_weights = [], [], list[Tensor | None]([None] * len(weights))
-        for direction in range(1 if weights[5] is None else 2):
+        for direction, (weight_ih, weight_hh, _, _) in enumerate(_by_direction(weights)):
             own, units = slice(4 * direction, 4 * direction + 4), (-1, direction * width, width)
-            (weight_ih, weight_hh, _, _), wants = weights[own], needs[2:][own]
+            wants = needs[2:][own]
             states = _steps(output.narrow(*units), batch_sizes, direction)
             direct = (
                 None if grad_output is None else _steps(grad_output.narrow(*units), batch_sizes, direction)

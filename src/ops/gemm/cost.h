@@ -33,7 +33,7 @@ enum class CostClass {
   kWide,
   kStreaming,
   kRecords,
-  kHalfRecords,
+  kRecordsSummedTwice,
   kTf32Records,
   kShortSquare,
   kShortNarrow,

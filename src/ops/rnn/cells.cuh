@@ -22,7 +22,7 @@ namespace fusewright {
 using Units = float[kCellUnits];
 
 // Where in time a cell is.
-struct alignas(16) Moment {
+struct alignas(16) TimeStep {
   int64_t step;  // or its first row, if packed
   int is_active;
 };
@@ -42,7 +42,7 @@ struct CellPlace {
         count(kRegular ? kCellUnits : min(recurrence.width - unit, kCellUnits)) {}
 
   // Of the `index`-th step in the direction's order, which need not exist.
-  __device__ __forceinline__ Moment moment(uint32_t index) const {
+  __device__ __forceinline__ TimeStep time_step(uint32_t index) const {
     const int step = descends ? steps - 1 - index : index;
     if (kRegular || !first_rows || index >= steps) return {step, index < steps};
     return {first_rows[step], first_rows[step] + sample < first_rows[step + 1]};
@@ -133,8 +133,8 @@ struct ElmanCell {
         .load(bias);
   }
 
-  __device__ __forceinline__ void advance(Units& values, const Inputs& inputs, const Moment& now,
-                                          const Moment&) {
+  __device__ __forceinline__ void advance(Units& values, const Inputs& inputs, const TimeStep& now,
+                                          const TimeStep&) {
     const auto apply = [&](auto function) {
 #pragma unroll
       for (int i = 0; i < kCellUnits; ++i)
@@ -146,8 +146,8 @@ struct ElmanCell {
     for (int i = 0; i < kCellUnits; ++i) values[i] = carried[i];
   }
 
-  __device__ __forceinline__ void write(const Units& state, const Inputs&, const Moment& now,
-                                        const Moment&) const {
+  __device__ __forceinline__ void write(const Units& state, const Inputs&, const TimeStep& now,
+                                        const TimeStep&) const {
     if (now.is_active) states.store(state, now.step);
   }
 
@@ -180,8 +180,8 @@ struct ElmanGradientCell {
     Track<T, kRegular>(place.direction.grad_last_state, place).load(carried);
   }
 
-  __device__ __forceinline__ void advance(Units& values, const Inputs& inputs, const Moment& now,
-                                          const Moment& before) {
+  __device__ __forceinline__ void advance(Units& values, const Inputs& inputs, const TimeStep& now,
+                                          const TimeStep& before) {
     Units state, grad;
     inputs.state.to_floats(state), inputs.grad.to_floats(grad);
 
@@ -195,8 +195,8 @@ struct ElmanGradientCell {
     }
   }
 
-  __device__ __forceinline__ void write(const Units& grad, const Inputs& inputs, const Moment& now,
-                                        const Moment& before) const {
+  __device__ __forceinline__ void write(const Units& grad, const Inputs& inputs, const TimeStep& now,
+                                        const TimeStep& before) const {
     if (now.is_active) grad_projected.store(grad, now.step);
     if (!before.is_active) return;
     Units previous;

@@ -169,7 +169,7 @@ __device__ __forceinline__ void run_cell(const Block<T>& block) {
   using Message = Vector<T, kCellUnits>;
   struct Fetched {
     typename Cell::Inputs inputs;
-    Moment moment;
+    TimeStep time;
   };
   static_assert(sizeof(Fetched) <= kFetchedBytes);
   const PersistentPlan& plan = block.plan;
@@ -185,18 +185,18 @@ __device__ __forceinline__ void run_cell(const Block<T>& block) {
   Fetched* ring = reinterpret_cast<Fetched*>(block.memory + fresh(plan.fetched_offset())) + threadIdx.x;
   const auto fetch = [&](uint32_t turn) {
     Fetched& slot = ring[turn % kTurnsAhead * cells];
-    const Moment moment = cell.place.moment(turn - Cell::kLag);
-    if (!kRegular) slot.moment = moment;
-    if (moment.is_active) cell.fetch(slot.inputs, moment.step);
+    const TimeStep time = cell.place.time_step(turn - Cell::kLag);
+    if (!kRegular) slot.time = time;
+    if (time.is_active) cell.fetch(slot.inputs, time.step);
     sm80::commit_copies();
   };
 
   Fetched now{};
-  Moment before{};
+  TimeStep before{};
   const auto take = [&](uint32_t turn) {
     sm80::wait_for_copies<kTurnsAhead - 1>();
     const Fetched& slot = ring[turn % kTurnsAhead * cells];
-    before = now.moment, now = {slot.inputs, kRegular ? cell.place.moment(turn - Cell::kLag) : slot.moment};
+    before = now.time, now = {slot.inputs, kRegular ? cell.place.time_step(turn - Cell::kLag) : slot.time};
   };
   if (exists) {
 #pragma unroll 1
@@ -224,7 +224,7 @@ __device__ __forceinline__ void run_cell(const Block<T>& block) {
           values[i] +=
               (parts[0].elements[i] + parts[1].elements[i]) + (parts[2].elements[i] + parts[3].elements[i]);
       } while (piece < sums_end);
-      cell.advance(values, now.inputs, now.moment, before);
+      cell.advance(values, now.inputs, now.time, before);
 
       Units state;
 #pragma unroll
@@ -242,7 +242,7 @@ __device__ __forceinline__ void run_cell(const Block<T>& block) {
     __syncwarp();
     if (publishes) meet_at_barrier<kStateSent>();
     if (exists) {
-      cell.write(values, now.inputs, now.moment, before);
+      cell.write(values, now.inputs, now.time, before);
       fetch(turn + kTurnsAhead);
       take(turn + 1);
     }

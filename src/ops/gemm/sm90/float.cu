@@ -23,8 +23,8 @@
 namespace fusewright::sm90 {
 namespace {
 
-// How A arrives. With kHalfRecords, each half of a stage is summed on its own.
-enum class FormOfA { kRecords, kHalfRecords, kKMajor, kRowMajor };
+// How A arrives. With kRecordsSummedTwice, each half of a stage is summed on its own.
+enum class FormOfA { kRecords, kRecordsSummedTwice, kKMajor, kRowMajor };
 
 struct FloatGemm {
   CUtensorMap map_a;
@@ -278,7 +278,7 @@ struct FloatKernel {
     const Slot& slot = shared.slots[ring.slot()];
     const auto high = [&](int step) { return a.descriptor<true>(0, step); };
     const auto low = [&](int step) { return a.descriptor<true>(kPlaneBytes, step); };
-    multiply<kForm == FormOfA::kHalfRecords ? kSteps / 2 : kSteps>(sums, 0, high, low, b, turns);
+    multiply<kForm == FormOfA::kRecordsSummedTwice ? kSteps / 2 : kSteps>(sums, 0, high, low, b, turns);
 #pragma unroll
     for (int i = 0; i < 2; ++i)
       watch(sums.of_row[i], zone, slot.a.scales, 16 * warp_index() + row_in_warp(lane_index(), i));
@@ -288,7 +288,7 @@ struct FloatKernel {
     sums.choose_lift_once(of_b);
     const bool is_next_full = ring.is_next_full();
 
-    if constexpr (kForm == FormOfA::kHalfRecords) {
+    if constexpr (kForm == FormOfA::kRecordsSummedTwice) {
       sums.lift_columns(of_b), pin(of_b);
 #pragma unroll 1
       for (int half = 0; half < 2; ++half) {
@@ -419,7 +419,7 @@ void launch_float_gemm(const GemmLaunch& described, const Plan& plan, const Reco
       };
   if (plan.precision == Precision::kTf32)
     return launch_as.operator()<FormOfA::kRecords, false, Precision::kTf32>();
-  if (plan.halves_stages) return launch_as.operator()<FormOfA::kHalfRecords>();
+  if (plan.halves_stages) return launch_as.operator()<FormOfA::kRecordsSummedTwice>();
   if (records.of_a) return launch_as.operator()<FormOfA::kRecords>();
 
   dispatch_bool(major_of(problem.a) == Major::kK, [&]<bool kKMajorA>() {

@@ -49,7 +49,7 @@ class Planner {
       // The wide tile moves less data for its work, but its epilogue is not hidden.
       try_persistent(CostClass::kNarrow, kExact), try_persistent(CostClass::kWide, kExact);
     } else if (problem_.precision == kExact && problem_.k < kShortK) {
-      try_persistent(CostClass::kHalfRecords, kExact);
+      try_persistent(CostClass::kRecordsSummedTwice, kExact);
     } else {
       try_persistent(CostClass::kStreaming, kExact);
       try_persistent(problem_.precision == kExact ? CostClass::kRecords : CostClass::kTf32Records,
@@ -194,7 +194,7 @@ class Planner {
                              .major_a = major_of(problem_.a),
                              .major_b = major_of(problem_.b),
                              .precision = precision,
-                             .halves_stages = cost == CostClass::kHalfRecords},
+                             .halves_stages = cost == CostClass::kRecordsSummedTwice},
                             splits, cost != CostClass::kStreaming);
     if (!prepared) return;
     Plan& plan = prepared->plan;
