@@ -85,7 +85,10 @@ if(sm_90a IN_LIST built_for)
     ops/gemm/sm90/split_records.cu
     runtime/tensor_map.cu)
   set_target_properties(fusewright_sm90 PROPERTIES CUDA_ARCHITECTURES 90a-real)
-  target_include_directories(fusewright_sm90 PRIVATE ${PROJECT_SOURCE_DIR}/include ${CMAKE_CURRENT_SOURCE_DIR})
+  include(${PROJECT_SOURCE_DIR}/cmake/GenerateWgmma.cmake)
+  generate_wgmma(${CMAKE_CURRENT_SOURCE_DIR}/block/sm90/wgmma.inc.in block/sm90/wgmma.inc)
+  target_include_directories(fusewright_sm90
+    PRIVATE ${PROJECT_SOURCE_DIR}/include ${CMAKE_CURRENT_SOURCE_DIR} ${CMAKE_CURRENT_BINARY_DIR})
   target_link_libraries(fusewright PRIVATE fusewright_sm90)
 endif()
 

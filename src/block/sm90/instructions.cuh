@@ -102,59 +102,17 @@ __device__ __forceinline__ void pin(uint32_t (&registers)[kCount]) {
   for (uint32_t& value : registers) asm volatile("" : "+r"(value)::"memory");
 }
 
-// clang-format off
-#define FUSEWRIGHT_SUMS_8(i) \
-  "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3]), "+f"(d[i + 4]), "+f"(d[i + 5]), "+f"(d[i + 6]), "+f"(d[i + 7])
-#define FUSEWRIGHT_SUMS_64(i) \
-  FUSEWRIGHT_SUMS_8(i), FUSEWRIGHT_SUMS_8(i + 8), FUSEWRIGHT_SUMS_8(i + 16), FUSEWRIGHT_SUMS_8(i + 24), \
-  FUSEWRIGHT_SUMS_8(i + 32), FUSEWRIGHT_SUMS_8(i + 40), FUSEWRIGHT_SUMS_8(i + 48), FUSEWRIGHT_SUMS_8(i + 56)
-#define FUSEWRIGHT_TEN(t) "%" #t "0, %" #t "1, %" #t "2, %" #t "3, %" #t "4, %" #t "5, %" #t "6, %" #t "7, %" #t "8, %" #t "9, "
-#define FUSEWRIGHT_FIRST_60 \
-  FUSEWRIGHT_TEN() FUSEWRIGHT_TEN(1) FUSEWRIGHT_TEN(2) FUSEWRIGHT_TEN(3) FUSEWRIGHT_TEN(4) FUSEWRIGHT_TEN(5)
-#define FUSEWRIGHT_LIST_64 "{" FUSEWRIGHT_FIRST_60 "%60, %61, %62, %63}"
-#define FUSEWRIGHT_LIST_128 \
-  "{" FUSEWRIGHT_FIRST_60 FUSEWRIGHT_TEN(6) FUSEWRIGHT_TEN(7) FUSEWRIGHT_TEN(8) FUSEWRIGHT_TEN(9) FUSEWRIGHT_TEN(10) \
-  FUSEWRIGHT_TEN(11) "%120, %121, %122, %123, %124, %125, %126, %127}"
+template <class T>
+struct PtxName {
+  static constexpr char kText[] = "f16";
+};
 
-// d (64 x 2 kSums) = a (64 x 32 bytes) * b + (accumulate ? d : 0), both in shared memory. float means TF32.
-// Warp w holds rows 16 w to 16 w + 15, as a row of mma's 16 x 8 atoms.
-template <class T = __half, bool kKMajorA = true, bool kKMajorB = true, int kSums>
-__device__ __forceinline__ void wgmma(float (&d)[kSums], uint64_t a, uint64_t b, bool accumulate) {
-#define FUSEWRIGHT_INPUTS "l"(a), "l"(b), "r"(int{accumulate}), "n"(int{!kKMajorA}), "n"(int{!kKMajorB})
-#define FUSEWRIGHT_WGMMA(types, majors_16, majors_32, majors_64, majors_128) \
-  if constexpr (kSums == 16) { \
-    asm volatile("{ .reg .pred p; setp.ne.b32 p, %18, 0; wgmma.mma_async.sync.aligned.m64n32" types " {" \
-                 FUSEWRIGHT_TEN() "%10, %11, %12, %13, %14, %15}, %16, %17, p, 1, 1" majors_16 "; }" \
-                 : FUSEWRIGHT_SUMS_8(0), FUSEWRIGHT_SUMS_8(8) : FUSEWRIGHT_INPUTS); \
-  } else if constexpr (kSums == 32) { \
-    asm volatile("{ .reg .pred p; setp.ne.b32 p, %34, 0; wgmma.mma_async.sync.aligned.m64n64" types " {" \
-                 FUSEWRIGHT_TEN() FUSEWRIGHT_TEN(1) FUSEWRIGHT_TEN(2) "%30, %31}, %32, %33, p, 1, 1" majors_32 "; }" \
-                 : FUSEWRIGHT_SUMS_8(0), FUSEWRIGHT_SUMS_8(8), FUSEWRIGHT_SUMS_8(16), FUSEWRIGHT_SUMS_8(24) \
-                 : FUSEWRIGHT_INPUTS); \
-  } else if constexpr (kSums == 64) { \
-    asm volatile("{ .reg .pred p; setp.ne.b32 p, %66, 0; wgmma.mma_async.sync.aligned.m64n128" types " " \
-                 FUSEWRIGHT_LIST_64 ", %64, %65, p, 1, 1" majors_64 "; }" : FUSEWRIGHT_SUMS_64(0) : FUSEWRIGHT_INPUTS); \
-  } else { \
-    asm volatile("{ .reg .pred p; setp.ne.b32 p, %130, 0; wgmma.mma_async.sync.aligned.m64n256" types " " \
-                 FUSEWRIGHT_LIST_128 ", %128, %129, p, 1, 1" majors_128 "; }" \
-                 : FUSEWRIGHT_SUMS_64(0), FUSEWRIGHT_SUMS_64(64) : FUSEWRIGHT_INPUTS); \
-  }
-  if constexpr (std::is_same_v<T, float>) {
-    static_assert(kKMajorA && kKMajorB);
-    FUSEWRIGHT_WGMMA("k8.f32.tf32.tf32", "", "", "", "")
-  } else if constexpr (std::is_same_v<T, __half>) {
-    FUSEWRIGHT_WGMMA("k16.f32.f16.f16", ", %19, %20", ", %35, %36", ", %67, %68", ", %131, %132")
-  } else {
-    FUSEWRIGHT_WGMMA("k16.f32.bf16.bf16", ", %19, %20", ", %35, %36", ", %67, %68", ", %131, %132")
-  }
-}
+template <>
+struct PtxName<__nv_bfloat16> {
+  static constexpr char kText[] = "bf16";
+};
 
-// The same in float16, with `a` in registers as mma takes it and a K-major `b`.
-__device__ __forceinline__ void wgmma(float (&d)[64], const uint32_t (&a)[4], uint64_t b, bool accumulate) {
-  asm volatile("{ .reg .pred p; setp.ne.b32 p, %69, 0; wgmma.mma_async.sync.aligned.m64n128k16.f32.f16.f16 "
-               FUSEWRIGHT_LIST_64 ", {%64, %65, %66, %67}, %68, p, 1, 1, 0; }"
-               : FUSEWRIGHT_SUMS_64(0) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(int{accumulate}));
-}
-// clang-format on
+// `wgmma` for each width. The build makes it from wgmma.inc.in.
+#include "block/sm90/wgmma.inc"
 
 }  // namespace fusewright::sm90
