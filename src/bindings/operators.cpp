@@ -146,7 +146,8 @@ using Geometry =
     std::array<int64_t, 9>;  // the pairs stride, padding, output_padding and dilation, then groups
 
 template <class Args>
-void set_convolution(Args& args, LibraryCall& call, TorchTensor x, TorchTensor weight, const Geometry& geometry) {
+void set_convolution(Args& args, LibraryCall& call, TorchTensor x, TorchTensor weight,
+                     const Geometry& geometry) {
   for (int axis = 0; axis < 2; ++axis) {
     args.stride[axis] = geometry[axis];
     args.padding[axis] = geometry[2 + axis];

@@ -28,8 +28,8 @@ Status to_status(const char* operation, Body body) noexcept {
 
 template <class... Structs>
 void require_own_layout(const Structs&... given) {
-  (require(given.struct_size == sizeof(Structs), "struct_size is ", given.struct_size, ", but this library's is ",
-           sizeof(Structs), ": recompile against this library's headers"),
+  (require(given.struct_size == sizeof(Structs), "struct_size is ", given.struct_size,
+           ", but this library's is ", sizeof(Structs), ": recompile against this library's headers"),
    ...);
 }
 

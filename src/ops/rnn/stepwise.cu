@@ -25,7 +25,8 @@ __global__ void __launch_bounds__(kThreads)
   if (unit >= recurrence.width) return;
 
   Cell cell{{recurrence, recurrence.directions[which], sample, unit}};
-  const TimeStep now = cell.place.time_step(turn - Cell::kLag), before = cell.place.time_step(turn - Cell::kLag - 1);
+  const TimeStep now = cell.place.time_step(turn - Cell::kLag),
+                 before = cell.place.time_step(turn - Cell::kLag - 1);
   if (now.is_active) cell.fetch(inputs[threadIdx.x], now.step);
   sm80::commit_copies();
   cell.start();
