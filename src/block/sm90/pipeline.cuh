@@ -122,6 +122,10 @@ __device__ __forceinline__ void sync_consumer(int consumer) {
   asm volatile("bar.sync %0, %1;" ::"r"(1 + consumer), "n"(kWarpgroupSize) : "memory");
 }
 
+__device__ __forceinline__ void sync_all_consumers() {
+  asm volatile("bar.sync %0, %1;" ::"n"(1 + kConsumers), "n"(kConsumers * kWarpgroupSize) : "memory");
+}
+
 template <int kVoters>
 __device__ __forceinline__ bool any_at_barrier(int name, bool flag) {
   int result;

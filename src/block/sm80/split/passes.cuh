@@ -49,7 +49,8 @@ __device__ __forceinline__ void settle_open_sums(float (&sums)[kCount], const Li
   float zero_if_finite[2] = {};
 #pragma unroll
   for (int i = 0; i < kCount; ++i) zero_if_finite[i % 2] = fmaf(sums[i], 0.0f, zero_if_finite[i % 2]);
-  if (!any(zero_if_finite[0] + zero_if_finite[1] != 0.0f)) return;
+  if (!any(zero_if_finite[0] + zero_if_finite[1] != 0.0f)) [[likely]]
+    return;
 
   const auto is_non_finite = [](float sum) { return !isfinite(sum); };
   const auto is_tiny = [](float sum) { return sum != 0.0f && fabsf(sum) < kSmallestSplit; };

@@ -1,8 +1,8 @@
 // A tile of float32 sums as three TF32 products on wgmma, from operands of any layout and alignment.
 //
-// One or two warpgroups load a stage of 32 of K into registers, and store its high and low parts
+// Two warpgroups load a stage of 32 of K into registers, and store its high and low parts
 // (block/sm80/split/parts.cuh) in one of two slots, K-major in the 128-byte swizzle. They do that while the
-// stage before is multiplied, so a stage needs one barrier. Two warpgroups each have half of the tile.
+// stage before is multiplied, so a stage needs one barrier. Each warpgroup has half of the tile.
 #pragma once
 
 #include "block/sm80/split/passes.cuh"
@@ -12,12 +12,12 @@
 namespace fusewright::sm90 {
 
 inline constexpr int kTf32StageDepth = 32;
+inline constexpr int kFeeders = 2 * kWarpgroupSize;
 
 // One thread's share of an operand's stages: four of K, in evenly spaced runs of rows.
 //
-// A lone warpgroup takes runs of four, which are vectors in either major order. Its rows of A are paired as
-// sums.cuh has them.
-template <Side kSide, int kRows, int kFeeders>
+// Runs of four are vectors in either major order. With them, rows of A are paired as sums.cuh has them.
+template <Side kSide, int kRows, int kRun>
 class Feeder {
  public:
   __device__ __forceinline__ explicit Feeder(const Lines& lines)
@@ -26,7 +26,7 @@ class Feeder {
         is_across_(lines.vectors == Vectors::kAcrossLines),
         rows_(lines.count),
         place_(fresh_thread_index() & (kFeeders - 1)) {
-    if (kRun == 1 && major_of(operand_) == Major::kRow) place_ = place_ % kApart * 8 + place_ / kApart;
+    if (major_of(operand_) == Major::kRow) place_ = across(place_);
     const auto [row, chunk] = first_place();
     source_ = &lines.at(row, 4 * chunk);
   }
@@ -70,8 +70,13 @@ class Feeder {
   using Quad = Vector<float, 4>;
   static constexpr int kLineBytes = kTf32StageDepth * sizeof(float), kApart = kFeeders / 8,
                        kHeld = kRows / kApart;
-  static constexpr int kRun = kFeeders == kWarpgroupSize ? 4 : 1;
   static constexpr bool kPairsRows = kRun > 1 && kSide == Side::kA;
+
+  // Gives neighbouring threads neighbouring rows: with runs, as many as can store without bank conflicts.
+  __device__ __forceinline__ static unsigned across(unsigned thread) {
+    constexpr int kNeighbours = kRun == 1 ? kApart : kPairsRows ? 4 : 2;
+    return (thread / (8 * kNeighbours) * kNeighbours + thread % kNeighbours) * 8 + thread / kNeighbours % 8;
+  }
 
   // The first row, and the chunk of K. They share a register, since few are free.
   __device__ __forceinline__ uint2 first_place() const {
@@ -126,11 +131,11 @@ class Feeder {
 };
 
 // Serves one pass over K.
-template <int kRows, int kColumns, int kWarpgroups>
+template <int kRows, int kColumns, int kRun = 1>
 class Tf32Product {
-  static constexpr int kFeeders = kWarpgroups * kWarpgroupSize, kLineBytes = kTf32StageDepth * sizeof(float);
+  static constexpr int kLineBytes = kTf32StageDepth * sizeof(float);
   static constexpr int kBytesOfA = 2 * kRows * kLineBytes;
-  static constexpr int kOwnColumns = kRows == 64 ? kColumns / kWarpgroups : kColumns;
+  static constexpr int kOwnColumns = kRows == 64 ? kColumns / 2 : kColumns;
 
  public:
   static constexpr int kSlotBytes = 2 * (kRows + kColumns) * kLineBytes;
@@ -202,8 +207,8 @@ class Tf32Product {
   }
 
   char* slots_;
-  Feeder<Side::kA, kRows, kFeeders> a_;
-  Feeder<Side::kB, kColumns, kFeeders> b_;
+  Feeder<Side::kA, kRows, kRun> a_;
+  Feeder<Side::kB, kColumns, kRun> b_;
   const OperandBase first_a_;
   const OperandBase first_b_;
   int depth_;

@@ -100,7 +100,7 @@ void enqueue(const GemmProblem& given, const Plan& plan, const SecondProduct& gi
     const auto take_records = [&](int64_t rows, int64_t BatchOffsets::* side) {
       return inner.take<Record>(record_count(launch.problem, rows, side));
     };
-    const int64_t words = WorkQueue::words(2 * launch.units() * plan.cluster);
+    const int64_t words = WorkQueue::words(launch.units() * plan.cluster);
     const Records records{plan.a == plan.b ? take_records(launch.problem.m, &BatchOffsets::a) : nullptr,
                           take_records(launch.problem.n, &BatchOffsets::b),
                           reinterpret_cast<WorkQueue*>(inner.take<uint64_t>(words)), words};

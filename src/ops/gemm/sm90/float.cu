@@ -10,11 +10,12 @@
 // other's turns.
 //
 // The guard then finds the sums that cannot be trusted, and a warp settles a few of them itself. With more,
-// the consumer defers its half tile to a queue. After their own tiles, all consumers take from that, and work
-// each half tile out again by TF32 parts, in half of the ring each.
+// the consumer defers its half, and the tile goes to a queue. After their own tiles, all blocks take from
+// that, and work each tile out again by TF32 parts, in the ring's memory.
 #include "block/epilogue.cuh"
 #include "block/sm90/split/suspects.cuh"
 #include "block/sm90/split/tf32_product.cuh"
+#include "block/sm90/split/verdict.cuh"
 #include "block/sm90/staging.cuh"
 #include "block/sm90/work_queue.cuh"
 #include "ops/gemm/sm90/raw_fragments.cuh"
@@ -34,15 +35,11 @@ struct FloatGemm {
   VectorReads reads;
 };
 
-constexpr int kHalfTileRows = kTileM / kConsumers;
-
 // An item of the queue.
 struct alignas(8) Deferred {
   uint32_t unit;
-  uint8_t half;  // among those of the unit's tiles
-  bool is_huge;  // so that a lifted pass would be in vain
-  bool has_non_finite;
-  bool exists = true;
+  int16_t rank;  // in the cluster
+  int16_t verdict;
 };
 
 template <Precision kPrecision, FormOfA kForm, bool kTransposed>
@@ -63,7 +60,8 @@ struct FloatKernel {
     Slot slots[kSlots];
     Staging<float> staging[kConsumerWarps];
     Guard<kPrecision> guard[kConsumers];
-    Deferred taken[kConsumers];
+    Deferred taken;
+    int verdict;
     RingBarriers<kSlots> barriers;
   };
 
@@ -140,15 +138,16 @@ struct FloatKernel {
       // Asked here, so that the epilogue hides the answer's latency. It also covers the earlier tiles' items.
       const bool is_occupied = lane_index() == 0 && looks_occupied(*gemm.records.deferred);
       sums.unlift();
-      expects_work =
-          !finish(sums, kSplitsA ? tile_of<kDepth>(gemm.launch, fresh(tile.unit)) : tile, consumer) ||
-          is_occupied;
+      const Verdict verdict =
+          finish(sums, kSplitsA ? tile_of<kDepth>(gemm.launch, fresh(tile.unit)) : tile, consumer);
+      report(verdict, tile.unit, consumer);
+      expects_work = verdict.defers_any() || is_occupied;
     });
     if (any_in_all_consumers(expects_work)) work_off_queue(consumer);  // and the ring is free
   }
 
-  // Returns false if it deferred the half tile.
-  __device__ __forceinline__ bool finish(Sums& sums, const Tile& tile, int consumer) const {
+  // Writes the consumer's half of the tile, or defers it.
+  __device__ __forceinline__ Verdict finish(Sums& sums, const Tile& tile, int consumer) const {
     const GemmProblem& problem = gemm.launch.problem;
     const int row = tile.row + 16 * warp_index(), column = tile.work.tile_n * kRecordRows;
     RedoCounters* counters = lane_index() == 0 && row < problem.m ? gemm.launch.counters : nullptr;
@@ -161,68 +160,76 @@ struct FloatKernel {
       inquiry.acquit(sums.of_row, shared.guard[consumer]);
       if (any_in_consumer(consumer, inquiry.has_too_many())) {
         if (counters) atomicAdd(&counters->redone_tiles, 1);
-        defer(sums, tile, consumer);
-        return false;
+        return deferral(sums, consumer);
       }
       if (const int count = inquiry.count(); counters) atomicAdd(&counters->redone_sums, count);
       inquiry.redo(sums.total);
     }
     if (row < problem.m) write(sums.total, tile.work.offsets.output, row, column);
-    return true;
+    return {};
   }
 
-  __device__ __forceinline__ void defer(const Sums& sums, const Tile& tile, int consumer) const {
+  __device__ __forceinline__ static Verdict deferral(const Sums& sums, int consumer) {
     const LineRange(&rows)[2] = sums.of_row, &column = sums.of_column;
-    const Deferred item{
-        tile.unit, static_cast<uint8_t>(cluster_rank() * kConsumers + consumer),
-        any_in_consumer(consumer, fmaxf(fmaxf(rows[0].unscale, rows[1].unscale), column.unscale) > 0x1p22f),
-        any_in_consumer(consumer, (rows[0].marks | rows[1].marks | column.marks) & Loss::kNonFinite)};
-    if (threadIdx.x % kWarpgroupSize == 0) push(*gemm.records.deferred, cuda::std::bit_cast<uint64_t>(item));
+    const auto if_any = [&](bool flag, int bit) { return any_in_consumer(consumer, flag) ? bit : 0; };
+    return {Verdict::kDeferred << consumer |
+            if_any(fmaxf(fmaxf(rows[0].unscale, rows[1].unscale), column.unscale) > 0x1p22f, Verdict::kHuge) |
+            if_any((rows[0].marks | rows[1].marks | column.marks) & Loss::kNonFinite, Verdict::kNonFinite)};
+  }
+
+  __device__ __forceinline__ void report(Verdict own, uint32_t unit, int consumer) const {
+    if (fresh_thread_index() % kWarpgroupSize != 0) return;
+    if (const Verdict whole = own.join(shared.verdict, consumer); whole.defers_any()) [[unlikely]] {
+      const Deferred item{unit, static_cast<int16_t>(cluster_rank()), static_cast<int16_t>(whole.bits)};
+      push(*gemm.records.deferred, cuda::std::bit_cast<uint64_t>(item));
+    }
   }
 
   __device__ __forceinline__ void work_off_queue(int consumer) const {
-    using Product = Tf32Product<kHalfTileRows, kRecordRows, 1>;
-    static_assert(kConsumers * 2 * Product::kSlotBytes <= sizeof(shared.slots));
+    using Product = Tf32Product<kTileM, kRecordRows, 4>;
+    static_assert(2 * Product::kSlotBytes <= sizeof(shared.slots));
     const GemmProblem& problem = gemm.launch.problem;
-    Deferred& item = shared.taken[consumer];
+    Deferred& item = shared.taken;
+    const auto verdict = [&] { return Verdict{uniform(item.verdict)}; };
+    const auto place = [&] { return tile_of<kDepth>(gemm.launch, uniform(item.unit), uniform(item.rank)); };
 #pragma unroll 1
     while (true) {
-      if (threadIdx.x % kWarpgroupSize == 0)
-        item = cuda::std::bit_cast<Deferred>(pop(*gemm.records.deferred));
-      sync_consumer(consumer);
-      if (!uniform(item.exists)) return;
-      const auto place = [&] {
-        Tile tile = tile_of<kDepth>(gemm.launch, uniform(item.unit), 0);
-        tile.row += uniform(item.half) * kHalfTileRows;
-        return tile;
-      };
+      if (fresh_thread_index() == 0) item = cuda::std::bit_cast<Deferred>(pop(*gemm.records.deferred));
+      sync_all_consumers();
+      if (!verdict().defers_any()) return;
       Product::Sums sums = {};
       const auto run = [&](auto& split) __attribute__((always_inline)) {
         const Tile tile = place();
-        const auto [a, b, depth] = lines_of(problem, tile.work, tile.row, kHalfTileRows,
+        const auto [a, b, depth] = lines_of(problem, tile.work, tile.row, kTileM,
                                             tile.work.tile_n * kRecordRows, kRecordRows, gemm.reads);
-        Product product(reinterpret_cast<char*>(shared.slots) + consumer * 2 * Product::kSlotBytes, a, b,
-                        depth);
+        Product product(reinterpret_cast<char*>(shared.slots), a, b, depth);
         product.start_loading();
-        product.add_to(sums, split, [&] { sync_consumer(consumer); });
+        product.add_to(sums, split, [] { sync_all_consumers(); });
       };
       if constexpr (kPrecision == Precision::kTf32) {
         sm80::RoundedSplit rounded;
         run(rounded);
       } else {
-        if (sm80::LiftedSplit lifted; uniform(item.is_huge)) {
+        if (sm80::LiftedSplit lifted; verdict().bits & Verdict::kHuge) {
 #pragma unroll
           for (float& sum : sums) sum = NAN;
         } else {
           run(lifted);
         }
+        if (!verdict().defers(consumer)) {  // a half that stands asks for no more passes
+#pragma unroll
+          for (float& sum : sums) sum = 0.0f;
+        }
         sm80::settle_open_sums(
-            sums, {item.has_non_finite}, [&](bool flag) { return any_in_consumer(consumer, flag); }, run);
+            sums, {(verdict().bits & Verdict::kNonFinite) != 0},
+            [](bool flag) { return any_in_all_consumers(flag); }, run);
       }
       const Tile tile = place();
-      sync_consumer(consumer);  // the item has been read
-      const int row = tile.row + fresh_thread_index() % kWarpgroupSize / kWarpSize * 16;
-      if (row < problem.m) write(sums, tile.work.offsets.output, row, tile.work.tile_n * kRecordRows);
+      const bool is_deferred = verdict().defers(consumer);
+      sync_all_consumers();  // the item has been read
+      const int row = tile.row + fresh_thread_index() / kWarpSize * 16;
+      if (is_deferred && row < problem.m)
+        write(sums, tile.work.offsets.output, row, tile.work.tile_n * kRecordRows);
     }
   }
 
@@ -394,6 +401,7 @@ __global__ void __launch_bounds__(kThreads, 1) float_gemm_kernel(const __grid_co
   using Kernel = FloatKernel<kPrecision, kForm, kTransposed>;
   extern __shared__ __align__(1024) char memory[];
   const Kernel kernel{gemm, *reinterpret_cast<typename Kernel::Shared*>(memory)};
+  if (threadIdx.x == 0) kernel.shared.verdict = 0;
   if (Kernel::kSplitsA && threadIdx.x == kWarpSize) prefetch_map(gemm.map_a);
   run_roles(
       kernel.shared.barriers, kConsumerWarps, [&](auto& ring) { kernel.produce(ring); },

@@ -94,7 +94,7 @@ inline int64_t record_count(const GemmProblem& problem, int64_t rows, int64_t Ba
 struct Records {
   Record* of_a = nullptr;  // null if the kernel splits A itself
   Record* of_b = nullptr;
-  WorkQueue* deferred = nullptr;  // half tiles for the second route
+  WorkQueue* deferred = nullptr;  // tiles for the second route
   int64_t words_of_queue = 0;
 };
 

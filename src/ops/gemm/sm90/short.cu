@@ -26,8 +26,8 @@ __device__ __forceinline__ void prefetch(const Lines& lines, int depth) {
 template <int kRows, int kColumns>
 __global__ void __launch_bounds__(kWriterThreads, kRows* kColumns > 64 * 64 ? 2 : 3)
     short_gemm_kernel(const __grid_constant__ GemmLaunch launch, VectorReads reads, bool in_cluster) {
-  using Product = Tf32Product<kRows, kColumns, kWriterThreads / kWarpgroupSize>;
-  static_assert(Product::kSlotBytes == short_slot_bytes(kRows, kColumns));
+  using Product = Tf32Product<kRows, kColumns>;
+  static_assert(kFeeders == kWriterThreads && Product::kSlotBytes == short_slot_bytes(kRows, kColumns));
   extern __shared__ __align__(1024) char slots[];
   __shared__ TilePlace place;
   const GemmProblem& problem = launch.problem;
