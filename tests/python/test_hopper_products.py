@@ -70,6 +70,16 @@ def test_the_slow_route_is_taken_only_where_it_is_needed(tf32):
     assert redone_sums < tiles / 4
 
 
+@pytest.mark.parametrize("exponent", [36, 37, 40])
+def test_a_redone_tile_holds_the_largest_terms_on_either_side_of_the_switch_to_float64(exponent):
+    a, b = (2.0**exponent * torch.rand(shape, device="cuda") for shape in ((2048, 512), (512, 2048)))
+    a[:8], b[:, :8] = 1e-15 * randn(8, 512), randn(512, 8)
+    a[:8, ::64], b[::64, :8] = 1.0, 0.0  # so the first route loses all of these sums
+    with on_route("gemm_sm90_float32", lambda: fw.matmul(a, b)), redo_counters() as counters:
+        verify("matmul", a, b)
+    assert counters.tolist()[1] > 0
+
+
 @pytest.mark.parametrize("k", [16, 64, 128, 192, 256, 320, 1024])
 @pytest.mark.parametrize("spread", [0.5, 1.5, 2, 2.5, 4])
 def test_one_large_term_among_small_positive_ones(spread, k):

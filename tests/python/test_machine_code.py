@@ -6,7 +6,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from cmake_projects import cuda_tool
+from cmake_projects import cuda_tool, output_of
 from fusewright._native import extension
 
 LIBRARY = Path(extension.__file__).parent / "lib" / "libfusewright.so.2"
@@ -46,6 +46,13 @@ def test_no_register_is_spilled(kernels):
     assert not [spill for spill in spills if not re.match(r"sm_1\d\d", spill[0])]
 
 
+def test_no_file_has_constant_memory():
+    """It would add to every launch of that file's kernels."""
+    usage = output_of(cuda_tool("cuobjdump"), "-res-usage", LIBRARY)
+    assert "CONSTANT[0]" in usage  # the parameters
+    assert "CONSTANT[3]" not in usage
+
+
 def test_no_floating_point_atomics(kernels):
     assert not [
         name for _, name, code in kernels if any(re.match(r"(RED|ATOM)\w*\..*F(16|32)", i) for i in code)
@@ -70,6 +77,7 @@ def test_every_kernel_waits_for_the_one_before(kernels):
         ("direct_gemm_kernel", ["HMMA", "LDG.E.*(64|128)"]),
         ("half_gemm_kernel", ["HGMMA", "UTMALDG", "USETMAXREG", "STSM"]),
         ("float_gemm_kernel", ["HGMMA", "UBLKCP", "USETMAXREG"]),
+        ("float_gemm_kernel.*PrecisionE0", ["HGMMA", "DMMA"]),
         ("conv_transpose_kernel", ["HMMA", "LDSM", "LDGSTS.E.BYPASS.128"]),
         ("activation_kernel.*Li[48]E.*Formula", ["LDG.E.128", "STG.E.128"]),
         ("skinny_gemm_kernel.*Lb1E", ["LDG.E.128"]),

@@ -189,15 +189,16 @@ __device__ __forceinline__ void run_roles(RingBarriers<kSlots>& barriers, int re
     static_assert(kProducers == 1 || kProducers == kWarpgroupSize / kWarpSize);
     shrink_registers<40>();
     wait_for_previous_kernel();
-    if (kProducers == 1 ? threadIdx.x != kConsumers * kWarpgroupSize : lane_index() != 0) return;
-    Ring<kSlots> ring(barriers);
-    produce(ring);
-    ring.drain();
-  } else {
-    grow_registers<232>();
-    wait_for_previous_kernel();
-    consume(Ring<kSlots>(barriers), warpgroup);
+    if (kProducers == 1 ? threadIdx.x == kConsumers * kWarpgroupSize : lane_index() == 0) {
+      Ring<kSlots> ring(barriers);
+      produce(ring);
+      ring.drain();
+    }
+    asm volatile("exit;");  // with a return, this code lands last, where it is slowest to fetch
   }
+  grow_registers<232>();
+  wait_for_previous_kernel();
+  consume(Ring<kSlots>(barriers), warpgroup);
 }
 
 }  // namespace fusewright::sm90

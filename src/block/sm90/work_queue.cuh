@@ -21,13 +21,14 @@ __device__ __forceinline__ void push(WorkQueue& queue, uint64_t item) {
   atomicAdd(&queue.unclaimed, 1);
 }
 
-__device__ __forceinline__ bool looks_occupied(WorkQueue& queue) {
-  return shared_by_blocks(queue.unclaimed).load(cuda::memory_order_relaxed) > 0;
+// It may be negative for a moment.
+__device__ __forceinline__ int unclaimed_items(WorkQueue& queue) {
+  return shared_by_blocks(queue.unclaimed).load(cuda::memory_order_relaxed);
 }
 
 // Zero if there is none.
 __device__ __forceinline__ uint64_t pop(WorkQueue& queue) {
-  while (looks_occupied(queue)) {
+  while (unclaimed_items(queue) > 0) {
     if (atomicSub(&queue.unclaimed, 1) > 0) {
       const auto slot = shared_by_blocks(queue.items()[atomicAdd(&queue.popped, 1)]);
       while (true) {  // a running thread is about to store it

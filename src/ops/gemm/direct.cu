@@ -3,7 +3,8 @@
 // A block takes a tile of 32 x 32, and its warps take turns along K, 128 bytes at a time. No warp needs
 // another's operands, so they go from device memory straight to registers. Lane 4 g + t loads a patch of
 // each: rows 4 g to 4 g + 3 by the t-th 16 bytes of K. mma may see rows and K in any order that both operands
-// agree on, so a patch is a set of fragments as it stands, in either major order.
+// agree on, so a patch is a set of fragments as it stands, in either major order. A warp whose float32 sums
+// do not all come out finite takes its turns again.
 //
 // The warps' sums meet in shared memory behind one barrier. If K is also split over a cluster, block r then
 // receives the r-th share of the tile from every block. Both additions have a fixed order.
@@ -12,6 +13,7 @@
 #include "block/reduce.cuh"
 #include "block/sm80/instructions.cuh"
 #include "block/sm80/split/passes.cuh"
+#include "block/sm90/double_mma.cuh"
 #include "ops/gemm/kernels.h"
 #include "runtime/launch.cuh"
 
@@ -152,8 +154,9 @@ struct TileOperands {
   __device__ __forceinline__ int round() const { return blockDim.x / kWarpSize * kTurn; }
 };
 
-template <Arithmetic kArithmetic, bool kKMajorA, bool kKMajorB, class T, class Split>
-__device__ __forceinline__ void add_turns(LaneSums& sums, const TileOperands<T>& tile, Split& split) {
+// Calls `add(a, b)` with the patches of this warp's turns.
+template <bool kKMajorA, bool kKMajorB, class T, class Add>
+__device__ __forceinline__ void for_each_patch(const TileOperands<T>& tile, Add add) {
   constexpr int kPatchDepth = tile.kTurn / kPatchesPerTurn;
   const PatchLoader<T, kKMajorA> a(tile.a, tile.problem.a, tile.rows);
   const PatchLoader<T, kKMajorB> b(tile.b, tile.problem.b, tile.columns);
@@ -173,20 +176,49 @@ __device__ __forceinline__ void add_turns(LaneSums& sums, const TileOperands<T>&
     for (int patch = 0; patch < kPatchesPerTurn; ++patch) {
       // As a branch, this also keeps one patch's next loads ahead of the other's products.
       if (turn + patch * kPatchDepth >= tile.depth) break;
-      add_patches<kArithmetic>(sums, of_a[patch].patch(), of_b[patch].patch(), split);
+      add(of_a[patch].patch(), of_b[patch].patch());
       load(patch, turn + tile.round());
     }
   }
 }
 
+// Right for any values, in far less code than further passes. Kernels this brief pay for their size.
+template <bool kKMajorA, bool kKMajorB>
+__device__ __forceinline__ LaneSums sums_by_doubles(const TileOperands<float>& tile) {
+  double atoms[8][4] = {};
+  for_each_patch<kKMajorA, kKMajorB>(tile, [&](const Patch& a, const Patch& b) {
+#pragma unroll
+    for (int i = 0; i < 16; ++i) {
+      const int word = i / 8 * 2, m = i / 4 % 2 * 2, n = i % 4;
+      const auto at = [&](const Patch& patch, int row, int k) -> double {
+        return __uint_as_float(patch.words[row][word + k]);
+      };
+      sm90::mma(atoms[i % 8], {at(a, m, 0), at(a, m + 1, 0), at(a, m, 1), at(a, m + 1, 1)},
+                {at(b, n, 0), at(b, n, 1)});
+    }
+  });
+  LaneSums sums;
+#pragma unroll
+  for (int i = 0; i < 32; ++i) sums.all()[i] = static_cast<float>(atoms[i / 4][i % 4]);
+  return sums;
+}
+
 template <Arithmetic kArithmetic, bool kKMajorA, bool kKMajorB, class T>
 __device__ __forceinline__ LaneSums warp_sums(const TileOperands<T>& tile) {
   LaneSums sums;
-  const auto run = [&](auto& split) { add_turns<kArithmetic, kKMajorA, kKMajorB>(sums, tile, split); };
+  const auto run = [&](auto& split) {
+    for_each_patch<kKMajorA, kKMajorB>(
+        tile, [&](const Patch& a, const Patch& b) { add_patches<kArithmetic>(sums, a, b, split); });
+  };
   sm80::LiftedSplit lifted;
   run(lifted);
   if constexpr (kArithmetic == Arithmetic::kSplitFloat32) {
-    sm80::settle_open_sums(sums.all(), lifted, [](bool flag) { return __any_sync(kAllLanes, flag); }, run);
+    const auto any = [](bool flag) { return __any_sync(kAllLanes, flag); };
+#if __CUDA_ARCH__ == 900  // most other cards are slow at float64
+    if (any(sm80::has_open_sum(sums.all()))) return sums_by_doubles<kKMajorA, kKMajorB>(tile);
+#else
+    sm80::settle_open_sums(sums.all(), lifted, any, run);
+#endif
   }
   return sums;
 }

@@ -107,15 +107,15 @@ __device__ __forceinline__ void for_each_bit(uint64_t bits, Visit visit) {
   }
 }
 
-// Which values of each operand a pass takes, and how it scales them.
+// What a pass multiplies each operand's values by, under a limit and from it on. Zero leaves them out.
 struct Windows {
-  struct Window {
-    float from = 0.0f;
-    float below = INFINITY;
-    float scale = 1.0f;
+  struct Scales {
+    float small;
+    float large;
   };
 
-  Window of_side[2];
+  float limit;
+  Scales of_side[2];
   float unscale = 1.0f;
 };
 
@@ -129,18 +129,15 @@ class WindowSplit {
 
   template <Side kSide>
   __device__ __forceinline__ Parts of(float value) {
-    const Windows::Window& window = windows_.of_side[int{kSide == Side::kB}];
+    const Windows::Scales& scales = windows_.of_side[int{kSide == Side::kB}];
     uint32_t& smallest = smallest_[int{kSide == Side::kB}];
     smallest = min(smallest, order_of_magnitude(value));
-    const float taken =
-        value * (fabsf(value) >= window.from && fabsf(value) < window.below ? window.scale : 0.0f);
-    return split_by_bits(taken);
+    return split_by_bits(value * (fabsf(value) < windows_.limit ? scales.small : scales.large));
   }
 
-  // Whether a value other than zero lay under its window.
+  // Whether a value other than zero lay under the limit.
   __device__ __forceinline__ bool left_out(Side side) const {
-    const float from = windows_.of_side[side == Side::kB].from;
-    return from != 0.0f && smallest_[side == Side::kB] < order_of_magnitude(from);
+    return windows_.limit != 0.0f && smallest_[side == Side::kB] < order_of_magnitude(windows_.limit);
   }
 
   template <int kCount>
@@ -151,7 +148,7 @@ class WindowSplit {
   }
 
  private:
-  const Windows& windows_;
+  const Windows windows_;
   uint64_t open_;
   uint32_t smallest_[2] = {~0u, ~0u};
 };

@@ -11,25 +11,22 @@ namespace fusewright::sm80 {
 inline constexpr float kSmallestFactor = 0x1p-60f;  // whose products are not truncated as subnormals
 inline constexpr float kLowering = 0x1p-80f;
 
-constexpr Windows large_values(float from) { return {{{.from = from}, {.from = from}}}; }
-constexpr Windows small_of_a(float below) { return {{{.below = below, .scale = 0x1p40f}, {}}, 0x1p-40f}; }
-constexpr Windows small_of_b(float below) {
-  return {{{.from = below}, {.below = below, .scale = 0x1p40f}}, 0x1p-40f};
-}
-
-// A pass over the large values is followed by those that add what it left out.
-enum Pass { kLarge, kStrictlyLarge = kLarge + 3, kLowered = kStrictlyLarge + 3 };
-
-static __constant__ constexpr Windows kPasses[] = {
-    large_values(kSmallestSplit),
-    small_of_a(kSmallestSplit),
-    small_of_b(kSmallestSplit),
-    large_values(kSmallestFactor),  // if that left a sum tiny
-    small_of_a(kSmallestFactor),
-    small_of_b(kSmallestFactor),
-    {{{.scale = kLowering},
-      {.scale = kLowering}}},  // if a sum overflowed, and its small terms no longer count
+// A pass over the large values is followed by those that add what it left out: A's small values, then B's.
+enum Pass {
+  kLarge,
+  kStrictlyLarge = kLarge + 3,    // if that left a sum tiny
+  kLowered = kStrictlyLarge + 3,  // if a sum overflowed, and its small terms no longer count
 };
+
+// Not a table: constant memory adds 0.3 us to every launch of every kernel in its file.
+__device__ __forceinline__ Windows windows_of(int pass) {
+  const float limit = pass < kStrictlyLarge ? kSmallestSplit : kSmallestFactor;
+  constexpr Windows::Scales kOnlyLarge{0.0f, 1.0f}, kOnlySmall{0x1p40f, 0.0f}, kAll{1.0f, 1.0f};
+  if (pass == kLowered) return {0.0f, {{.large = kLowering}, {.large = kLowering}}};
+  if (pass % 3 == 0) return {limit, {kOnlyLarge, kOnlyLarge}};
+  if (pass % 3 == 1) return {limit, {kOnlySmall, kAll}, 0x1p-40f};
+  return {limit, {kOnlyLarge, kOnlySmall}, 0x1p-40f};
+}
 
 template <int kCount, class Test>
 __device__ __forceinline__ uint64_t sums_where(const float (&sums)[kCount], Test test) {
@@ -42,15 +39,19 @@ __device__ __forceinline__ uint64_t sums_where(const float (&sums)[kCount], Test
   return uint64_t{static_cast<uint32_t>(halves[1])} << 32 | static_cast<uint32_t>(halves[0]);
 }
 
+template <int kCount>
+__device__ __forceinline__ bool has_open_sum(const float (&sums)[kCount]) {
+  float zero_if_finite[2] = {};
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) zero_if_finite[i % 2] = fmaf(sums[i], 0.0f, zero_if_finite[i % 2]);
+  return zero_if_finite[0] + zero_if_finite[1] != 0.0f;
+}
+
 // `run(split)` is the main loop. `any(flag)` is a vote of its threads, and a barrier after each run.
 template <int kCount, class Any, class Run>
 __device__ __forceinline__ void settle_open_sums(float (&sums)[kCount], const LiftedSplit& first, Any any,
                                                  Run run) {
-  float zero_if_finite[2] = {};
-#pragma unroll
-  for (int i = 0; i < kCount; ++i) zero_if_finite[i % 2] = fmaf(sums[i], 0.0f, zero_if_finite[i % 2]);
-  if (!any(zero_if_finite[0] + zero_if_finite[1] != 0.0f)) [[likely]]
-    return;
+  if (!any(has_open_sum(sums))) return;
 
   const auto is_non_finite = [](float sum) { return !isfinite(sum); };
   const auto is_tiny = [](float sum) { return sum != 0.0f && fabsf(sum) < kSmallestSplit; };
@@ -69,7 +70,7 @@ __device__ __forceinline__ void settle_open_sums(float (&sums)[kCount], const Li
     const int pass = uniform(__ffs(passes) - 1);
     const bool starts_anew = pass % 3 == 0;
     clear(starts_anew ? open : 0);
-    WindowSplit split(kPasses[pass], open);
+    WindowSplit split(windows_of(pass), open);
     run(split);
     passes = (passes & passes - 1) | if_any(starts_anew && split.left_out(Side::kA), pass + 1) |
              if_any(starts_anew && split.left_out(Side::kB), pass + 2);

@@ -66,10 +66,12 @@ struct SplitSums {
   LineRange of_column;  // thread t watches the column whose scales are at position t
   float lift = 0.0f;    // the totals are its cube too large, until `unlift`
 
+  __device__ __forceinline__ bool has_chosen_lift() const { return lift != 0.0f; }
+
   // Lifted, no product of two scales underflows while its stage still counts. The first stage's largest
   // scales guess whether there is room for that; a wrong guess overflows, which the guard sees.
   __device__ __forceinline__ void choose_lift_once(const float (&of_b)[kLaneColumns]) {
-    if (lift != 0.0f) return;
+    if (has_chosen_lift()) return;
     float b[2] = {};
 #pragma unroll
     for (int i = 0; i < kLaneColumns; ++i) b[i % 2] = fmaxf(b[i % 2], of_b[i]);

@@ -22,10 +22,10 @@ class Inquiry {
         end_of_zones_(end_of_zones),
         zone_depth_(zone_depth) {
     // A lane's columns ascend, two in every eight.
-    const int left = columns.count - column_in_warp(lane_index(), 0),
+    const int left = columns.count - column_in_warp(lane_, 0),
               count = left <= 0 ? 0 : left / 8 * 2 + min(left % 8, 2);
     for_each_row([&](int row) {
-      const bool exists = row_in_warp(lane_index(), row) < rows.count;
+      const bool exists = row_in_warp(lane_, row) < rows.count;
       const uint32_t existing = !exists ? 0 : count >= kLaneColumns ? ~0u : (1u << count) - 1;
       suspects_.certain[row] &= existing, suspects_.unproven[row] &= existing;
       suspects_.by_row[row] &= existing, suspects_.by_column[row] &= existing;
@@ -65,7 +65,7 @@ class Inquiry {
 #pragma unroll 1
     for (Place place = first_of(left); place.exists(); place = first_of(left)) {
       const float sum = dot<kInFlight>(place, 0, depth_, [](float value) { return value; });
-      const int index = place.lane == lane_index() ? sum_index(place.row, place.column) : -1;
+      const int index = place.lane == lane_ ? sum_index(place.row, place.column) : -1;
       for_each_row([&](int row) { left[row] &= ~place.bit_in(row); });
 #pragma unroll
       for (int i = 0; i < kLaneSums; ++i) sums[i] = i == index ? sum : sums[i];
@@ -138,7 +138,7 @@ class Inquiry {
         if (--trips_left_ < 0) return false;
         float values[kLoads];
 #pragma unroll
-        for (int i = 0, k = first + lane_index(); i < kLoads; ++i, k += kWarpSize)
+        for (int i = 0, k = first + lane_; i < kLoads; ++i, k += kWarpSize)
           values[i] = k < end ? lines.at(line, k) : 0.0f;
         uint32_t small = 0;
 #pragma unroll
@@ -148,7 +148,7 @@ class Inquiry {
         while (const uint32_t lanes = __ballot_sync(kAllLanes, small != 0)) {
           if (--trips_left_ < 0) return false;
           const int lane = __ffs(lanes) - 1, load = __shfl_sync(kAllLanes, __ffs(small) - 1, lane);
-          if (lane == lane_index()) small &= small - 1;
+          if (lane == lane_) small &= small - 1;
           if (!__any_sync(kAllLanes, meet(first + load * kWarpSize + lane))) return true;
         }
       }
@@ -157,19 +157,19 @@ class Inquiry {
   }
 
   __device__ __forceinline__ void try_row(int lane, int row, const LineRange& range) {
-    const auto is_tried = [&](int own) { return row_in_warp(lane_index(), own) == row_in_warp(lane, row); };
+    const auto is_tried = [&](int own) { return row_in_warp(lane_, own) == row_in_warp(lane, row); };
     const bool is_done = for_each_small_value(rows_, row_in_warp(lane, row), range, [&](int k) {
       float partners[4];  // each lane loads one column for each lane of a quad
 #pragma unroll
       for (int owner = 0; owner < 4; ++owner) {
-        const int column = column_in_warp(owner, lane_index());
+        const int column = column_in_warp(owner, lane_);
         partners[owner] = column < columns_.count ? columns_.at(column, k) : 0.0f;
       }
       uint32_t met = 0, remaining = 0;
 #pragma unroll
       for (int owner = 0; owner < 4; ++owner) {
         const uint32_t columns = __ballot_sync(kAllLanes, partners[owner] != 0.0f);
-        if (owner == lane_index() % 4) met = columns;
+        if (owner == lane_ % 4) met = columns;
       }
       for_each_row([&](int own) {
         if (is_tried(own)) convict(own, suspects_.by_row[own] & met), remaining = suspects_.by_row[own];
@@ -182,11 +182,11 @@ class Inquiry {
   }
 
   __device__ __forceinline__ void try_column(int lane, int column, const LineRange& range) {
-    const uint32_t bit = uint32_t{lane_index() % 4 == lane % 4} << column;
+    const uint32_t bit = uint32_t{lane_ % 4 == lane % 4} << column;
     const bool is_done = for_each_small_value(columns_, column_in_warp(lane, column), range, [&](int k) {
       float partners[2];
       for_each_row([&](int row) {
-        partners[row] = suspects_.by_column[row] & bit ? rows_.at(row_in_warp(lane_index(), row), k) : 0.0f;
+        partners[row] = suspects_.by_column[row] & bit ? rows_.at(row_in_warp(lane_, row), k) : 0.0f;
       });
       for_each_row([&](int row) { convict(row, partners[row] != 0.0f ? bit : 0); });
       return ((suspects_.by_column[0] | suspects_.by_column[1]) & bit) != 0;
@@ -197,11 +197,11 @@ class Inquiry {
   // Of `change(value)` over a stretch of K.
   template <int kLoads, class Change>
   __device__ __forceinline__ float dot(const Place& place, int start, int end, Change change) const {
-    const float *a = &rows_.at(row_in_warp(place.lane, place.row), start + lane_index()),
-                *b = &columns_.at(column_in_warp(place.lane, place.column), start + lane_index());
+    const float *a = &rows_.at(row_in_warp(place.lane, place.row), start + lane_),
+                *b = &columns_.at(column_in_warp(place.lane, place.column), start + lane_);
     float sum = 0.0f;
 #pragma unroll 1
-    for (int first = start + lane_index(); first < end; first += kLoads * kWarpSize) {
+    for (int first = start + lane_; first < end; first += kLoads * kWarpSize) {
       float left[kLoads], right[kLoads], part = 0.0f;
 #pragma unroll
       for (int i = 0; i < kLoads; ++i) {
@@ -216,6 +216,8 @@ class Inquiry {
     return warp_sum(sum);
   }
 
+  const int lane_ =
+      fresh_thread_index() & (kWarpSize - 1);  // so that nothing waits in the main loop's registers
   Suspects suspects_;
   const Lines rows_;
   const Lines columns_;

@@ -9,8 +9,7 @@ namespace fusewright::sm90 {
 struct Verdict {
   // The first two are shifted by the consumer's index.
   static constexpr int kFinished = 1, kDeferred = 4;
-  static constexpr int kHuge = 16;  // so that a lifted pass would be in vain
-  static constexpr int kNonFinite = 32;
+  static constexpr int kExtreme = 16;  // a value is not finite, or could make lifted TF32 parts overflow
 
   int bits = 0;
 

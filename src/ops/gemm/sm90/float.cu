@@ -11,8 +11,9 @@
 //
 // The guard then finds the sums that cannot be trusted, and a warp settles a few of them itself. With more,
 // the consumer defers its half, and the tile goes to a queue. After their own tiles, all blocks take from
-// that, and work each tile out again by TF32 parts, in the ring's memory.
+// that, and work each tile out again in the ring's memory: by TF32 parts, or in float64.
 #include "block/epilogue.cuh"
+#include "block/sm90/split/double_product.cuh"
 #include "block/sm90/split/suspects.cuh"
 #include "block/sm90/split/tf32_product.cuh"
 #include "block/sm90/split/verdict.cuh"
@@ -136,12 +137,12 @@ struct FloatKernel {
       } while (--stages_left >= 0);
       if constexpr (kSplitsA) sums.of_row[0].merge_in_quad(), sums.of_row[1].merge_in_quad();
       // Asked here, so that the epilogue hides the answer's latency. It also covers the earlier tiles' items.
-      const bool is_occupied = lane_index() == 0 && looks_occupied(*gemm.records.deferred);
+      const int unclaimed = unclaimed_items(*gemm.records.deferred);
       sums.unlift();
       const Verdict verdict =
           finish(sums, kSplitsA ? tile_of<kDepth>(gemm.launch, fresh(tile.unit)) : tile, consumer);
       report(verdict, tile.unit, consumer);
-      expects_work = verdict.defers_any() || is_occupied;
+      expects_work = verdict.defers_any() || fresh(unclaimed) > 0;
     });
     if (any_in_all_consumers(expects_work)) work_off_queue(consumer);  // and the ring is free
   }
@@ -171,10 +172,9 @@ struct FloatKernel {
 
   __device__ __forceinline__ static Verdict deferral(const Sums& sums, int consumer) {
     const LineRange(&rows)[2] = sums.of_row, &column = sums.of_column;
-    const auto if_any = [&](bool flag, int bit) { return any_in_consumer(consumer, flag) ? bit : 0; };
-    return {Verdict::kDeferred << consumer |
-            if_any(fmaxf(fmaxf(rows[0].unscale, rows[1].unscale), column.unscale) > 0x1p22f, Verdict::kHuge) |
-            if_any((rows[0].marks | rows[1].marks | column.marks) & Loss::kNonFinite, Verdict::kNonFinite)};
+    const bool is_extreme = fmaxf(fmaxf(rows[0].unscale, rows[1].unscale), column.unscale) >= 0x1p22f ||
+                            (rows[0].marks | rows[1].marks | column.marks) & Loss::kNonFinite;
+    return {Verdict::kDeferred << consumer | (any_in_consumer(consumer, is_extreme) ? Verdict::kExtreme : 0)};
   }
 
   __device__ __forceinline__ void report(Verdict own, uint32_t unit, int consumer) const {
@@ -186,8 +186,6 @@ struct FloatKernel {
   }
 
   __device__ __forceinline__ void work_off_queue(int consumer) const {
-    using Product = Tf32Product<kTileM, kRecordRows, 4>;
-    static_assert(2 * Product::kSlotBytes <= sizeof(shared.slots));
     const GemmProblem& problem = gemm.launch.problem;
     Deferred& item = shared.taken;
     const auto verdict = [&] { return Verdict{uniform(item.verdict)}; };
@@ -197,33 +195,8 @@ struct FloatKernel {
       if (fresh_thread_index() == 0) item = cuda::std::bit_cast<Deferred>(pop(*gemm.records.deferred));
       sync_all_consumers();
       if (!verdict().defers_any()) return;
-      Product::Sums sums = {};
-      const auto run = [&](auto& split) __attribute__((always_inline)) {
-        const Tile tile = place();
-        const auto [a, b, depth] = lines_of(problem, tile.work, tile.row, kTileM,
-                                            tile.work.tile_n * kRecordRows, kRecordRows, gemm.reads);
-        Product product(reinterpret_cast<char*>(shared.slots), a, b, depth);
-        product.start_loading();
-        product.add_to(sums, split, [] { sync_all_consumers(); });
-      };
-      if constexpr (kPrecision == Precision::kTf32) {
-        sm80::RoundedSplit rounded;
-        run(rounded);
-      } else {
-        if (sm80::LiftedSplit lifted; verdict().bits & Verdict::kHuge) {
-#pragma unroll
-          for (float& sum : sums) sum = NAN;
-        } else {
-          run(lifted);
-        }
-        if (!verdict().defers(consumer)) {  // a half that stands asks for no more passes
-#pragma unroll
-          for (float& sum : sums) sum = 0.0f;
-        }
-        sm80::settle_open_sums(
-            sums, {(verdict().bits & Verdict::kNonFinite) != 0},
-            [](bool flag) { return any_in_all_consumers(flag); }, run);
-      }
+      float sums[kLaneSums] = {};
+      redo(sums, place(), verdict());
       const Tile tile = place();
       const bool is_deferred = verdict().defers(consumer);
       sync_all_consumers();  // the item has been read
@@ -231,6 +204,23 @@ struct FloatKernel {
       if (is_deferred && row < problem.m)
         write(sums, tile.work.offsets.output, row, tile.work.tile_n * kRecordRows);
     }
+  }
+
+  __device__ __forceinline__ void redo(float (&sums)[kLaneSums], const Tile& tile, Verdict verdict) const {
+    using Product = Tf32Product<kTileM, kRecordRows, 4>;
+    static_assert(2 * Product::kSlotBytes <= sizeof(shared.slots) &&
+                  DoubleProduct::kSlotBytes == Product::kSlotBytes);
+    const auto [a, b, depth] = lines_of(gemm.launch.problem, tile.work, tile.row, kTileM,
+                                        tile.work.tile_n * kRecordRows, kRecordRows, gemm.reads);
+    char* slots = reinterpret_cast<char*>(shared.slots);
+    const auto sync = [] { sync_all_consumers(); };
+    if constexpr (Scale::kHasLow) {
+      if (verdict.bits & Verdict::kExtreme) return DoubleProduct(slots, a, b, depth).write_to(sums, sync);
+    }
+    std::conditional_t<Scale::kHasLow, sm80::LiftedSplit, sm80::RoundedSplit> split;
+    Product product(slots, a, b, depth);
+    product.start_loading();
+    product.add_to(sums, split, sync);
   }
 
   // Starts the products of kCount steps from `first` on. `high(step)` and `low(step)` give A's parts.
@@ -292,10 +282,10 @@ struct FloatKernel {
     watch(sums.of_column, zone, slot.b.scales, threadIdx.x % kWarpgroupSize);
     float of_b[kLaneColumns];
     load_factors(of_b, slot.b.scales);
-    sums.choose_lift_once(of_b);
     const bool is_next_full = ring.is_next_full();
 
     if constexpr (kForm == FormOfA::kRecordsSummedTwice) {
+      sums.choose_lift_once(of_b);
       sums.lift_columns(of_b), pin(of_b);
 #pragma unroll 1
       for (int half = 0; half < 2; ++half) {
@@ -308,6 +298,12 @@ struct FloatKernel {
       float factors[kLaneSums];
       sums.make_factors(factors, of_b);
       pin(factors);
+      // The first stage corrects them here: work beyond a branch cannot be scheduled among the products.
+      if (!sums.has_chosen_lift()) {
+        load_factors(of_b, slot.b.scales);
+        sums.choose_lift_once(of_b);
+        sums.make_factors(factors, of_b), pin(factors);
+      }
       wait_for_products(sums);
       ring.release(ring.slot());
       sums.add_stage(factors);

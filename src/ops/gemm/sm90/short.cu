@@ -3,6 +3,7 @@
 //
 // A block takes one piece of K of a tile, as block/sm90/split/tf32_product.cuh describes. The sums then
 // replace the slots, and after another barrier tile_writer.cuh finishes them.
+#include "block/sm80/split/passes.cuh"
 #include "block/sm90/split/tf32_product.cuh"
 #include "ops/gemm/sm90/plan.h"
 #include "ops/gemm/tile_writer.cuh"
@@ -13,7 +14,7 @@ namespace {
 // Starts the stages after the first on their way to L2.
 template <int kRows>
 __device__ __forceinline__ void prefetch(const Lines& lines, int depth) {
-  constexpr int kDepth = kTf32StageDepth, kMostStages = 16;
+  constexpr int kDepth = kFedDepth, kMostStages = 16;
   const bool is_k_major = major_of(lines.operand) == Major::kK;
   const int line = threadIdx.x % kRows, row = is_k_major ? line : line / kDepth * 32;
   if (row >= lines.count) return;
