@@ -105,17 +105,24 @@ def _noting_workspaces(outcome):
         yield
 
 
+def _settled_bytes():
+    """Autograd's GPU thread can hold a finished pass, with its results' graph, until it starts the next."""
+    empty = torch.empty(0, device="cuda", requires_grad=True)
+    empty.backward(empty.detach())
+    return torch.cuda.memory_allocated()
+
+
 def _execute(program, outcome):
     edits = not program.is_forgiving
     leaves = [t for t in (program.x, *program.model.parameters()) if t.requires_grad]
     x = program.x.clone()  # not a leaf, so that it can be written to
     if on_gpu := x.is_cuda:
+        start = _settled_bytes()
         torch.cuda.reset_peak_memory_stats()
-        start = torch.cuda.memory_allocated()
     with _all_of(program.in_forward):
         y = program.forward(x)
     if on_gpu:
-        outcome.kept_bytes = torch.cuda.memory_allocated() - start
+        outcome.kept_bytes = _settled_bytes() - start
     elif not program.is_hooked:
         outcome.kept_bytes = _bytes_in_graph(y, (x, *program.model.parameters()))
     if program.edits_output:
