@@ -58,7 +58,7 @@ struct ConvKernel {
       for (int tap = 0; tap < plan.y.taps[tile.phase_y].count; ++tap) {
 #pragma unroll 1
         for (int step = 0; step < plan.stages_of_tap; ++step, ring.advance()) {
-          if (ring.slot() == warp_index() % kSlots)
+          if (ring.slot() == fresh_thread_index() / kWarpSize % kSlots)
             fill_slot(ring, tile, tap, step, kept_phases >> tile.phase_y & 1);
         }
       }
@@ -120,13 +120,16 @@ struct ConvKernel {
       Sums sums = {};
       Turns turns(shared.barriers.turn, consumer, plan.blocks.quotient(index) / kConsumers);
       const auto multiply_by = [&]<int kChunks>() {
-        if constexpr (kParts == 2) return multiply_parts<kChunks>(sums, tile, stages, base, ring, turns);
-        if constexpr (kParts == 1) return multiply<kChunks>(sums, tile, stages, base, ring, turns);
+        if (care.masks || care.lifts_input) {
+          multiply_in_pieces<kChunks, true>(sums, tile, index, stages, base, ring, turns, care.lifts_input);
+        } else if constexpr (kParts == 2) {
+          multiply_in_pieces<kChunks, false>(sums, tile, index, stages, base, ring, turns, false);
+        } else {
+          multiply<kChunks>(sums, tile, stages, base, ring, turns);
+        }
       };
       if (kParts == 2 && (care.lifts_weights || care.may_overflow)) {
-        if constexpr (kParts == 2) multiply_carefully<true>(sums, index, stages, base, ring, turns, care);
-      } else if (care.masks || care.lifts_input) {
-        multiply_carefully<false>(sums, index, stages, base, ring, turns, care);
+        if constexpr (kParts == 2) multiply_lifted(sums, index, stages, ring, turns, care);
       } else if (kParts == 1 && !kPaired && plan.skips_steps) {
         multiply_tapped_steps(sums, stages, base, ring, turns, tile);
       } else {
@@ -288,54 +291,38 @@ struct ConvKernel {
     sync_consumer(warpgroup_index());
   }
 
-  // One tap of half a tile, whose operands start at the given offsets in the ring.
-  __device__ __forceinline__ void start_tap(HalfOfSums& part, OperandBase base, int weights_at,
-                                            int pixels_at) const {
-    const int line = plan.line_bytes();
-    const auto for_each_step = [&](auto visit) {
-      uint64_t weights = base.plain_descriptor(weights_at, kParts * kChunkOfWeights),
-               pixels = base.plain_descriptor(pixels_at, kParts * line);
-      int left = plan.stage_chunks;
-#pragma unroll 1
-      do {
-        wgmma_fence();
-        visit(weights, pixels, left < plan.stage_chunks);
-        wgmma_commit();
-        weights = moved(weights, 2 * kParts * kChunkOfWeights), pixels = moved(pixels, 2 * kParts * line);
-      } while ((left -= 2) > 0);
-    };
-    pin(part);
-    if constexpr (kParts == 2) {
-      for_each_step([&](uint64_t weights, uint64_t pixels, bool continues) {
-        wgmma<T>(part, moved(weights, kChunkOfWeights), pixels, continues);
-        wgmma<T>(part, weights, moved(pixels, line), true);
-      });
-    }
-    for_each_step([&](uint64_t weights, uint64_t pixels, bool continues) {
-      wgmma<T>(part, weights, pixels, kParts == 2 || continues);
+  __device__ __forceinline__ uint32_t* real_taps() const {
+    static_assert(kConvRingBytes / (2 * kChunkOfWeights) * kWordsOfTap * 4 <= sizeof(WriterMemory::piece));
+    return reinterpret_cast<uint32_t*>(shared.of_warp[warp_index()].piece);
+  }
+
+  // Adds `part` to the `piece`-th part of the sums, where its tap is real.
+  template <int kWords>
+  __device__ __forceinline__ void add_real(Sums& sums, int piece, const float (&part)[kWords * 16], int tap,
+                                           float scale) const {
+    auto real = Vector<uint32_t, kWords>::load(real_taps() + tap * kWordsOfTap + piece * kWords);
+    for (uint32_t& word : real.elements) word >>= fresh_thread_index() % 4u * 2;
+    with_constant<kWordsOfTap / kWords>(piece, [&](int constant) {
+#pragma unroll
+      for (int i = 0; i < kWords * 16; ++i) {
+        float& sum = sums[constant * kWords * 16 + i];
+        if (real.elements[i / 16] >> (i % 16 / 4 * 8 + i % 2) & 1) sum = fmaf(part[i], scale, sum);
+      }
     });
   }
 
-  // As careful.cuh describes. wgmma multiplies, unless a lift must be made or undone `kInRegisters`.
-  template <bool kInRegisters>
-  __device__ __forceinline__ void multiply_carefully(Sums& sums, uint32_t index, int stages, OperandBase base,
-                                                     Ring<kSlots>& ring, Turns& turns,
-                                                     const Care& care) const {
-    constexpr int kWords = kInRegisters ? 1 : 4, kPixels = kWords * kWarpSize, kPieces = kWordsOfTap / kWords,
-                  kSums = kPixels / 2;
-    static_assert(kConvRingBytes / (2 * kChunkOfWeights) * kWordsOfTap * 4 <= sizeof(WriterMemory::piece));
-    auto* real_taps = reinterpret_cast<uint32_t*>(shared.of_warp[warp_index()].piece);
-    const bool lifts_lines = kParts == 2 && !kInRegisters && care.lifts_input;
+  // As careful.cuh describes, for a lift that must be made or undone in registers.
+  __device__ __forceinline__ void multiply_lifted(Sums& sums, uint32_t index, int stages, Ring<kSlots>& ring,
+                                                  Turns& turns, const Care& care) const {
     turns.wait();
 #pragma unroll 1
     for (int stage = 0; stage < stages; ++stage, ring.advance()) {
-      if (stage % plan.stages_of_tap == 0) list_real_taps(real_taps, index, stage / plan.stages_of_tap);
+      if (stage % plan.stages_of_tap == 0) list_real_taps(real_taps(), index, stage / plan.stages_of_tap);
       const ConvTile tile(plan, fresh(index));
       ring.wait_until_full();
-      if (lifts_lines) lift_lines(ring.slot());
 #pragma unroll 1
-      for (int piece = 0; piece < kPieces; ++piece) {
-        const int phase = piece * kPhases / kPieces, pixel = piece % (kPieces / kPhases) * kPixels;
+      for (int piece = 0; piece < kWordsOfTap; ++piece) {
+        const int phase = piece * kPhases / kWordsOfTap, pixel = piece % (kWordsOfTap / kPhases) * kWarpSize;
         const PhaseTaps& taps = taps_x(tile, phase);
 #pragma unroll 1
         for (int tap = 0; tap < taps.count; ++tap) {
@@ -343,27 +330,12 @@ struct ConvKernel {
                               (phase * taps_x(tile, 0).count + tap) * tap_bytes(),
                     pixels =
                         lines_offset(ring.slot()) + (taps.input_position(plan.x.reach, tap) + pixel) * 16;
-          float part[kSums] = {};
-          if constexpr (kInRegisters) {
-            add_tap<kArithmetic>(
-                part,
-                {shared.ring + weights + warp_index() % 4 * 16 * 16, 2 * kChunkOfWeights, care.lifts_weights},
-                {shared.ring + pixels, 2 * plan.line_bytes(), care.lifts_input}, plan.stage_chunks / 2);
-          } else {
-            start_tap(part, base, weights, pixels);
-          }
-          auto real = Vector<uint32_t, kWords>::load(real_taps + tap * kWordsOfTap + piece * kWords);
-#pragma unroll
-          for (uint32_t& word : real.elements) word >>= fresh_thread_index() % 4u * 2;
-          if constexpr (!kInRegisters) wgmma_wait<0>(), pin(part);
-          with_constant<kPieces>(piece, [&](int constant) {
-#pragma unroll
-            for (int i = 0; i < kSums; ++i) {
-              float& sum = sums[constant * kSums + i];
-              if (real.elements[i / 16] >> (i % 16 / 4 * 8 + i % 2) & 1)
-                sum = fmaf(part[i], lifts_lines ? 1 / kCarefulLift : 1.0f, sum);
-            }
-          });
+          float part[kWarpSize / 2] = {};
+          add_tap<kArithmetic>(
+              part,
+              {shared.ring + weights + warp_index() % 4 * 16 * 16, 2 * kChunkOfWeights, care.lifts_weights},
+              {shared.ring + pixels, 2 * plan.line_bytes(), care.lifts_input}, plan.stage_chunks / 2);
+          add_real<1>(sums, piece, part, tap, 1.0f);
         }
       }
       ring.release(ring.slot());
@@ -371,11 +343,13 @@ struct ConvKernel {
     turns.pass();
   }
 
-  // Tensor cores stand idle from one short sum to the next, so what can be is worked out once a tile.
-  template <int kChunks>
-  __device__ __forceinline__ void multiply_parts(Sums& sums, const ConvTile& tile, int stages,
-                                                 OperandBase base, Ring<kSlots>& ring, Turns& turns) const {
-    constexpr int kWeightsApart = 2 * kChunkOfWeights, kTapBytes = kChunks * kWeightsApart;
+  // Short sums of half a tile, which float32 adds up: each of one stage or, if `kCareful`, of one tap in it.
+  // Tensor cores stand idle from one to the next, so what can be is worked out once a tile.
+  template <int kChunks, bool kCareful>
+  __device__ __forceinline__ void multiply_in_pieces(Sums& sums, const ConvTile& tile, uint32_t index,
+                                                     int stages, OperandBase base, Ring<kSlots>& ring,
+                                                     Turns& turns, bool lifts_lines) const {
+    constexpr int kWeightsApart = kParts * kChunkOfWeights, kTapBytes = kChunks * kWeightsApart;
     const int line = fresh(plan.line_bytes()), to_next_tap = fresh(-16 * taps_x(tile, 0).input_step);
     const int first_stage = fresh(plan.keeps_weights ? plan.first_stages[tile.phase_y] : -1);
     int counts[2], starts[2];
@@ -388,42 +362,58 @@ struct ConvKernel {
     turns.wait();
     HalfOfSums part = {};
 #pragma unroll 1
-    for (int stage = 0; stage < stages; ++stage, ring.advance()) {
+    for (int stage = 0, tap_y = 0; stage < stages; ++stage, ring.advance()) {
+      if (kCareful && stage == tap_y * plan.stages_of_tap) list_real_taps(real_taps(), index, tap_y++);
       ring.wait_until_full();
+      if constexpr (kCareful) {
+        if (lifts_lines) lift_lines(ring.slot());
+        for (float& sum : part) sum = 0.0f;  // which frees their registers up to here
+      }
       int weights_at = (first_stage < 0 ? ring.slot() : first_stage + stage) * plan.stage_weight_bytes;
-#pragma unroll 1
+#pragma unroll(kCareful ? 2 : 1)
       for (int half = 0; half < 2; ++half, weights_at += kPaired * counts[0] * kTapBytes) {
-        const int count = half ? counts[1] : counts[0];
-        if (count == 0) continue;
-        pin(part);
-        const auto for_each_product = [&](auto visit) {
-          uint64_t weights = base.plain_descriptor(weights_at, kWeightsApart);
-          uint64_t pixels = base.plain_descriptor(
-              (half ? starts[1] : starts[0]) + ring.slot() * 2 * kChunks * line, 2 * line);
-          int left = count;
+        const int count = half ? counts[1] : counts[0], together = kCareful ? 1 : count;
+        const int pixels_at = (half ? starts[1] : starts[0]) + ring.slot() * kParts * kChunks * line;
 #pragma unroll 1
-          do {
-            wgmma_fence();
+        for (int tap = 0; tap < count; tap += together) {
+          pin(part);
+          const auto for_each_product = [&](auto visit) {
+            uint64_t weights = base.plain_descriptor(weights_at + tap * kTapBytes, kWeightsApart);
+            uint64_t pixels = base.plain_descriptor(pixels_at + tap * to_next_tap, kParts * line);
+            int left = together;
+#pragma unroll 1
+            do {
+              wgmma_fence();
 #pragma unroll
-            for (int chunk = 0; chunk < kChunks; chunk += 2)
-              visit(moved(weights, chunk * kWeightsApart), moved(pixels, chunk * 2 * line),
-                    chunk > 0 || left < count);
-            wgmma_commit();
-            weights = moved(weights, kTapBytes), pixels = moved(pixels, to_next_tap);
-          } while (--left > 0);
-        };
-        for_each_product([&](uint64_t weights, uint64_t pixels, bool continues) {
-          wgmma<T>(part, moved(weights, kChunkOfWeights), pixels, continues);
-          wgmma<T>(part, weights, moved(pixels, line), true);
-        });
-        for_each_product(
-            [&](uint64_t weights, uint64_t pixels, bool) { wgmma<T>(part, weights, pixels, true); });
-        wgmma_wait<0>();
-        pin(part);
-        with_constant<2>(half, [&](int constant) {
+              for (int chunk = 0; chunk < kChunks; chunk += 2)
+                visit(moved(weights, chunk * kWeightsApart), moved(pixels, chunk * kParts * line),
+                      chunk > 0 || left < together);
+              wgmma_commit();
+              weights = moved(weights, kTapBytes), pixels = moved(pixels, to_next_tap);
+            } while (--left > 0);
+          };
+          if constexpr (kParts == 2) {
+            for_each_product([&](uint64_t weights, uint64_t pixels, bool continues) {
+              wgmma<T>(part, moved(weights, kChunkOfWeights), pixels, continues);
+              wgmma<T>(part, weights, moved(pixels, line), true);
+            });
+          }
+          for_each_product([&](uint64_t weights, uint64_t pixels, bool continues) {
+            wgmma<T>(part, weights, pixels, kParts == 2 || continues);
+          });
+          wgmma_wait<0>();
+          pin(part);
+          if constexpr (kCareful) {
+            add_real<kWordsOfTap / 2>(sums, half, part, tap, lifts_lines ? 1 / kCarefulLift : 1.0f);
+          } else {
+            with_constant<2>(half, [&](int constant) {
 #pragma unroll
-          for (int i = 0; i < kConvTileOutputs / 4; ++i) sums[constant * kConvTileOutputs / 4 + i] += part[i];
-        });
+              for (int i = 0; i < kConvTileOutputs / 4; ++i)
+                sums[constant * kConvTileOutputs / 4 + i] += part[i];
+            });
+            break;
+          }
+        }
       }
       ring.release(ring.slot());
     }
