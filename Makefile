@@ -12,7 +12,7 @@ export PATH := $(BIN):$(PATH)
 SYSTEM_CUDA := $(shell (nvcc --version || /usr/local/cuda/bin/nvcc --version) 2>/dev/null | grep -E 'release (12\.9|1[3-9])')
 TOOLKIT := $(if $(SYSTEM_CUDA),,'cuda-toolkit[nvcc,cccl,cudart,crt,nvvm]==13.*')
 NATIVE_FILES = $(shell find include src tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
-PACKAGE_FILES := CMakeLists.txt pyproject.toml $(shell find cmake include src python -not -path '*/__pycache__*')
+PACKAGE_FILES := CMakeLists.txt pyproject.toml $(shell find benchmarks cmake include src python -not -path '*/__pycache__*')
 
 .PHONY: bench test test-gpu fuzz sanitize lint format install clean
 
@@ -51,8 +51,7 @@ clean:
 
 $(VENV)/.tools:
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet '$(TORCH)' $(TOOLKIT) 'scikit-build-core>=0.11' 'pybind11>=3' 'apache-tvm-ffi>=0.1.6' \
-	  'cmake>=3.26' ninja
+	$(BIN)/pip install --quiet '$(TORCH)' $(TOOLKIT) 'scikit-build-core>=0.11' 'pybind11>=3' 'cmake>=3.26' ninja
 	touch $@
 
 # Without isolation, so that the build folder is kept.

@@ -22,17 +22,18 @@ add_library(fusewright SHARED
   ops/conv_transpose/enqueue.cpp
   ops/conv_transpose/packing.cu
   ops/conv_transpose/plan.cpp
+  ops/conv_transpose/stock.cpp
   ops/gemm/aligned_copy.cu
   ops/gemm/api.cpp
   ops/gemm/backward_api.cpp
   ops/gemm/choice.cpp
-  ops/gemm/cost.cpp
   ops/gemm/enqueue.cpp
   ops/gemm/epilogue_backward.cu
   ops/gemm/plain.cu
   ops/gemm/plan.cpp
   ops/gemm/skinny.cu
   ops/gemm/split_reduction.cu
+  ops/gemm/stock.cpp
   ops/gemm/thin.cu
   ops/group_norm/api.cpp
   ops/group_norm/plan.cpp
@@ -44,6 +45,9 @@ add_library(fusewright SHARED
   ops/rnn/recurrence.cpp
   ops/rnn/stepwise.cpp
   ops/rnn/stepwise.cu
+  ops/rnn/stock.cpp
+  planner/estimate.cpp
+  planner/prepared.cpp
   runtime/core.cpp
   runtime/device.cu
   runtime/tensor.cpp)

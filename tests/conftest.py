@@ -6,7 +6,7 @@ from contextlib import nullcontext
 import pytest
 import torch
 from fusewright._accuracy import tf32_flags
-from fusewright._native import portable_kernels, shuffled_plans
+from fusewright._steering import forced_candidate, host_time_weighed, portable_kernels
 from fusewright._swap import _leaves
 
 
@@ -26,6 +26,12 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _small_inputs_reach_the_kernels():
+    with host_time_weighed(False):
+        yield
 
 
 @pytest.fixture(autouse=True)
@@ -49,11 +55,11 @@ def dtype(request):
     return request.param
 
 
-@pytest.fixture(params=["fastest", "shuffled", "portable"])
+@pytest.fixture(params=["fastest", "forced", "portable"])
 def kernel_set(request):
     """Runs a test on the planners' choice, on a random one, and on a random one that other cards have."""
     seed = 0 if request.param == "fastest" else zlib.crc32(request.node.name.encode())
-    with portable_kernels() if request.param == "portable" else nullcontext(), shuffled_plans(seed):
+    with portable_kernels() if request.param == "portable" else nullcontext(), forced_candidate(seed):
         yield request.param
 
 

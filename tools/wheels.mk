@@ -21,6 +21,7 @@ wheels: $(FLAVOURS:%=wheels-%)
 build/packager:
 	$(PYTHON) -m venv $@
 	$(PACKAGER)/pip install --quiet 'cmake>=3.26' ninja auditwheel patchelf wheel
+	$(PACKAGER)/pip install --quiet --no-deps --target $@/torch '$(TORCH)'
 
 build/%/toolchain:
 	micromamba create --yes --quiet --prefix $(TOOLCHAIN) --file tools/toolchain.yml cuda-version=$(CUDA_$*)
@@ -28,11 +29,13 @@ build/%/toolchain:
 # The kernels, compiled once for all Pythons.
 library-%: build/%/toolchain build/packager
 	$(WITH_TOOLCHAIN) cmake -S . -B build/$*/objects -G Ninja \
-	  -DCMAKE_CUDA_COMPILER=$(TOOLCHAIN)/bin/nvcc '-DCMAKE_CUDA_ARCHITECTURES=$(WHEEL_ARCHITECTURES)'
+	  -DCMAKE_CUDA_COMPILER=$(TOOLCHAIN)/bin/nvcc '-DCMAKE_CUDA_ARCHITECTURES=$(WHEEL_ARCHITECTURES)' \
+	  -DFUSEWRIGHT_TORCH_DIR=$(abspath build/packager/torch/torch)
 	$(PACKAGER)/cmake --build build/$*/objects
 	rm -rf build/$*/library
 	$(PACKAGER)/cmake --install build/$*/objects --prefix build/$*/library --strip
 	$(PACKAGER)/patchelf --remove-rpath build/$*/library/lib/libfusewright.so.2
+	$(PACKAGER)/patchelf --set-rpath '$$ORIGIN:$$ORIGIN/../../torch/lib' build/$*/library/lib/libfusewright_torch.so
 
 wheels-%: library-%
 	rm -rf build/$*/built build/$*/audited
@@ -40,7 +43,7 @@ wheels-%: library-%
 	  python=$$(command -v $$python) && $(WITH_TOOLCHAIN) FUSEWRIGHT_LIBRARY=$(abspath build/$*/library) \
 	    $$python -m pip wheel --quiet --no-deps --wheel-dir build/$*/built . || exit; \
 	done
-	$(WITH_TOOLCHAIN) auditwheel repair --plat manylinux_2_28_x86_64 --only-plat \
+	$(WITH_TOOLCHAIN) auditwheel repair --plat manylinux_2_28_x86_64 --only-plat --exclude libtorch_cpu.so \
 	  --wheel-dir build/$*/audited build/$*/built/*.whl
 	$(MAKE) tag-$*
 

@@ -1,13 +1,15 @@
 // The types that every operation shares. Plain C++17: no CUDA header and no nvcc is needed.
 //
-// Each operation has an argument struct, a `query` overload that reports the workspace it needs, and a call
-// that enqueues it. Calls run on the current CUDA device. They never allocate, synchronise, throw or write
-// to an input, and they may be captured in a CUDA graph or made from several threads at once.
+// Each operation has an argument struct, a `query` overload that plans it and reports its workspace, and a
+// call that enqueues it. Calls run on the current CUDA device. They never allocate device memory,
+// synchronise, throw or write to an input, and they may be captured in a CUDA graph or made from several
+// threads at once.
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
 #include <initializer_list>
+#include <memory>
 
 #define FUSEWRIGHT_API __attribute__((visibility("default")))
 
@@ -74,6 +76,8 @@ enum class KernelSet : std::int32_t {
   kPortable,  // only the code that every card from sm_80 runs
 };
 
+struct Plan;
+
 // Where a call runs. Like every argument struct it starts with its own size, so that a library with
 // another layout refuses it.
 struct Context {
@@ -83,14 +87,20 @@ struct Context {
   // Device memory aligned to 256 bytes, with any contents. It is in use until the call has run.
   void* workspace = nullptr;
   std::size_t workspace_bytes = 0;
-  void* reserved = nullptr;  // must stay null
+  void* reserved = nullptr;    // must stay null
+  const Plan* plan = nullptr;  // optional: the call's, from `query`. Otherwise it is looked up or made.
 };
 
-// What a call with the same arguments on the same device will do. Pointer alignment is part of "the same".
+struct Prepared;
+
+// What a call with the same arguments on the same device will do. Addresses may differ, if not in alignment.
+// It may be kept, copied and shared among threads.
 struct Plan {
   std::size_t struct_size = sizeof(Plan);
   std::size_t workspace_bytes = 0;
-  const char* route = "";  // the main kernel's name, for people: names may change between releases
+  const char* route = "";            // the main kernel's name, for people: names may change between releases
+  const char* stock_advantage = "";  // if PyTorch's own operations are expected to be faster, why
+  std::shared_ptr<const Prepared> prepared;
 };
 
 // The library's version, such as "0.1.0".

@@ -1,8 +1,8 @@
 """Fused CUDA kernels for PyTorch: activations, products, GroupNorm, transposed convolution, recurrence."""
 
 from fusewright import _native, nn
-from fusewright._routing import Call, record, strict
 from fusewright._swap import SwapReport, register_activation, swap, unswap
+from fusewright._watching import Call, record, strict
 from fusewright.ops._activation import ActivationName, gated_activation, gelu, silu
 from fusewright.ops._conv_transpose import conv_transpose2d, conv_transpose2d_group_norm
 from fusewright.ops._gated_linear import gated_linear

@@ -4,9 +4,10 @@ import argparse
 import sys
 from pathlib import Path
 
+from fusewright_bench import _command as bench
+
 from fusewright import _check, _info
 from fusewright._native import extension
-from fusewright.bench import _command as bench
 
 
 def _main(arguments: list[str]) -> int:

@@ -10,7 +10,8 @@ from torch import Tensor
 
 import fusewright as fw
 from fusewright import _accuracy, _info, _reference
-from fusewright._native import extension, portable_kernels
+from fusewright._native import extension
+from fusewright._steering import portable_kernels
 
 ARITHMETICS = (torch.float32, False), (torch.float32, True), (torch.float16, False), (torch.bfloat16, False)
 """A type, and whether TF32 is allowed."""

@@ -8,10 +8,11 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch.autograd import forward_ad
+from torch.autograd import forward_ad, profiler
 from torch.compiler import is_dynamo_compiling
 
 from fusewright._native import extension
+from fusewright._watching import watchers
 
 _are_transforms_active = torch._C._are_functorch_transforms_active
 _is_jit_tracing = torch._C._is_tracing
@@ -43,15 +44,18 @@ _FUNCTIONS = tuple(
 
 REAL_TYPES = (torch.Tensor, torch.nn.Parameter)
 
-let_pass = extension.Screen(
-    REAL_TYPES,
+# While all these are as usual, eager calls take a short cut.
+extension.set_screen(
     (_has_function_modes, _are_transforms_active, _is_jit_tracing, dispatch_mode_count),
     (
         *((vars(owner), name, genuine) for owner, name, genuine in _FUNCTIONS),
         (vars(forward_ad), "_current_level", -1),
+        (vars(profiler), "_is_profiler_enabled", False),
+        (vars(torch.version), "hip", None),
     ),
-).let_pass
-"""The short cut of eager calls. Unless it gives None, nothing observes and the tensors suit the kernels."""
+    (vars(watchers), "strict_depth", 0),
+    (vars(watchers), "recorders", ()),
+)
 
 
 def _patch() -> str | None:
@@ -99,7 +103,7 @@ def operator_observer() -> str | None:
 
 def observer() -> str | None:
     """What would miss a call that ran on our kernels."""
-    if not is_dynamo_compiling() and let_pass(()) is not None:
+    if not is_dynamo_compiling() and extension.is_quiet():
         return None
     if _has_function_modes() and _has_foreign_function_mode():
         return "a function mode is active"

@@ -1,16 +1,12 @@
-"""Decides whether a call runs on our kernels or on stock PyTorch, and lets users see and limit that."""
+"""Decides whether a call may run on our kernels. Whether that is faster is the planner's business."""
 
-import threading
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
-from torch.autograd import profiler
 from torch.compiler import is_compiling, is_dynamo_compiling
 
 from fusewright._native import extension
@@ -19,9 +15,9 @@ from fusewright._observers import (
     REAL_TYPES,
     are_saves_hooked,
     dispatch_mode_count,
-    let_pass,
     observer,
 )
+from fusewright._watching import admit_stock, admit_stock_graph, watchers
 
 KERNEL_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 PLAIN_TYPES = (*REAL_TYPES, FakeTensor, FunctionalTensor)
@@ -32,79 +28,6 @@ _has_storage = torch._C._has_storage
 
 EMULATED_DEVICES: tuple[str, ...] = ()
 """Tests name the CPU here, and let stock stand in for the kernels."""
-
-
-@dataclass(frozen=True)
-class Call:
-    """One call that `record` saw."""
-
-    op: str
-    """The operation, such as "linear"."""
-    route: str
-    """The name of the main kernel, or "stock"."""
-    reason: str
-    """Why the call went to stock PyTorch; empty if it did not."""
-
-
-class _Watchers:
-    """Process-wide, because backward runs on a thread of its own."""
-
-    def __init__(self) -> None:
-        self.lock = threading.Lock()
-        self.recorders: tuple[list[Call], ...] = ()
-        self.strict_depth = 0
-
-
-watchers = _Watchers()
-
-
-@contextmanager
-def record() -> Iterator[list[Call]]:
-    """Yields a list that collects a `Call` for each operation that runs, in any thread, until the exit."""
-    calls: list[Call] = []
-    with watchers.lock:
-        extension.set_names_routes(True)
-        watchers.recorders += (calls,)
-    try:
-        yield calls
-    finally:
-        with watchers.lock:
-            watchers.recorders = tuple(other for other in watchers.recorders if other is not calls)
-            extension.set_names_routes(bool(watchers.recorders))
-
-
-@contextmanager
-def strict() -> Iterator[None]:
-    """Runs every operation, in any thread, on our kernels, and raises `RuntimeError` where there is none."""
-    with watchers.lock:
-        watchers.strict_depth += 1
-    try:
-        yield
-    finally:
-        with watchers.lock:
-            watchers.strict_depth -= 1
-
-
-def note(op: str, route: str, reason: str = "") -> None:
-    for calls in watchers.recorders:
-        calls.append(Call(op, route, reason))
-
-
-def admit_stock(op: str, reason: str) -> None:
-    """For a call that goes to stock PyTorch although a kernel was asked for."""
-    if watchers.strict_depth:
-        raise RuntimeError(f"{op} has no kernel for this call ({reason}), and fusewright.strict() is active")
-    _note_stock(op, reason)
-
-
-def admit_stock_graph(op: str) -> None:
-    """For one that needs stock's own autograd graph. `strict` allows it, so that two passes still agree."""
-    _note_stock(op, "autograd must save what stock saves")
-
-
-def _note_stock(op: str, reason: str) -> None:
-    if watchers.recorders and not is_compiling():
-        note(op, "stock", reason)
 
 
 class _Capabilities(dict[int, tuple[int, int]]):
@@ -147,7 +70,7 @@ def inspect_tensors(tensors: Sequence[Any]) -> Verdict:
 
 def inspect(tensors: tuple[Any, ...]) -> Verdict:
     """Every door asks here whether a call is ours."""
-    requires_grad = None if is_dynamo_compiling() else let_pass(tensors)
+    requires_grad = None if is_dynamo_compiling() else extension.let_pass(tensors)
     if requires_grad is not None and capabilities[tensors[0].get_device()][0] >= 8:
         return None, False, requires_grad and torch.is_grad_enabled()
     if reason := observer():
@@ -161,10 +84,14 @@ def inspect(tensors: tuple[Any, ...]) -> Verdict:
     return (DISPATCH_MODE, False, False) if dispatch_mode_count() else verdict
 
 
-def is_plain_inference(*tensors: Any) -> bool:
-    """Whether a call may just launch: nothing objects, traces, records or differentiates."""
-    reason, is_traced, trains = inspect(tensors)
-    return not (reason or is_traced or trains or watchers.recorders or profiler._is_profiler_enabled)
+def skips_routing(x: Tensor) -> bool:
+    """For a plain product: whether it is not float32, and so bound for stock, and nobody is watching.
+
+    Models make hundreds of these, so they should cost no more than before, and a compiler should see them.
+    """
+    if x.dtype is torch.float32 and not torch.is_autocast_enabled():
+        return False
+    return not watchers.strict_depth and not (watchers.recorders and not is_compiling())
 
 
 def declines(op: str, tensors: Sequence[Tensor | None]) -> bool:

@@ -19,8 +19,6 @@ struct Epilogue {
   Activation activation = Activation::kNone;
   float scale = 1.0f;
 
-  bool operator==(const Epilogue&) const = default;
-
   // One that adds `other_bias` and stores into `target`, which is laid out as the output.
   Epilogue storing_only(void* target, const ChannelVector& other_bias) const {
     return {.output = target,

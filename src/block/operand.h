@@ -9,8 +9,6 @@ struct Operand {
   const void* data = nullptr;
   int64_t row_stride = 0;
   int64_t k_stride = 0;
-
-  bool operator==(const Operand&) const = default;
 };
 
 // Element (row, k) of the matrix that starts `offset` elements on.

@@ -9,7 +9,7 @@ const char* cuda_version() { return FUSEWRIGHT_CUDA_VERSION; }
 const char* architectures() { return FUSEWRIGHT_ARCHITECTURES; }
 
 Status check_device() {
-  return to_status("fusewright", [] { current_device(KernelSet::kFastest); });
+  return to_status("fusewright", [] { current_device(); });
 }
 
 }  // namespace fusewright

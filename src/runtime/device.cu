@@ -48,6 +48,8 @@ Device describe(int ordinal) {
   const bool built_for_sm90 = probe.ptxVersion >= 90;
   return {
       .ordinal = ordinal,
+      .capability =
+          10 * attribute(cudaDevAttrComputeCapabilityMajor) + attribute(cudaDevAttrComputeCapabilityMinor),
       .multiprocessors = attribute(cudaDevAttrMultiProcessorCount),
       .shared_bytes_per_block = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin),
       .dependent_launch = built_for_sm90 && allows_dependent_launch(),
@@ -57,7 +59,7 @@ Device describe(int ordinal) {
 
 }  // namespace
 
-Device current_device(KernelSet kernels) {
+Device current_device() {
   // Not std::call_once: an exception through it aborts a process whose libgcc is static, as in the wheels.
   static std::mutex describing;
   static std::array<std::atomic<bool>, kMaxDevices> described;
@@ -73,9 +75,7 @@ Device current_device(KernelSet kernels) {
     if (!described[ordinal]) devices[ordinal] = describe(ordinal), described[ordinal] = true;
   }
 
-  Device device = devices[ordinal];
-  if (kernels == KernelSet::kPortable) device.dependent_launch = device.hopper = false;
-  return device;
+  return devices[ordinal];
 }
 
 std::optional<uint64_t> current_context() {

@@ -2,9 +2,9 @@
 #pragma once
 
 #include <algorithm>
-#include <cmath>
 #include <cstdint>
 #include <optional>
+#include <vector>
 
 #include "fusewright/core.h"
 #include "math/integer.h"
@@ -14,15 +14,22 @@ namespace fusewright {
 inline constexpr int kMaxCluster = 8;              // the largest that needs no opt-in
 inline constexpr int kReservedSharedBytes = 1024;  // the driver's, for each block
 
+struct Work;
+
+// How tests and the fitter reach candidates that the estimates would not choose.
+struct Steering {
+  const Work* forced = nullptr;       // wins wherever it, or else another launch of its kernel, is offered
+  std::vector<Work>* seen = nullptr;  // collects all that are offered
+};
+
 struct Device {
   int ordinal = 0;
+  int capability = 0;  // such as 90
   int multiprocessors = 0;
   int shared_bytes_per_block = 0;
   bool dependent_launch = false;  // a kernel may start before the one ahead of it ends
   bool hopper = false;            // the sm_90a kernels can run
-  uint32_t shuffle = 0;           // a seed for `handicap`; zero except in tests
-
-  bool operator==(const Device&) const = default;
+  Steering steering = {};
 };
 
 // How many clusters run together if each block needs an SM. A cluster stays within one group of SMs, and
@@ -46,17 +53,8 @@ inline int bytes_that_spread(int64_t blocks, int cluster, const Device& device) 
   return share <= kLargestShare ? (device.shared_bytes_per_block + kReservedSharedBytes) / (share + 1) : 0;
 }
 
-// What the estimate of a candidate's time is multiplied by. It is 1, except where a test shuffles the
-// candidates, so that small inputs reach every kernel. Any candidate must give the right result.
-inline double handicap(const Device& device, uint64_t candidate) {
-  if (device.shuffle == 0) return 1;
-  uint64_t hash = candidate << 32 ^ device.shuffle;
-  for (int round = 0; round < 3; ++round) hash = (hash ^ hash >> 31) * 0x9e3779b97f4a7c15;
-  return std::exp2((hash >> 56) / 51.0);  // up to 32
-}
-
 // Describes the current device, or fails with kUnsupportedDevice.
-Device current_device(KernelSet kernels);
+Device current_device();
 
 // A number that no other context of the process has had. A thread has none until the runtime needs one.
 std::optional<uint64_t> current_context();

@@ -1,8 +1,8 @@
 // One call on its way to the GPU.
 //
-// An operation's `enqueue` runs twice: first as a rehearsal, which launches nothing and only adds up the
-// workspace, then for real. One routine thus both sizes and carves the workspace, and every refusal comes
-// before the first launch.
+// An operation's `enqueue` first runs as a rehearsal, which launches nothing, but makes its choices and adds
+// up its workspace. Each live run then follows those choices. One routine thus both sizes and carves the
+// workspace, and every refusal comes before the first launch.
 #pragma once
 
 #include <algorithm>
@@ -11,6 +11,7 @@
 #include <cstdint>
 
 #include "math/integer.h"
+#include "planner/prepared.h"
 #include "runtime/device.h"
 #include "runtime/test_hooks.h"
 
@@ -20,9 +21,15 @@ inline constexpr int kWorkspaceAlignment = 256;
 
 class Execution {
  public:
-  static Execution rehearsal(const Device& device) { return {device, nullptr, kWorkspaceAlignment, false}; }
-  static Execution live(const Device& device, const Context& context) {
-    Execution execution(device, context.stream, reinterpret_cast<std::uintptr_t>(context.workspace), true);
+  static Execution rehearsal(const Device& device, Prepared& notes) {
+    Execution execution(device, nullptr, kWorkspaceAlignment, notes);
+    execution.notes_ = &notes;
+    return execution;
+  }
+  static Execution live(Device device, const Context& context, const Prepared& prepared) {
+    if (prepared.forced) device.steering.forced = &*prepared.forced;
+    Execution execution(device, context.stream, reinterpret_cast<std::uintptr_t>(context.workspace),
+                        prepared);
     execution.counters_ = hooks_of(context).counters;
     return execution;
   }
@@ -30,7 +37,7 @@ class Execution {
   const Device& device() const { return device_; }
   CUstream_st* stream() const { return stream_; }
   RedoCounters* counters() const { return counters_; }  // in device memory; null except in tests
-  bool is_live() const { return live_; }
+  bool is_live() const { return !notes_; }
   std::size_t workspace_bytes() const { return peak_; }
   const char* route() const { return route_ ? route_ : "empty"; }
 
@@ -39,8 +46,37 @@ class Execution {
   static int64_t first_part(int64_t count) {
     return static_cast<int64_t>(std::bit_floor<uint64_t>(count - 1));
   }
-  bool needs_second_part(int64_t count) const {
-    return live_ || count != 2 * first_part(count) || count < 16;
+  bool needs_second_part(int64_t count) {
+    if (notes_) notes_->is_abridged = true;
+    return is_live() || count != 2 * first_part(count) || count < 16;
+  }
+
+  // Calls `carry_out` with the plan of the Choice that `choose` returns, or returned in the rehearsal. Its
+  // estimate covers all that is enqueued meanwhile.
+  template <class Choose, class CarryOut>
+  void follow(Choose choose, CarryOut carry_out) {
+    const auto plan = recall([&] {
+      auto choice = choose();
+      expect([&] { return choice.value().estimate; });
+      return choice.value().plan;
+    });
+    ++depth_;
+    carry_out(plan);
+    --depth_;
+  }
+
+  // What `make` returns, or returned in the rehearsal.
+  template <class Make>
+  std::invoke_result_t<Make> recall(Make make) {
+    using Result = std::invoke_result_t<Make>;
+    if (notes_) return std::any_cast<Result>(notes_->plans.emplace_back(make()));
+    return prepared_->is_abridged ? make() : std::any_cast<Result>(prepared_->plans.at(next_plan_++));
+  }
+
+  // Adds what `estimate` returns, for work that offers no choice.
+  template <class MakeEstimate>
+  void expect(MakeEstimate estimate) {
+    if (notes_ && depth_ == 0) notes_->estimate += estimate();
   }
 
   // The first name given stands for the whole call.
@@ -77,13 +113,16 @@ class Execution {
   };
 
  private:
-  Execution(const Device& device, CUstream_st* stream, std::uintptr_t base, bool live)
-      : device_(device), stream_(stream), base_(base), live_(live) {}
+  Execution(const Device& device, CUstream_st* stream, std::uintptr_t base, const Prepared& prepared)
+      : device_(device), stream_(stream), base_(base), prepared_(&prepared) {}
 
   Device device_;
   CUstream_st* stream_;
   std::uintptr_t base_;  // in a rehearsal, an aligned address that is never read
-  bool live_;
+  const Prepared* prepared_;
+  Prepared* notes_ = nullptr;  // the same, in a rehearsal
+  std::size_t next_plan_ = 0;
+  int depth_ = 0;
   std::size_t used_ = 0;
   std::size_t peak_ = 0;
   const char* route_ = nullptr;

@@ -32,8 +32,6 @@ struct ChannelVector {
   const void* data = nullptr;  // null if there is none
   int64_t stride = 0;
   DType dtype = DType::kFloat32;
-
-  bool operator==(const ChannelVector&) const = default;
 };
 
 inline bool is_present(const Tensor& tensor) { return tensor.rank != -1; }

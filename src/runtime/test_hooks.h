@@ -1,9 +1,9 @@
-// The ways in which tests steer and watch a call. They are not part of the interface.
+// The ways in which tests and the fitter steer and watch a call. They are not part of the interface.
 #pragma once
 
 #include <cstdint>
 
-#include "fusewright/core.h"
+#include "planner/estimate.h"
 
 namespace fusewright {
 
@@ -17,7 +17,12 @@ struct RedoCounters {
 // What Context::reserved points to in our own tests.
 struct TestHooks {
   RedoCounters* counters = nullptr;  // in device memory
-  uint32_t shuffle = 0;              // see `handicap`
+  uint32_t candidate = 0;            // the number of one to force: see planner/prepared.h
+  const Device* card = nullptr;      // stands in for the current one; then nothing is launched
+
+  // A query tells this of each candidate, and under number 0 of stock's.
+  void (*list)(uint32_t number, const char* route, const Estimate& estimate,
+               const char* (*name_of)(CostClass)) = nullptr;
 };
 
 inline TestHooks hooks_of(const Context& context) {

@@ -14,7 +14,7 @@ namespace fusewright {
 
 static void count(const Execution& execution) { fake_launches += execution.is_live(); }
 
-Device current_device(KernelSet) { return fake_device; }
+Device current_device() { return fake_device; }
 
 void launch_activation(const ActivationProblem&, const ElementwisePlan&, const Execution& e) { count(e); }
 void launch_skinny_gemm(const GemmLaunch&, const GemmPlan&, const SecondProduct&, const Execution& e) {

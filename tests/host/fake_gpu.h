@@ -6,12 +6,15 @@
 
 namespace fusewright {
 
-inline constexpr Device kA100{.multiprocessors = 108, .shared_bytes_per_block = 163 << 10};
-inline constexpr Device kRtx3050{.multiprocessors = 20, .shared_bytes_per_block = 99 << 10};
+inline constexpr Device kA100{.capability = 80, .multiprocessors = 108, .shared_bytes_per_block = 163 << 10};
+inline constexpr Device kRtx3050{.capability = 86, .multiprocessors = 20, .shared_bytes_per_block = 99 << 10};
 inline constexpr Device kRtx5090{
-    .multiprocessors = 170, .shared_bytes_per_block = 99 << 10, .dependent_launch = true};
-inline constexpr Device kH100{
-    .multiprocessors = 132, .shared_bytes_per_block = 227 << 10, .dependent_launch = true, .hopper = true};
+    .capability = 120, .multiprocessors = 170, .shared_bytes_per_block = 99 << 10, .dependent_launch = true};
+inline constexpr Device kH100{.capability = 90,
+                              .multiprocessors = 132,
+                              .shared_bytes_per_block = 227 << 10,
+                              .dependent_launch = true,
+                              .hopper = true};
 inline constexpr Device kDevices[] = {kA100, kRtx3050, kRtx5090, kH100};
 
 inline Device fake_device = kH100;

@@ -37,7 +37,7 @@ void sweep(Draw draw) {
     draw(Dice{largest}, [&](const auto& args) {
       const auto start = std::clock();
       Plan plan;
-      TestHooks hooks{.shuffle = static_cast<uint32_t>(trial % 2 * trial)};
+      TestHooks hooks{.candidate = static_cast<uint32_t>(trial % 21 == 0 ? trial : 0)};
       const Status status = query(args, Context{.reserved = &hooks}, plan);
       if (!status.ok()) std::puts(status.message);
       CHECK(status.ok() || (largest > 1 << 7 && status.code == StatusCode::kInvalidArgument));

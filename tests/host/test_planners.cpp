@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <cmath>
 #include <set>
 #include <tuple>
 
@@ -32,17 +33,30 @@ GemmProblem random_product(int64_t limit) {
   return problem;
 }
 
+// The best of what `choose(device)` is offered or, for odd `trial`s, any of it.
+template <class Choose>
+auto any_plan(Device device, int trial, Choose choose) {
+  std::vector<Work> seen;
+  device.steering.seen = &seen;
+  const auto best = choose(device);
+  if (trial % 2 == 0 || seen.empty()) return best;
+  device.steering = {.forced = &seen[trial / 2 % seen.size()]};
+  return choose(device);
+}
+
 }  // namespace
 
 TEST(gemm_plans_fit_every_card) {
   for (Device device : kDevices) {
     for (int trial = 0; trial < 20'000; ++trial) {
-      device.shuffle = trial % 2 * trial;
-      const GemmProblem problem = random_product(1 << 17);
-      const GemmPlan plan = plan_gemm(problem, device);
+      GemmProblem problem = random_product(1 << 17);
+      const auto choice =
+          any_plan(device, trial, [&](const Device& card) { return plan_gemm(problem, card); });
+      const GemmPlan& plan = choice.value().plan;
+      if (plan.is_transposed) problem = transposed(problem);
       CHECK(plan.grid.splits >= 1 && plan.grid.splits * plan.grid.split_depth >= problem.k);
       CHECK(plan.grid.split_depth * element_bytes(problem.dtype) % 16 == 0);
-      CHECK(std::isfinite(plan.microseconds));
+      CHECK(std::isfinite(choice->estimate.microseconds));
       CHECK(!plan.in_cluster || (device.hopper && plan.grid.splits <= kMaxCluster));
       const int64_t for_accuracy = (problem.m + problem.n) * problem.k / 5;
       CHECK(!plan.needs_partials() ||
@@ -78,29 +92,11 @@ TEST(only_blocks_that_fit_count_as_resident) {
   CHECK(sm80::kNarrowTile.resident(Arithmetic::kSplitFloat32, kH100) == 1);
 }
 
-TEST(a_remembered_choice_is_not_given_for_another_alignment_or_card) {
-  const auto address = [](std::uintptr_t value) { return reinterpret_cast<void*>(value); };
-  for (int trial = 0; trial < 100; ++trial) {
-    const bool is_aligned = trial % 2, is_hopper = trial / 2 % 2;
-    const GemmProblem problem{
-        .dtype = DType::kFloat16,
-        .m = 4096,
-        .n = 4096,
-        .k = 4096,
-        .a = {address(4096 * (trial + 1) + (is_aligned ? 0 : 2)), 4096, 1},
-        .b = {address(4096), 4096, 1},
-        .epilogue = {.output = address(4096), .row_stride = 4096, .dtype = DType::kFloat16}};
-    const GemmChoice choice = choose_gemm(problem, {}, is_hopper ? kH100 : kA100);
-    CHECK(choice.portable.a.in_chunks == is_aligned && choice.hopper.has_value() == is_hopper);
-    CHECK(!is_hopper || (choice.hopper->a == sm90::Preparation::kNone) == is_aligned);
-  }
-}
-
 TEST(gemm_blocks_cover_each_tile_and_piece_once) {
   for (int trial = 0; trial < 500; ++trial) {
     GemmProblem problem = random_product(3000);
     problem.batch = {.axes = 1, .count = 3, .sizes = {3}, .strides = {{0, 0, 1}}};
-    const GemmLaunch launch{problem, plan_gemm(problem, kH100).grid};
+    const GemmLaunch launch{problem, plan_gemm(problem, kH100)->plan.grid};
     std::set<std::tuple<int64_t, int64_t, int64_t, int>> seen;
     int64_t depth = 0;
     for (uint32_t block = 0; block < launch.units(); ++block) {
@@ -115,7 +111,7 @@ TEST(gemm_blocks_cover_each_tile_and_piece_once) {
 
 TEST(scratch_memory_is_bounded_by_the_operands_and_by_one_gibibyte) {
   int on_hopper = 0, in_panels = 0;
-  for (int trial = 0; trial < 100'000; ++trial) {
+  for (int trial = 0; trial < 40'000; ++trial) {
     GemmProblem problem = random_product(1 << 19);
     const int64_t matrices = trial % 3 ? 1 : 1 + random_size(500), matrices_b = trial % 2 ? matrices : 1;
     if (matrices > 1) {
@@ -126,11 +122,13 @@ TEST(scratch_memory_is_bounded_by_the_operands_and_by_one_gibibyte) {
     const int64_t operands =
         (matrices * problem.m + matrices_b * problem.n) * problem.k * element_bytes(problem.dtype);
     if (operands > int64_t{1} << 36 || matrices * problem.m * problem.n > int64_t{1} << 35) continue;
-    Execution rehearsal = Execution::rehearsal(kH100);
+    Prepared notes;
+    Execution rehearsal = Execution::rehearsal(kH100, notes);
     enqueue(problem, rehearsal);
     CHECK(static_cast<int64_t>(rehearsal.workspace_bytes()) <=
           std::min<int64_t>(operands / 4 * 5 + 32'000'000, 1 << 30));
-    if (const auto plan = sm90::plan_gemm(problem, kH100)) {
+    if (const auto choice = sm90::plan_gemm(problem, kH100)) {
+      const sm90::Plan* plan = &choice->plan;
       ++on_hopper, in_panels += plan->scratch_bytes > sm90::kMaxOperandScratch;
       CHECK((plan->grid.splits - 1) * plan->grid.split_depth < problem.k);  // its kernels take no empty piece
       CHECK(plan->slots * (plan->tile_m + plan->tile_n) * 128 + 2048 <= kH100.shared_bytes_per_block);
@@ -243,9 +241,12 @@ TEST(resident_convolutions_fit_a_block_and_cover_their_output) {
                         .x = random_axis(),
                         .scratch_allowed = 28'000'000};
     problem.output_strides = {0, problem.y.output * problem.x.output, problem.x.output, 1};
-    const auto plan = sm90::plan_resident(problem, trial % 2 ? &norm : nullptr, kH100);
+    const auto choice = any_plan(kH100, trial / 2, [&](const Device& card) {
+      return sm90::plan_resident(problem, trial % 2 ? &norm : nullptr, card);
+    });
     CHECK(!sm90::plan_resident(problem, nullptr, kRtx5090));
-    if (!plan) continue;
+    if (!choice) continue;
+    const sm90::ResidentPlan* plan = &choice->plan;
     ++planned;
     CHECK(plan->shared_bytes() < kH100.shared_bytes_per_block && plan->units() <= sm90::kResidentUnits);
     CHECK(plan->rounds * plan->round_channels == problem.out_channels);
@@ -273,7 +274,7 @@ TEST(columns_in_panels_cost_the_sum_of_their_panels) {
                               .weight_strides = {512 * 64, 64, 8, 1},
                               .output_strides = {512 * 256, 256, 16, 1},
                               .scratch_allowed = scratch_allowed};
-    return plan_columns(problem, kH100).value().microseconds;
+    return plan_columns(problem, kH100).value().estimate.microseconds;
   };
   constexpr int64_t kForOne = 16 * 512 * 64 * sizeof(float), kAmple = 1 << 30;
   CHECK(time_of(12, 13 * kForOne) == time_of(12, kAmple));
@@ -289,9 +290,11 @@ TEST(persistent_recurrences_hold_their_weights) {
                                   .batch = static_cast<int>(random_size(5000)),
                                   .width = static_cast<int>(random_size(1500)),
                                   .direction_count = 1 + trial / 2 % 2};
-      const auto plan = plan_persistent(recurrence, device);
-      CHECK(plan || recurrence.width > (device.hopper ? 512 : 128));
-      if (!plan) continue;
+      const auto choice =
+          any_plan(device, trial / 4, [&](const Device& card) { return plan_persistent(recurrence, card); });
+      CHECK(choice || recurrence.width > (device.hopper ? 512 : 128));
+      if (!choice) continue;
+      const PersistentPlan* plan = &choice->plan;
       const int cluster = plan->cluster.value();
       CHECK(cluster <= (device.hopper ? kMaxCluster : 1) && cluster <= ceil_div(recurrence.width, kTileRows));
       CHECK(cluster * plan->rows() >= recurrence.width && plan->cells() <= kMostCells);

@@ -6,11 +6,11 @@ import warnings
 from collections import defaultdict
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from unittest import mock
 
 import fusewright as fw
 import torch
 from differential_uses import weighed
+from fusewright._steering import vetted_memory
 
 BLOCK = 512  # the bytes in which torch allocates
 
@@ -92,17 +92,13 @@ def _bytes_in_graph(y, given):
     return sum(size for address, size in storages.items() if address not in {t.data_ptr() for t in given})
 
 
-@contextmanager
 def _noting_workspaces(outcome):
-    allocate = torch.Tensor.new_empty
+    def note(tensor):
+        if tensor.dtype is torch.uint8:
+            outcome.workspace_bytes = max(outcome.workspace_bytes, -(-tensor.numel() // BLOCK) * BLOCK)
+        return tensor
 
-    def new_empty(tensor, *sizes, **options):
-        if options.get("dtype") is torch.uint8:
-            outcome.workspace_bytes = max(outcome.workspace_bytes, -(-sizes[0] // BLOCK) * BLOCK)
-        return allocate(tensor, *sizes, **options)
-
-    with mock.patch.object(torch.Tensor, "new_empty", new_empty):
-        yield
+    return vetted_memory(note)
 
 
 def _settled_bytes():

@@ -1,15 +1,16 @@
-"""Lets the CPU take the kernels' route, with stock standing in for each launch.
+"""Lets the CPU take the kernels' route, with stock standing in for each operator.
 
-Everything around the launches is then tested without a GPU: routing, what is saved, and every gradient's
+Everything around the operators is then tested without a GPU: routing, what is saved, and every gradient's
 formula.
 """
 
 import sys
+from functools import partial
 
 import torch
 from fusewright import _routing
+from fusewright._native import extension
 from fusewright._swap import _leaves
-from fusewright.ops import _activation, _rnn
 from fusewright.ops._operation import Operation
 
 
@@ -18,13 +19,15 @@ def operations():
     return {value for module in modules for value in vars(module).values() if isinstance(value, Operation)}
 
 
-def _launch(operation, *all_args):
-    count = len(all_args) - len(torch._C.parse_schema(operation.name + operation.schema).arguments)
-    if all_args[0].is_meta:
-        return
+def _enter(operation, *args):
+    results = None if operation.body else operation.fake(*args)
+    if results and args[0].is_meta:
+        return results
     with torch.no_grad():
-        for result, value in zip(all_args[:count], operation.stock(*all_args[count:]), strict=True):
-            result.copy_(value)
+        values = operation.stock(*args)
+        extension.set_vetter(vet := extension.set_vetter(None))
+        results = results or map(torch.empty_like, values)
+        return tuple(map(torch.Tensor.copy_, map(vet, results) if vet else results, values))
 
 
 def emulate_kernels(monkeypatch, *, device="cpu", dtypes=_routing.KERNEL_DTYPES):
@@ -32,7 +35,7 @@ def emulate_kernels(monkeypatch, *, device="cpu", dtypes=_routing.KERNEL_DTYPES)
     monkeypatch.setattr(_routing, "KERNEL_DTYPES", dtypes)
     monkeypatch.setitem(_routing.capabilities, -1, (9, 0))
     monkeypatch.setattr(_leaves, "suits_kernels", lambda weight: True)
-    for module in (_activation, _rnn):  # their short cuts call the extension themselves
-        monkeypatch.setattr(module, "is_plain_inference", lambda *tensors: False)
     for operation in operations():
-        monkeypatch.setattr(type(operation), "launch", _launch)
+        monkeypatch.setattr(operation, "_ask", lambda *args: ())
+        for name in ("_fastest", "_on_kernels"):
+            monkeypatch.setattr(operation, name, partial(_enter, operation))

@@ -48,7 +48,7 @@ class Case:
     dtype: torch.dtype
     tf32: bool
     is_portable: bool
-    shuffle: int
+    candidate: int
     """Zero for the planners' own choice."""
     grad_layout: str | None
     """None for a case without gradients."""
@@ -205,5 +205,5 @@ def cases(draw, op):
         None if grad_layout else draw(st.sampled_from([None] * 7 + [torch.nan, torch.inf, -torch.inf]))
     )
     tf32, is_portable = draw(st.booleans()), draw(st.sampled_from([False, False, True]))
-    shuffle, seed = draw(st.sampled_from([0] * 128 + list(range(1, 257)))), draw(st.integers(0, 2**31))
-    return Case(op, args, kwargs, dtype, tf32, is_portable, shuffle, grad_layout, non_finite, seed)
+    candidate, seed = draw(st.sampled_from([0] * 128 + list(range(1, 257)))), draw(st.integers(0, 2**31))
+    return Case(op, args, kwargs, dtype, tf32, is_portable, candidate, grad_layout, non_finite, seed)

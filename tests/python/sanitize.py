@@ -23,7 +23,8 @@ import fusewright as fw
 import torch
 from cmake_projects import cuda_tool, output_of
 from fusewright import _accuracy, _check
-from fusewright._native import extension, portable_kernels, shuffled_plans
+from fusewright._native import extension
+from fusewright._steering import forced_candidate, portable_kernels
 from random_cases import Operand
 from support import OPERATIONS, randn, tensors_in
 from test_properties import for_random_cases
@@ -41,7 +42,7 @@ def packed_rnn(x):
 
 
 def small_cases(dtype):
-    """With shuffled plans, these reach what random calls seldom do."""
+    """With forced candidates, these reach what random calls seldom do."""
     draw = partial(randn, dtype=dtype, scale=0.1)
     for m, n, k in (
         (136, 200, 264),
@@ -87,7 +88,7 @@ class Trial(NamedTuple):
     dtype: torch.dtype
     tf32: bool
     is_portable: bool
-    shuffle: int
+    candidate: int
     autocasts: bool
     is_odd: bool = False
 
@@ -98,10 +99,10 @@ def candidates():
         for_random_cases(op, 0, 100, drawn.append)
     for case in drawn:
         autocasts = "norm" in case.op and case.seed % 4 == 0
-        yield Trial(case, case.dtype, case.tf32, case.is_portable, case.shuffle, autocasts)
+        yield Trial(case, case.dtype, case.tf32, case.is_portable, case.candidate, autocasts)
     for (dtype, tf32), (source, seeds) in product(_check.ARITHMETICS, ((_check.cases, 1), (small_cases, 16))):
-        for (index, case), shuffle in product(enumerate(listed_cases(source, dtype)), range(seeds)):
-            call = Trial((source, index), dtype, tf32, False, shuffle, False)
+        for (index, case), candidate in product(enumerate(listed_cases(source, dtype)), range(seeds)):
+            call = Trial((source, index), dtype, tf32, False, candidate, False)
             yield from (call, call._replace(is_portable=True))
             if "norm" in str(case.op):
                 yield call._replace(autocasts=True)
@@ -116,7 +117,7 @@ def made_odd(tensor):
     return tensor.clone().mul_(factors.masked_fill(draws == draws.max(), torch.inf))
 
 
-def run(case, dtype, tf32, is_portable, shuffle, autocasts, is_odd):
+def run(case, dtype, tf32, is_portable, candidate, autocasts, is_odd):
     """Returns the arguments and the results."""
     if isinstance(case, tuple):
         case = listed_cases(case[0], dtype)[case[1]]
@@ -127,7 +128,7 @@ def run(case, dtype, tf32, is_portable, shuffle, autocasts, is_odd):
     with (
         fw.strict(),
         portable_kernels() if is_portable else nullcontext(),
-        shuffled_plans(shuffle),
+        forced_candidate(candidate),
         torch.autocast("cuda", torch.float16 if dtype == torch.float32 else dtype, autocasts),
         _accuracy.tf32_flags(matmul=tf32, convolution=tf32),
     ):

@@ -7,7 +7,7 @@ import pytest
 import torch
 from fusewright import _accuracy, _reference
 from fusewright._accuracy import as_tuple, in_float64, map_tensors
-from fusewright._native import shuffled_plans
+from fusewright._steering import described_card, forced_candidate
 from torch.utils._pytree import tree_leaves
 
 ACTIVATIONS = list(_reference.ACTIVATIONS)
@@ -16,6 +16,11 @@ NON_FINITE = [float("nan"), float("inf"), -float("inf")]
 
 def randn(*shape, dtype=torch.float32, scale=1.0, device="cuda"):
     return (torch.randn(shape, device=device) * scale).to(dtype)
+
+
+def on_an_h100():
+    """A context in which calls on meta tensors are planned."""
+    return described_card(90, 132, 227 << 10)
 
 
 def at_offset(tensor, offset):
@@ -74,11 +79,11 @@ def verify(op, *args, reference_device=None, **kwargs):
 
 def on_route(pattern, call):
     """A context in which `call()` takes a route that matches, whichever the planners would choose."""
-    for seed in range(3000):
-        with shuffled_plans(seed), fw.strict(), fw.record() as calls:
+    for seed in range(400):
+        with forced_candidate(seed), fw.strict(), fw.record() as calls:
             call()
         if any(re.fullmatch(pattern, seen.route) for seen in calls):
-            return shuffled_plans(seed)
+            return forced_candidate(seed)
     return pytest.fail(f"no plan takes the route {pattern}")
 
 

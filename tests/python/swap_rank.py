@@ -6,6 +6,7 @@ import sys
 import fusewright as fw
 import torch
 import torch.distributed as dist
+from fusewright._steering import host_time_weighed
 from swap_models import everything
 from torch.distributed.device_mesh import init_device_mesh
 
@@ -55,7 +56,7 @@ def main(scenario, device, store, rank, ranks):
     stock, inputs = everything().to(device), torch.randn(int(ranks), 6, 16, device=device)
     model = copy.deepcopy(stock)
     fw.swap(model)
-    with fw.record() as calls:
+    with fw.record() as calls, host_time_weighed(False):
         found = globals()[scenario](model, stock, inputs)
     assert any(call.op == "gated_linear_training" and call.route != "stock" for call in calls) == (
         device == "cuda"

@@ -10,7 +10,7 @@ import pytest
 import torch
 from fusewright import _accuracy, _reference
 from fusewright._accuracy import as_tuple, in_float64, map_tensors
-from fusewright._native import shuffled_plans
+from fusewright._steering import forced_candidate
 from support import OPERATIONS, gradients, randn, sample_call, tensors_in, unit_for, verify_gradients
 
 
@@ -156,7 +156,7 @@ def test_only_its_own_flag_changes_an_operation(op):
         flags = (
             {"convolution": own, "matmul": other} if "conv" in op else {"matmul": own, "convolution": other}
         )
-        with _accuracy.tf32_flags(**flags), fw.strict(), shuffled_plans(seed):
+        with _accuracy.tf32_flags(**flags), fw.strict(), forced_candidate(seed):
             return as_tuple(getattr(fw, op)(*args, **kwargs))[0]
 
     assert torch.equal(result(False, False), result(False, True))

@@ -9,8 +9,8 @@ import pytest
 import torch
 from fusewright import _check
 from fusewright.__main__ import _main as main
-from fusewright.bench import _shapes, _sweep, _workloads
-from fusewright.bench._chart import draw_chart
+from fusewright_bench import _shapes, _sweep, _workloads
+from fusewright_bench._chart import draw_chart
 
 
 def without_gpu(*arguments, before=""):
@@ -56,7 +56,7 @@ def test_bench_refuses(arguments, capsys):
 
 
 WRONG_ROW = """
-import dataclasses, fusewright as fw, fusewright.bench._workloads as rows
+import dataclasses, fusewright as fw, fusewright_bench._workloads as rows
 run = lambda ops, x: ops.gelu(x, "tanh" if ops is fw else "none")
 rows.SMALL = (dataclasses.replace(rows.SMALL[2], run=run),)
 """

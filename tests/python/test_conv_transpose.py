@@ -5,7 +5,7 @@ import pytest
 import torch
 from fusewright import _reference
 from fusewright._accuracy import tf32_flags
-from fusewright._native import shuffled_plans
+from fusewright._steering import forced_candidate
 from support import ACTIVATIONS, NON_FINITE, at_offset, gradients, randn, verify, verify_gradients, with_gaps
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("kernel_set")]
@@ -232,7 +232,7 @@ def test_inference_allocates_little_beside_its_output(channels, tf32):
     torch.testing.assert_close(output[-1:], last)
 
 
-@shuffled_plans(0)
+@forced_candidate(0)
 def test_a_training_step_allocates_less_than_stock():
     args, options = layer((32, 32, 32, 32), 64, (4, 4), {"stride": 2})
     options = {**options, "num_groups": 8, "pre_activation": "gelu"}

@@ -1,7 +1,6 @@
 """What a call may cost beside its results: work that nobody asked for, and memory."""
 
 import copy
-from unittest import mock
 
 import fusewright as fw
 import pytest
@@ -9,6 +8,7 @@ import torch
 from differential_models import SUBJECTS, conv1d
 from emulation import emulate_kernels
 from fusewright import _accuracy, _reference
+from fusewright._steering import vetted_memory
 from support import OPERATIONS, randn, sample_call, tensors_in, verify_gradients
 from torch import nn
 
@@ -69,14 +69,7 @@ def test_a_loop_under_autocast_casts_each_weight_once(build):
 
 
 def without_room_for_workspaces():
-    allocate = torch.Tensor.new_empty
-
-    def new_empty(tensor, *sizes, **options):
-        if options.get("dtype") is torch.uint8:
-            raise torch.OutOfMemoryError("no room")
-        return allocate(tensor, *sizes, **options)
-
-    return mock.patch.object(torch.Tensor, "new_empty", new_empty)
+    return vetted_memory(lambda tensor: None if tensor.dtype is torch.uint8 else tensor)
 
 
 @pytest.mark.gpu

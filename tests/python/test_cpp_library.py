@@ -30,8 +30,16 @@ def test_needs_neither_torch_nor_a_cuda_library():
 
 def test_the_extension_links_no_part_of_torch():
     undefined = output_of("nm", "--dynamic", "--undefined-only", "--demangle", extension.__file__)
-    assert "fusewright::linear" in undefined
+    assert "fusewright::operators::run" in undefined
     assert not re.search(r"\b(at|c10|torch)::|torch_", undefined)
+
+
+def test_the_operators_use_only_torchs_stable_interface():
+    undefined = output_of(
+        "nm", "--dynamic", "--undefined-only", "--demangle", PACKAGE / "lib" / "libfusewright_torch.so"
+    )
+    assert "torch_library_impl" in undefined
+    assert not re.search(r"\b(at|c10|torch)::|\bPy", undefined)
 
 
 def test_has_a_soname():

@@ -7,8 +7,8 @@ import fusewright as fw
 import pytest
 import torch
 from fusewright._accuracy import as_tuple, map_tensors
-from fusewright.bench._workloads import HEADLINE
-from support import OPERATIONS, gradients, randn, sample_call
+from fusewright_bench._workloads import HEADLINE
+from support import OPERATIONS, gradients, randn, sample_call, tensors_in
 
 pytestmark = pytest.mark.gpu
 
@@ -47,11 +47,10 @@ def test_gradients_repeat_while_another_stream_is_busy(op):
 @pytest.mark.parametrize("op", OPERATIONS)
 def test_out_of_memory_has_torchs_type_and_is_survived(op):
     args, kwargs = sample_call(op, batch=7)
-    huge = map_tensors(
-        lambda t: t[:1].expand(2**40 // t[0].numel(), *t.shape[1:]) if t.shape[0] == 7 else t, args
-    )
     with fw.strict():
         expected = getattr(fw, op)(*args, **kwargs)
+        batch = 2**39 // tensors_in(expected)[0][0].numel()
+        huge = map_tensors(lambda t: t[:1].expand(batch, *t.shape[1:]) if t.shape[0] == 7 else t, args)
         with pytest.raises(torch.OutOfMemoryError):
             getattr(fw, op)(*huge, **kwargs)
         torch.testing.assert_close(getattr(fw, op)(*args, **kwargs), expected, rtol=0, atol=0)

@@ -6,7 +6,8 @@ import fusewright as fw
 import pytest
 import torch
 from fusewright._accuracy import as_tuple, map_tensors
-from fusewright.bench._workloads import HEADLINE
+from fusewright._steering import vetted_memory
+from fusewright_bench._workloads import HEADLINE
 from support import OPERATIONS, randn, sample_call, tensors_in
 
 pytestmark = pytest.mark.gpu
@@ -68,13 +69,13 @@ def test_threads_and_streams_share_nothing(call):
 
 @pytest.mark.parametrize("op", [op for op in OPERATIONS if op not in ("gelu", "silu")])
 def test_sees_a_weight_that_the_kernel_before_wrote(op):
-    args, kwargs = sample_call(op, batch=8)
+    args, kwargs = map_tensors(torch.clone, sample_call(op, batch=8))
     weight = tensors_in(args)[2 if "rnn" in op else 1]
     sources = [torch.randn_like(weight) * 0.1 for _ in range(2)]
-    write = fw._native.extension.activate  # our own kernels are the ones that let a successor start early
 
     def step(i):
-        write(weight, sources[i % 2], None, 0)
+        with vetted_memory(lambda _: weight):  # our own kernels are the ones that let a successor start early
+            fw.silu(sources[i % 2])
         return as_tuple(getattr(fw, op)(*args, **kwargs))[0]
 
     expected = [step(0), step(1)]

@@ -6,7 +6,7 @@ import fusewright as fw
 import pytest
 import torch
 from fusewright import _accuracy
-from fusewright._native import redo_counters
+from fusewright._steering import redo_counters
 from support import on_route, randn, run, verify
 
 pytestmark = pytest.mark.gpu

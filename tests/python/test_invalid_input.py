@@ -3,7 +3,7 @@
 import fusewright as fw
 import pytest
 import torch
-from support import OPERATIONS, randn, sample_call, verify
+from support import OPERATIONS, on_an_h100, randn, sample_call, verify
 
 r = randn
 
@@ -48,6 +48,15 @@ def test_refused_on_the_gpu(call, message):
     with fw.strict(), pytest.raises(RuntimeError, match=message):
         call()
     verify("silu", r(400))
+
+
+@pytest.mark.parametrize(
+    ("call", "message"), REFUSED_BY_THE_LIBRARY, ids=[message for _, message in REFUSED_BY_THE_LIBRARY]
+)
+def test_refused_on_a_described_card(call, message, monkeypatch):
+    monkeypatch.setitem(globals(), "r", lambda *shape: torch.empty(shape, device="meta"))
+    with on_an_h100(), pytest.raises(RuntimeError, match=message):
+        call()
 
 
 @pytest.mark.gpu

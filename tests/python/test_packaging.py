@@ -43,7 +43,7 @@ import multiprocessing, sys, torch, fusewright as fw
 
 def work(model):
     device = sys.argv[2]
-    with fw.record() as calls:
+    with fw.record() as calls, torch.no_grad():
         model.to(device)(torch.ones(2, 8, device=device))
     return calls[0].route
 

@@ -65,7 +65,7 @@ def output_under(program, **environment):
 @pytest.mark.gpu
 def test_a_card_without_code_gives_a_status_each_time():
     """A wheel's static libgcc makes this abort if the failure passes through the C library."""
-    program = "from fusewright._native import extension as e; print(e.device_problem(), e.device_problem())"
+    program = "from fusewright._steering import extension as e; print(e.device_problem(), e.device_problem())"
     output = output_under(program, CUDA_FORCE_PTX_JIT="1", CUDA_DISABLE_PTX_JIT="1")
     assert output.count("this build has code only for") == 2
 

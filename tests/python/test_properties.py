@@ -12,7 +12,7 @@ import torch
 from emulation import emulate_kernels
 from fusewright import _accuracy, _reference
 from fusewright._accuracy import as_tuple, in_float64, map_tensors
-from fusewright._native import portable_kernels, shuffled_plans
+from fusewright._steering import forced_candidate, portable_kernels
 from guard_bands import guard_bands
 from hypothesis import HealthCheck, given, seed, settings
 from random_cases import LAYOUTS, Case, Operand, cases
@@ -77,7 +77,7 @@ class Trial:
         with (
             fw.strict() if self.first.is_cuda else nullcontext(),
             portable_kernels() if self.case.is_portable else nullcontext(),
-            shuffled_plans(self.case.shuffle),
+            forced_candidate(self.case.candidate),
             guard_bands() as is_guarded,
         ):
             ours = results(getattr(fw, self.case.op), call, grads)
@@ -169,12 +169,12 @@ def test_guard_bands_do_not_pass_on_nothing():
         torch.ones(5)
 
 
-def test_guard_bands_catch_a_stray_write():
+def test_guard_bands_catch_a_stray_write(monkeypatch):
     def write_past_the_end():
         with guard_bands():
-            tensor = torch.empty(5)
-            assert tensor.isnan().all()
+            tensor = fw.silu(torch.ones(5))
             ctypes.memset(tensor.data_ptr() + tensor.nbytes, 0, 1)
 
+    emulate_kernels(monkeypatch)
     with pytest.raises(AssertionError, match=r"\[1, 0\]"):
         write_past_the_end()

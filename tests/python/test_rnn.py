@@ -1,7 +1,7 @@
 import fusewright as fw
 import pytest
 import torch
-from fusewright._native import shuffled_plans
+from fusewright._steering import forced_candidate
 from support import NON_FINITE, at_offset, randn, verify, verify_gradients, with_gaps
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("kernel_set")]
@@ -106,6 +106,6 @@ def test_a_step_allocates_only_its_results():
     args = vanilla(*SIZES[0])
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
-    with shuffled_plans(0):
+    with forced_candidate(0):
         results = fw.vanilla_rnn(*args)
     assert torch.cuda.max_memory_allocated() - before == sum(result.nbytes for result in results)

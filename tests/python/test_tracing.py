@@ -164,9 +164,7 @@ def custom_op_samples(device):
 
 @pytest.mark.parametrize("name", custom_op_samples("meta"))
 def test_operators_on_meta_tensors_give_the_real_shapes_and_types(name):
-    operation = next(
-        operation for operation in operations() if operation.name == name and not operation.decomposes
-    )
+    operation = next(operation for operation in operations() if operation.name == name and not operation.body)
     with torch.no_grad():
         found = as_tuple(getattr(torch.ops.fusewright, name)(*custom_op_samples("meta")[name]))
         expected = operation.stock(*custom_op_samples("cpu")[name])

@@ -7,8 +7,8 @@ import fusewright as fw
 import pytest
 import torch
 from fusewright import _accuracy, _reference
-from fusewright._native import portable_kernels, redo_counters, shuffled_plans
-from fusewright.bench import _kinds
+from fusewright._steering import forced_candidate, portable_kernels, redo_counters
+from fusewright_bench import _kinds
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from support import gradients, on_route, randn, run, verify
@@ -196,7 +196,12 @@ def test_each_kind_in_a_convolution_and_its_gradients(name, dtype, tf32):
             with _accuracy.tf32_flags(matmul=False, convolution=tf32):
                 stock = results(_reference, tensors)
                 for seed in range(8):
-                    with fw.strict(), fw.record() as calls, shuffled_plans(seed), _accuracy.poisoned_memory():
+                    with (
+                        fw.strict(),
+                        fw.record() as calls,
+                        forced_candidate(seed),
+                        _accuracy.poisoned_memory(),
+                    ):
                         ours = results(fw, tensors)
                     for index, triple in enumerate(zip(ours, stock, reference, strict=True)):
                         print(kind, tensors[2] is grad, index, [call.route for call in calls])

@@ -8,8 +8,9 @@ import torch.nn.functional as F
 from torch import nn
 
 from fusewright._swap._classes import derivation_of, is_untouched
-from fusewright.nn._children import is_plain
+from fusewright.nn._children import STOCK_CLASSES
 from fusewright.nn._drop_in import GELU, SWAP_MARK, SiLU
+from fusewright.nn._patches import is_intercepted, is_patched
 from fusewright.ops._activation import ActivationName, check_activation
 
 # By their paths, so that their libraries need not be imported.
@@ -70,6 +71,9 @@ class Activation(NamedTuple):
     """Whether it is spelled with operations that autocast runs in float32."""
 
 
+_BY_CLASS: dict[type, ActivationName] = {**FUSED_ONLY, SiLU: "silu"}
+_OF_TORCH = {kind: (Activation(name), Activation(name, in_place=True)) for kind, name in _BY_CLASS.items()}
+_STOCK_CLASSES = STOCK_CLASSES | {kind: kind for kind in FUSED_ONLY}
 _GELUS = {"none": Activation("gelu"), "tanh": Activation("gelu_tanh")}
 
 
@@ -98,8 +102,8 @@ def activation_of(step: Any) -> Activation | None:
     if kind is GELU:
         return _GELUS.get(str(step.approximate))
     in_place = "inplace" in step.__dict__ and bool(step.inplace)
-    if kind is SiLU or kind in FUSED_ONLY:
-        return Activation("silu" if kind is SiLU else FUSED_ONLY[kind], in_place)
+    if kind in _OF_TORCH:
+        return _OF_TORCH[kind][1 if in_place else 0]
     derivation, mark = derivation_of(kind), getattr(step, SWAP_MARK)
     if derivation is None or derivation.role != "activation":
         return None
@@ -111,12 +115,13 @@ def activation_of(step: Any) -> Activation | None:
 
 def is_ready(step: Any) -> bool:
     """Whether a step that `swap` has taken may be computed without calling it."""
+    kind = type(step)
+    if kind in _STOCK_CLASSES:
+        return not (is_patched(_STOCK_CLASSES[kind]) or is_intercepted(step))
     if not isinstance(step, nn.Module):
         return True
-    kind = type(step)
-    if (derivation := derivation_of(kind)) is not None:
-        return is_untouched(step, derivation)
-    return is_plain(step, kind if kind in FUSED_ONLY else kind.__bases__[0])
+    derivation = derivation_of(kind)
+    return derivation is not None and is_untouched(step, derivation)
 
 
 def in_stock_type(result: torch.Tensor, activation: Activation) -> torch.Tensor:

@@ -6,13 +6,13 @@ from types import CodeType
 from typing import Any
 
 from torch import Tensor, nn
-from torch.compiler import is_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 
 from fusewright import _routing
 from fusewright import nn as ours
 from fusewright._observers import are_saves_hooked, observer
 from fusewright._precision import lowered
-from fusewright._speed import skips_routing
+from fusewright._routing import skips_routing
 from fusewright._swap import _activations
 from fusewright._swap._classes import derivation_of, derive, obstacle_to_deriving
 from fusewright._swap._examination import examine
@@ -89,6 +89,14 @@ def may_fuse(*weights: Tensor | None) -> bool:
         if weight is not None and not (type(weight) in _routing.PLAIN_TYPES and suits_kernels(weight)):
             return False
     return not (observer() or are_saves_hooked())
+
+
+def weight_of(layer: Any) -> Any:
+    """Without the failed search that comes before a module's `__getattr__`."""
+    if is_dynamo_compiling() or "weight" in layer.__dict__:
+        return layer.weight
+    weight = layer._parameters.get("weight")
+    return layer.weight if weight is None else weight
 
 
 def _norm_then_activation(module: Any, x: Tensor) -> Any:

@@ -109,7 +109,7 @@ def _resolve(step: Step, parent: nn.Module, method: FunctionType) -> Any:
 def _fits(site: Site, parent: nn.Module, method: FunctionType) -> bool:
     steps = [_resolve(step, parent, method) for step in site.steps]
     run = _runs.gated_run(*steps) if site.is_gated else _runs.longest_run(steps)
-    return run is not None and run.length == len(steps)
+    return run is not None and run[0] == len(steps)
 
 
 def _runs_of_sequence(sequence: nn.Module) -> Iterator[str]:
@@ -117,8 +117,8 @@ def _runs_of_sequence(sequence: nn.Module) -> Iterator[str]:
     while start < len(steps):
         run = _runs.longest_run(steps[start : start + _runs.LONGEST_RUN])
         if run is not None:
-            yield " -> ".join(names[start : start + run.length])
-        start += 1 if run is None else run.length
+            yield " -> ".join(names[start : start + run[0]])
+        start += 1 if run is None else run[0]
 
 
 def _sites_in_methods(parent: nn.Module) -> Iterator[str]:

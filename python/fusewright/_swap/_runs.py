@@ -2,14 +2,16 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
+import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.compiler import is_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 
-from fusewright._speed import skips_routing
+from fusewright._native import stock_operands
+from fusewright._routing import skips_routing
 from fusewright._swap._activations import Activation, activation_of, in_stock_type, is_ready
-from fusewright._swap._leaves import may_fuse, role_of, transposed_weight
+from fusewright._swap._leaves import may_fuse, role_of, transposed_weight, weight_of
 from fusewright.nn._drop_in import (
     ConvTranspose2d,
     GroupNorm,
@@ -18,6 +20,7 @@ from fusewright.nn._drop_in import (
     is_left_to_compiler,
     run_norm,
 )
+from fusewright.ops._activation import stock_activation
 from fusewright.ops._conv_transpose import conv_transpose2d, conv_transpose2d_group_norm
 from fusewright.ops._gated_linear import gated_linear
 from fusewright.ops._linear import linear
@@ -27,11 +30,8 @@ LONGEST_RUN = 4
 Fused = Callable[[Tensor], Tensor]
 
 
-class Run(NamedTuple):
-    length: int
-    compute: Fused
-    weighted: tuple[Any, ...]
-    """Those of its steps that may have parameters."""
+Run = tuple[int, Fused, tuple[Any, ...]]
+"""How many steps it takes, what computes them, and those of them that may have parameters."""
 
 
 def _is_linear(step: Any) -> bool:
@@ -39,7 +39,7 @@ def _is_linear(step: Any) -> bool:
 
 
 def _weight(layer: Any) -> Any:
-    return layer.weight if isinstance(layer, nn.Linear) else transposed_weight(layer)
+    return weight_of(layer) if isinstance(layer, nn.Linear) else transposed_weight(layer)
 
 
 def _geometry(conv: Any) -> tuple[Any, Any, Any, Any, Any, Any, Any]:
@@ -47,6 +47,8 @@ def _geometry(conv: Any) -> tuple[Any, Any, Any, Any, Any, Any, Any]:
 
 
 def _run_linear(layer: Any, activation: Activation, x: Tensor) -> Tensor:
+    if not is_dynamo_compiling() and type(layer) is Linear and (operands := stock_operands(layer, x, True)):
+        return in_stock_type(stock_activation(F.linear(x, *operands), activation.name), activation)
     return in_stock_type(linear(x, _weight(layer), layer.bias, activation=activation.name), activation)
 
 
@@ -79,7 +81,7 @@ def longest_run(steps: Sequence[Any]) -> Run | None:
     """Of those that start `steps`, by their types alone."""
     if _is_linear(steps[0]):
         after = activation_of(steps[1]) if len(steps) > 1 else None
-        return None if after is None else Run(2, partial(_run_linear, steps[0], after), (steps[0],))
+        return None if after is None else (2, partial(_run_linear, steps[0], after), (steps[0],))
 
     def activation_at(i: int) -> Activation | None:
         return activation_of(steps[i]) if i < len(steps) else None
@@ -90,14 +92,14 @@ def longest_run(steps: Sequence[Any]) -> Run | None:
         return None
     at = (conv is not None) + (before is not None)
     if at == len(steps) or type(steps[at]) is not GroupNorm or is_left_to_compiler(steps[at]):
-        return None if conv is None or before is None else Run(2, partial(_run_conv, conv, before), (conv,))
+        return None if conv is None or before is None else (2, partial(_run_conv, conv, before), (conv,))
     norm, after = steps[at], activation_at(at + 1)
     if at == 0 and after is None:
         return None
     compute = partial(
         _run_norm, conv, None if before is None else before.name, norm, None if after is None else after.name
     )
-    return Run(at + 1 + (after is not None), compute, (norm,) if conv is None else (conv, norm))
+    return (at + 1 + (after is not None), compute, (norm,) if conv is None else (conv, norm))
 
 
 def gated_run(gate: Any, step: Any, up: Any) -> Run | None:
@@ -105,7 +107,7 @@ def gated_run(gate: Any, step: Any, up: Any) -> Run | None:
     activation = activation_of(step)
     if activation is None or not (_is_linear(gate) and _is_linear(up)):
         return None
-    return Run(3, partial(_run_gated, gate, activation, up), (gate, up))
+    return (3, partial(_run_gated, gate, activation, up), (gate, up))
 
 
 def _is_left_to_compiler(first: Any) -> bool:
@@ -120,15 +122,16 @@ def _is_left_to_compiler(first: Any) -> bool:
 
 
 def _may_run(run: Run, steps: Sequence[Any]) -> bool:
-    for step in steps[: run.length]:
+    length, _, weighted = run
+    for step in steps[:length]:
         if not is_ready(step):
             return False
-    return may_fuse(*[step.weight for step in run.weighted])
+    return may_fuse(*map(weight_of, weighted))
 
 
 def fuse_chain(*steps: Any) -> Fused | None:
     run = None if _is_left_to_compiler(steps[0]) else longest_run(steps)
-    return run.compute if run is not None and run.length == len(steps) and _may_run(run, steps) else None
+    return run[1] if run is not None and run[0] == len(steps) and _may_run(run, steps) else None
 
 
 def fuse_gated(gate: Any, step: Any, up: Any) -> Fused | None:
@@ -136,12 +139,12 @@ def fuse_gated(gate: Any, step: Any, up: Any) -> Fused | None:
     if run is None or not _may_run(run, (gate, step, up)):
         return None
     # A product could also broadcast, or promote its types.
-    is_alike = (
-        type(gate) is type(up)
-        and gate.weight.shape == up.weight.shape
-        and gate.weight.dtype == up.weight.dtype
+    first, second = weight_of(gate), weight_of(up)
+    return (
+        run[1]
+        if type(gate) is type(up) and first.shape == second.shape and first.dtype == second.dtype
+        else None
     )
-    return run.compute if is_alike else None
 
 
 def run_sequence(sequence: nn.Sequential, input: Any) -> Any:
@@ -150,7 +153,8 @@ def run_sequence(sequence: nn.Sequential, input: Any) -> Any:
         window = steps[start : start + LONGEST_RUN]
         run = None if _is_left_to_compiler(window[0]) else longest_run(window)
         if run is not None and _may_run(run, window):
-            input, start = run.compute(input), start + run.length
+            length, compute, _ = run
+            input, start = compute(input), start + length
         else:
             input, start = window[0](input), start + 1
     return input

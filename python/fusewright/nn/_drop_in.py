@@ -8,18 +8,19 @@ from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.compiler import is_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 
+from fusewright._native import stock_operands
 from fusewright._observers import observer
-from fusewright._routing import admit_stock, inspect
-from fusewright._speed import skips_routing
+from fusewright._routing import inspect
+from fusewright._watching import admit_stock
 from fusewright.nn._patches import is_patched
 from fusewright.ops._activation import gelu, silu, stock_activation
 from fusewright.ops._conv_transpose import conv_transpose2d
 from fusewright.ops._group_norm import group_norm
 from fusewright.ops._linear import linear
 from fusewright.ops._rnn import rnn_cell
-from fusewright.ops._stock_norm import stock_format, stock_saves_a_copy
+from fusewright.ops._stock_habits import stock_format, stock_saves_a_copy
 
 
 def is_stocks(module: nn.Module, ours: Any, op: str | None = None) -> bool:
@@ -49,7 +50,13 @@ class Linear(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
         if is_patched(nn.Linear) or not isinstance(self, Linear):  # `is_stocks`, for one call less
             return nn.Linear.forward(self, input)
-        return (F.linear if skips_routing(input) else linear)(input, self.weight, self.bias)
+        if (
+            not is_dynamo_compiling()
+            and type(self) is Linear
+            and (operands := stock_operands(self, input, False))
+        ):
+            return F.linear(input, *operands)
+        return linear(input, self.weight, self.bias)
 
 
 SWAP_MARK = "_fusewright_swap"

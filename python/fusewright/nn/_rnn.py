@@ -8,10 +8,9 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling
 from torch.nn.utils.rnn import PackedSequence
 
-from fusewright import _routing
-from fusewright._observers import are_saves_hooked
+from fusewright import _routing, _watching
+from fusewright._observers import REAL_TYPES, are_saves_hooked
 from fusewright._precision import lowered
-from fusewright._speed import sequence_advantage
 from fusewright.nn._drop_in import is_stocks
 from fusewright.ops._operation import needs_gradient
 from fusewright.ops._rnn_layer import rnn_layer
@@ -47,17 +46,18 @@ class RNN(nn.RNN):
             hidden is not None and hidden.shape[1] != batch
         ):
             return super().forward(input, hx)  # for its error messages
-        # cuDNN has no gradient in eval mode and no second derivative, so training stays with us.
-        may_leave = not (_routing.watchers.strict_depth or is_compiling() or needs_gradient(*tensors))
-        if may_leave and (reason := sequence_advantage(x, batch, self.hidden_size)):
-            _routing.admit_stock("rnn", reason)
+        batch_sizes = input.batch_sizes if is_packed else None
+        layers = self._layers(weights, batch_sizes, batch)
+        may_leave = not (is_compiling() or needs_gradient(*tensors)) and type(x) in REAL_TYPES
+        if may_leave and (reason := rnn_layer.stock_advantage((x, None, *layers[0]))):
+            _watching.admit_stock("rnn", reason)
             return super().forward(input, hx)
 
         if is_packed:
             hidden = None if hidden is None else self.permute_hidden(hidden, input.sorted_indices)
-            output, hidden = self._run_layers(x, hidden, weights, input.batch_sizes, batch)
+            output, hidden = self._run_layers(x, hidden, layers)
             return PackedSequence(output, *input[1:]), self.permute_hidden(hidden, input.unsorted_indices)
-        output, hidden = self._run_layers(x, hidden, weights, None, batch)
+        output, hidden = self._run_layers(x, hidden, layers)
         if input.ndim == 2:
             return output.squeeze(1), hidden.squeeze(1)
         if self.batch_first:  # as on stock, it is no view, unless it was saved
@@ -69,7 +69,7 @@ class RNN(nn.RNN):
     def _needs_stocks_graph(self, x: Tensor) -> bool:
         """No kernel of ours can save what cuDNN does. In eval mode, cuDNN has no gradient to agree with."""
         if are_saves_hooked() and (self.training or not torch.cudnn_is_acceptable(x)):
-            _routing.admit_stock_graph("rnn")
+            _watching.admit_stock_graph("rnn")
             return True
         return False
 
@@ -79,25 +79,30 @@ class RNN(nn.RNN):
         states = self.num_layers * (1 + self.bidirectional)
         return hidden is None or (hidden.ndim == 3 and hidden.shape[::2] == (states, self.hidden_size))
 
-    def _run_layers(
-        self, x: Tensor, hidden: Tensor | None, weights: list[Any], batch_sizes: Tensor | None, batch: int
-    ) -> tuple[Tensor, Tensor]:
-        directions, remaining = 1 + self.bidirectional, iter(weights)
+    def _layers(self, weights: list[Any], batch_sizes: Tensor | None, batch: int) -> list[tuple[Any, ...]]:
+        """The operator's arguments for each, from its weights on."""
+        remaining = iter(weights)
         present: tuple[bool, ...] = (True, True, self.bias, self.bias)
         present += present if self.bidirectional else (False,) * 4
         options = "tanh" if self.mode == "RNN_TANH" else "relu", True, batch_sizes, batch
+        return [
+            (*[next(remaining) if exists else None for exists in present], *options)
+            for _ in range(self.num_layers)
+        ]
+
+    def _run_layers(
+        self, x: Tensor, hidden: Tensor | None, layers: list[tuple[Any, ...]]
+    ) -> tuple[Tensor, Tensor]:
         first_states = (
             (hidden,) * self.num_layers
             if hidden is None or self.num_layers == 1
-            else hidden.split(directions)
+            else hidden.split(1 + self.bidirectional)
         )
         last_states = []
         for layer, first in enumerate(first_states):
             if layer > 0 and self.dropout > 0:
                 x = F.dropout(x, self.dropout, self.training)
-            x, last = rnn_layer(
-                x, first, *[next(remaining) if exists else None for exists in present], *options
-            )
+            x, last = rnn_layer(x, first, *layers[layer])
             last_states.append(last)
         if x.requires_grad and not is_compiling() and not torch.cudnn_is_acceptable(x):
             x = x.clone()  # only cuDNN saves its output, so the caller may write to it

@@ -1,29 +1,21 @@
 """The activations: their names, their stock spellings, and the elementwise operations."""
 
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from fusewright._native import extension
-from fusewright._routing import admit_stock_graph, declines, is_plain_inference
+from fusewright._routing import declines
+from fusewright._watching import admit_stock_graph
 from fusewright.ops._autograd import Gradients, Results, differentiate
 from fusewright.ops._operation import Form, Gradient, Operation, needs_gradient, or_empty
 
 ActivationName = Literal["gelu", "gelu_tanh", "silu", "relu", "tanh", "sigmoid"]
 
-# The values of the C++ enum Activation.
-CODES: dict[str | None, int] = {
-    None: 0,
-    "gelu": 1,
-    "gelu_tanh": 2,
-    "silu": 3,
-    "relu": 4,
-    "tanh": 5,
-    "sigmoid": 6,
-}
+_NAMES = (None, *get_args(ActivationName))
 
 # Stock saves the argument of the first kind for backward, and the result of the second.
 SLOPE_FROM_INPUT = ("gelu", "gelu_tanh", "silu")
@@ -31,8 +23,8 @@ SLOPE_FROM_OUTPUT = ("relu", "tanh", "sigmoid")
 
 
 def check_activation(name: str | None, argument: str = "activation") -> None:
-    if not (name is None or (isinstance(name, str) and name in CODES)):
-        raise ValueError(f"{argument} must be one of {', '.join(map(repr, CODES))}, but is {name!r}")
+    if not (name is None or (isinstance(name, str) and name in _NAMES)):
+        raise ValueError(f"{argument} must be one of {', '.join(map(repr, _NAMES))}, but is {name!r}")
 
 
 def stock_activation(x: Tensor, name: str | None) -> Tensor:
@@ -72,18 +64,14 @@ def stock_times_slope(grad: Any, kept: Tensor, activation: str | None, is_output
 
 
 class _Elementwise(Operation):
-    schema = "(Tensor x, Tensor? up, str? activation) -> Tensor"
-    decomposes = True
+    body = "activation"
 
     def stock(self, x: Tensor, up: Tensor | None, activation: str | None) -> Results:
         output = stock_activation(x, activation)
         return (output if up is None else output * up,)
 
-    def allocate(self, x: Tensor, up: Tensor | None, activation: str | None) -> Results:
-        return (torch.empty_like(x),)
-
-    def launch(self, output: Tensor, x: Tensor, up: Tensor | None, activation: str | None) -> None:
-        extension.activate(output, x, up, CODES[activation])
+    def is_brief(self, x: Tensor, *rest: Any) -> bool:
+        return extension.is_brief(x, None)
 
     def saves_as_stock(self, x: Tensor, up: Tensor | None, activation: str | None) -> bool:
         return up is None and activation in SLOPE_FROM_INPUT
@@ -126,22 +114,12 @@ class _Backward(Gradient):
     """The gradient of `x`, and that of `up` if there is one."""
 
     name = "activation_backward"
-    schema = "(Tensor grad, Tensor x, Tensor? up, str? activation) -> Tensor[]"
-    decomposes = True
+    body = name
 
     def stock(self, grad: Tensor, x: Tensor, up: Tensor | None, activation: str | None) -> Results:
         if up is None:
             return (stock_times_slope(grad, x, activation),)
         return stock_times_slope(grad * up, x, activation), grad * recomputed_activation(x, activation)
-
-    def allocate(self, grad: Tensor, x: Tensor, up: Tensor | None, activation: str | None) -> Results:
-        return (torch.empty_like(x),) if up is None else (torch.empty_like(x), torch.empty_like(up))
-
-    def launch(self, *args: Any) -> None:
-        *results, grad, x, up, activation = args
-        extension.activate_backward(
-            results[0], None if up is None else results[1], grad, x, up, CODES[activation]
-        )
 
     def in_steps(self, grad: Tensor, x: Tensor, up: Tensor | None, activation: str | None) -> Results:
         """Stock's own backward, since the order in which it saves the terms of a slope is its compiler's."""
@@ -156,28 +134,21 @@ class _Backward(Gradient):
 _gelu, _silu, _gated, _named, _backward = _Gelu(), _Silu(), _Gated(), _Named(), _Backward()
 
 
-def activate(x: Tensor, name: str | None, operation: Operation = _named) -> Tensor:
+def activate(x: Tensor, name: str | None) -> Tensor:
     """Any activation, by name."""
-    if name is None:
-        return x
-    if not is_plain_inference(x):
-        return operation(x, None, name)[0]
-    # The general path would add a fifth to the cost of so short a call.
-    output = torch.empty_like(x)
-    extension.activate(output, x, None, CODES[name])
-    return output
+    return x if name is None else _named(x, None, name)[0]
 
 
 def gelu(x: Tensor, approximate: Literal["none", "tanh"] = "none") -> Tensor:
     """`torch.nn.functional.gelu`: the erf form, or the tanh form with `approximate="tanh"`."""
     if approximate not in ("none", "tanh"):
         raise RuntimeError(f"gelu: approximate must be 'none' or 'tanh', but is {approximate!r}")
-    return activate(x, "gelu" if approximate == "none" else "gelu_tanh", _gelu)
+    return _gelu(x, None, "gelu" if approximate == "none" else "gelu_tanh")[0]
 
 
 def silu(x: Tensor) -> Tensor:
     """`x * sigmoid(x)`"""
-    return activate(x, "silu", _silu)
+    return _silu(x, None, "silu")[0]
 
 
 def gated_activation(gate: Tensor, up: Tensor, *, activation: ActivationName | None = "silu") -> Tensor:

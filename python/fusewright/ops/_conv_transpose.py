@@ -7,16 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fusewright._native import extension
-from fusewright._precision import convolution_allows_tf32, lowered, matmul_allows_tf32
-from fusewright._routing import declines, watchers
-from fusewright._speed import (
-    convolution_advantage,
-    convolution_backward_advantage,
-    portable_convolution_advantage,
-)
+from fusewright._precision import lowered
+from fusewright._routing import declines
 from fusewright.ops._activation import (
-    CODES,
     SLOPE_FROM_INPUT,
     SLOPE_FROM_OUTPUT,
     ActivationName,
@@ -26,23 +19,16 @@ from fusewright.ops._activation import (
     stock_times_slope,
 )
 from fusewright.ops._autograd import Gradients, Results
-from fusewright.ops._group_norm import (
-    NORM_OPTIONS,
-    check_enough_values,
-    launch_norm,
-    native_options,
-    norm_arguments,
-    normalize,
-)
+from fusewright.ops._group_norm import norm_arguments, normalize
 from fusewright.ops._operation import Form, Gradient, Operation, needs_gradient, unviewed, wanted
-from fusewright.ops._stock_norm import memory_format_of, stock_group_norm
+from fusewright.ops._stock_habits import memory_format_of
+from fusewright.ops._stock_norm import stock_group_norm
 
 Pair = int | Sequence[int]
 Padding = Pair | str
 """A module's `padding` has this type, although no transposed convolution takes a name."""
 
 
-_GEOMETRY = "SymInt[] stride, SymInt[] padding, SymInt[] output_padding, SymInt groups, SymInt[] dilation"
 _GEOMETRY_COUNT = 5
 
 
@@ -72,19 +58,10 @@ def _geometry(
     return *pairs, groups, _pair("dilation", dilation)
 
 
-def _flat(geometry: Sequence[Any]) -> list[int]:
-    stride, padding, output_padding, groups, dilation = geometry
-    return [*stride, *padding, *output_padding, *dilation, groups]
-
-
 def _stock_uses_cudnn(geometry: Sequence[Any]) -> bool:
     """Otherwise it uses products, which follow their own flag and give a contiguous result."""
     stride, _, output_padding, _, _ = geometry
     return output_padding[0] < stride[0] and output_padding[1] < stride[1] and torch._C._get_cudnn_enabled()
-
-
-def _allows_tf32(geometry: Sequence[Any]) -> bool:
-    return convolution_allows_tf32() if _stock_uses_cudnn(geometry) else matmul_allows_tf32()
 
 
 def _output_format(x: Tensor, weight: Tensor, geometry: Sequence[Any]) -> torch.memory_format:
@@ -94,7 +71,7 @@ def _output_format(x: Tensor, weight: Tensor, geometry: Sequence[Any]) -> torch.
     return torch.channels_last if is_channels_last else torch.contiguous_format
 
 
-def _allocate(x: Tensor, weight: Tensor, geometry: Sequence[Any], dtype: torch.dtype) -> Results:
+def _fake_output(x: Tensor, weight: Tensor, geometry: Sequence[Any], dtype: torch.dtype) -> Results:
     stride, padding, output_padding, groups, dilation = geometry
     extents = [
         (x.shape[2 + i] - 1) * stride[i]
@@ -104,7 +81,7 @@ def _allocate(x: Tensor, weight: Tensor, geometry: Sequence[Any], dtype: torch.d
         + 1
         for i in range(2)
     ]
-    # A size below zero is left for the library, which knows the argument that is at fault.
+    # A size below zero is left for the operator, which knows the argument that is at fault.
     shape = [torch.sym_max(size, 0) for size in (x.shape[0], weight.shape[1] * groups, *extents)]
     memory_format = _output_format(x, weight, geometry)
     return (torch.empty(*shape, dtype=dtype, device=x.device, memory_format=memory_format),)
@@ -112,23 +89,13 @@ def _allocate(x: Tensor, weight: Tensor, geometry: Sequence[Any], dtype: torch.d
 
 class _Conv(Operation):
     name = "conv_transpose2d"
-    schema = f"(Tensor x, Tensor weight, Tensor? bias, {_GEOMETRY}, str? activation) -> Tensor"
 
     def stock(self, x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> Results:
         *geometry, activation = options
         return (stock_activation(F.conv_transpose2d(x, weight, bias, *geometry), activation),)
 
-    def stock_advantage(self, x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> str | None:
-        return convolution_advantage(x, weight, options[0], options[3])
-
-    def allocate(self, x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> Results:
-        return _allocate(x, weight, options[:_GEOMETRY_COUNT], x.dtype)
-
-    def launch(self, output: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> None:
-        *geometry, activation = options
-        extension.conv_transpose2d(
-            output, x, weight, bias, _flat(geometry), CODES[activation], _allows_tf32(geometry)
-        )
+    def fake(self, x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> Results:
+        return _fake_output(x, weight, options[:_GEOMETRY_COUNT], x.dtype)
 
     def saves_as_stock(self, *args: Any) -> bool:
         return args[-1] is None
@@ -150,7 +117,6 @@ class _Conv(Operation):
 
 class _Backward(Gradient):
     name = "conv_transpose2d_backward"
-    schema = f"(Tensor grad, Tensor x, Tensor weight, {_GEOMETRY}, bool[] needs) -> (Tensor, Tensor, Tensor)"
 
     def stock(self, grad: Tensor, x: Tensor, weight: Tensor, *options: Any) -> Results:
         stride, padding, output_padding, groups, dilation, needs = options
@@ -161,10 +127,7 @@ class _Backward(Gradient):
             gradient if need else x.new_empty(0) for gradient, need in zip(found, needs, strict=True)
         )
 
-    def stock_advantage(self, grad: Tensor, x: Tensor, weight: Tensor, *options: Any) -> str | None:
-        return convolution_backward_advantage(x, weight, options[0], options[3])
-
-    def allocate(self, grad: Tensor, x: Tensor, weight: Tensor, *options: Any) -> Results:
+    def fake(self, grad: Tensor, x: Tensor, weight: Tensor, *options: Any) -> Results:
         needs = options[-1]
         return (
             torch.empty_like(x) if needs[0] else x.new_empty(0),
@@ -172,19 +135,9 @@ class _Backward(Gradient):
             x.new_empty(grad.shape[1] if needs[2] else 0),
         )
 
-    def launch(self, *args: Any) -> None:
-        results, (grad, x, weight, *geometry, needs) = args[:3], args[3:]
-        extension.conv_transpose2d_backward(
-            grad, *wanted(results, needs), x, weight, _flat(geometry), _allows_tf32(geometry)
-        )
-
 
 class _ConvGroupNorm(Operation):
     name = "conv_transpose2d_group_norm"
-    schema = (
-        "(Tensor x, Tensor weight, Tensor? bias, Tensor? norm_weight, Tensor? norm_bias, "
-        f"{_GEOMETRY}, {NORM_OPTIONS}) -> Tensor"
-    )
 
     def stock(
         self,
@@ -198,18 +151,12 @@ class _ConvGroupNorm(Operation):
         convolved = F.conv_transpose2d(x, weight, bias, *options[:_GEOMETRY_COUNT])
         return (stock_group_norm(convolved, norm_weight, norm_bias, *options[_GEOMETRY_COUNT:]),)
 
-    def allocate(self, x: Tensor, weight: Tensor, *rest: Any) -> Results:
-        return _allocate(x, weight, rest[3 : 3 + _GEOMETRY_COUNT], torch.float32 if rest[-1] else x.dtype)
+    def fake(self, x: Tensor, weight: Tensor, *rest: Any) -> Results:
+        return _fake_output(x, weight, rest[3 : 3 + _GEOMETRY_COUNT], torch.float32 if rest[-1] else x.dtype)
 
-    def launch(self, output: Tensor, *args: Any) -> None:
-        tensors, geometry, options = args[:5], args[5 : 5 + _GEOMETRY_COUNT], args[5 + _GEOMETRY_COUNT :]
-        if not watchers.strict_depth and portable_convolution_advantage(args[0], args[1], geometry[3]):
-            launch_norm(output, _conv(*tensors[:3], *geometry, None)[0], *tensors[3:], *options)
-            return
-        check_enough_values(output, options[0])
-        extension.conv_transpose2d_group_norm(
-            output, *tensors, _flat(geometry), *native_options(options), _allows_tf32(geometry)
-        )
+    def declined(self, reason: str, args: Sequence[Any]) -> Results:
+        """Each step may still be ours."""
+        return self.in_steps(*args)
 
     def in_steps(self, x: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> Results:
         parameters, geometry = rest[:2], rest[2 : 2 + _GEOMETRY_COUNT]

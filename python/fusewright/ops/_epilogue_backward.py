@@ -4,18 +4,13 @@ from typing import Any
 
 from torch import Tensor
 
-from fusewright._native import extension
-from fusewright.ops._activation import CODES, recomputed_activation, stock_times_slope
+from fusewright.ops._activation import recomputed_activation, stock_times_slope
 from fusewright.ops._autograd import Results
 from fusewright.ops._operation import Form, Gradient, Operation
 
 
 class _EpilogueBackward(Gradient):
     name = "epilogue_backward"
-    schema = (
-        "(Tensor grad, Tensor? kept, str? activation, float scale, bool is_output, bool sums_columns)"
-        " -> (Tensor, Tensor)"
-    )
 
     def stock(
         self,
@@ -32,23 +27,8 @@ class _EpilogueBackward(Gradient):
             grad = stock_times_slope(grad, kept, activation, is_output)
         return grad, grad.sum(0) if sums_columns else grad.new_empty(0)
 
-    def allocate(self, grad: Tensor, *rest: Any) -> Results:
+    def fake(self, grad: Tensor, *rest: Any) -> Results:
         return grad.new_empty(*grad.shape), grad.new_empty(grad.shape[1] if rest[-1] else 0)
-
-    def launch(
-        self,
-        grad_input: Tensor,
-        grad_bias: Tensor,
-        grad: Tensor,
-        kept: Tensor | None,
-        activation: str | None,
-        scale: float,
-        is_output: bool,
-        sums_columns: bool,
-    ) -> None:
-        extension.epilogue_backward(
-            grad, grad_input, grad_bias if sums_columns else None, kept, CODES[activation], scale, is_output
-        )
 
     def training_form(self, *args: Any) -> Form | None:
         """Where the slope is constant, stock does not save the gradient."""
@@ -57,26 +37,18 @@ class _EpilogueBackward(Gradient):
 
 class _BiasBackward(Operation):
     name = "bias_backward"
-    schema = "(Tensor grad) -> Tensor"
 
     def stock(self, grad: Tensor) -> Results:
         return (grad.sum(0),)
 
-    def allocate(self, grad: Tensor) -> Results:
+    def fake(self, grad: Tensor) -> Results:
         return (grad.new_empty(grad.shape[1]),)
-
-    def launch(self, grad_bias: Tensor, grad: Tensor) -> None:
-        extension.epilogue_backward(grad, None, grad_bias, None, CODES[None], 1.0, False)
 
 
 class _GatingBackward(Gradient):
     """The gradients of `gate` and `up` in `activation(gate) * up`, then their column sums."""
 
     name = "gating_backward"
-    schema = (
-        "(Tensor grad, Tensor gate, Tensor up, str? activation, bool sums_columns)"
-        " -> (Tensor, Tensor, Tensor, Tensor)"
-    )
 
     def stock(
         self, grad: Tensor, gate: Tensor, up: Tensor, activation: str | None, sums_columns: bool
@@ -85,16 +57,9 @@ class _GatingBackward(Gradient):
         grads = grad_gate, grad * recomputed_activation(gate, activation)
         return *grads, *(matrix.sum(0) if sums_columns else grad.new_empty(0) for matrix in grads)
 
-    def allocate(self, grad: Tensor, *rest: Any) -> Results:
+    def fake(self, grad: Tensor, *rest: Any) -> Results:
         sums = (grad.shape[1] if rest[-1] else 0,)
         return tuple(grad.new_empty(*shape) for shape in (grad.shape, grad.shape, sums, sums))
-
-    def launch(
-        self, grad_gate: Tensor, grad_up: Tensor, gate_sums: Tensor, up_sums: Tensor, *args: Any
-    ) -> None:
-        *tensors, activation, sums_columns = args
-        sums = (gate_sums, up_sums) if sums_columns else (None, None)
-        extension.gating_backward(grad_gate, grad_up, *sums, *tensors, CODES[activation])
 
 
 _epilogue_backward, _bias_backward = _EpilogueBackward(), _BiasBackward()

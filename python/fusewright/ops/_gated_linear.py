@@ -8,18 +8,20 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fusewright._native import extension
-from fusewright._precision import lowered, matmul_allows_tf32
-from fusewright._speed import product_advantage
-from fusewright.ops._activation import CODES, ActivationName, activate, check_activation, stock_activation
+from fusewright._precision import lowered
+from fusewright.ops._activation import ActivationName, activate, check_activation, stock_activation
 from fusewright.ops._autograd import Gradients, Results
 from fusewright.ops._epilogue_backward import gating_backward
 from fusewright.ops._linear import Factors, as_rows, evenly_spaced, project, projection, projection_obstacle
-from fusewright.ops._operation import Form, Operation, needs_gradient, new_with_width
-from fusewright.ops._profile import Product
-
-_ARGUMENTS = (
-    "(Tensor x, Tensor gate_weight, Tensor up_weight, Tensor? gate_bias, Tensor? up_bias, str? activation)"
+from fusewright.ops._operation import (
+    BRIEF,
+    Form,
+    Operation,
+    is_brief_under_autocast,
+    needs_gradient,
+    new_with_width,
 )
+from fusewright.ops._profile import Product
 
 
 def _sum(first: Tensor | None, second: Tensor | None) -> Tensor | None:
@@ -33,7 +35,6 @@ class _GatedTraining(Operation):
     """Also returns the two products, which backward needs."""
 
     name = "gated_linear_training"
-    schema = _ARGUMENTS + " -> (Tensor, Tensor, Tensor)"
 
     def stock(
         self,
@@ -51,17 +52,11 @@ class _GatedTraining(Operation):
     def obstacle(self, x: Tensor, gate_weight: Tensor, up_weight: Tensor, *rest: Any) -> str | None:
         return projection_obstacle(x, gate_weight, rest[0]) or projection_obstacle(x, up_weight, rest[1])
 
-    def stock_advantage(self, x: Tensor, gate_weight: Tensor, *rest: Any) -> str | None:
-        return product_advantage(x, gate_weight, "gate")
+    def is_brief(self, x: Tensor, gate_weight: Tensor, *rest: Any) -> bool:
+        return extension.is_brief(x, gate_weight)
 
-    def allocate(self, x: Tensor, gate_weight: Tensor, *rest: Any) -> Results:
+    def fake(self, x: Tensor, gate_weight: Tensor, *rest: Any) -> Results:
         return tuple(new_with_width(x, gate_weight.shape[0]) for _ in range(self.result_count))
-
-    def launch(self, output: Tensor, *args: Any) -> None:
-        gate, up, x, *parameters, activation = args
-        extension.gated_linear(
-            output, gate, up, evenly_spaced(x), *parameters, CODES[activation], matmul_allows_tf32()
-        )
 
     def products(self, x: Tensor, *parameters: Any) -> Iterable[Product]:
         return [projection(x.shape, parameters[i], parameters[2 + i]) for i in range(2)]
@@ -108,10 +103,6 @@ class _GatedTraining(Operation):
 
 class _Gated(_GatedTraining):
     name = "gated_linear"
-    schema = _ARGUMENTS + " -> Tensor"
-
-    def launch(self, output: Tensor, *args: Any) -> None:
-        super().launch(output, None, None, *args)
 
 
 _gated, _gated_training = _Gated(), _GatedTraining()
@@ -128,4 +119,7 @@ def gated_linear(
 ) -> Tensor:
     """`activation(x @ gate_weight.T + gate_bias) * (x @ up_weight.T + up_bias)`"""
     check_activation(activation)
-    return _gated(*lowered(x, gate_weight, up_weight, gate_bias, up_bias), activation)[0]
+    tensors = x, gate_weight, up_weight, gate_bias, up_bias
+    if is_brief_under_autocast(x, gate_weight):
+        return _gated.on_stock(BRIEF, (*tensors, activation))[0]
+    return _gated(*lowered(*tensors), activation)[0]

@@ -12,11 +12,9 @@ import torch
 from torch import Tensor
 
 from fusewright import _routing
-from fusewright._native import extension
 from fusewright._observers import REAL_TYPES, are_saves_hooked, observer
 from fusewright._precision import is_autocast
 from fusewright.ops._activation import (
-    CODES,
     SLOPE_FROM_INPUT,
     ActivationName,
     activate,
@@ -27,22 +25,16 @@ from fusewright.ops._activation import (
 )
 from fusewright.ops._autograd import Gradients, Results, differentiate
 from fusewright.ops._operation import Form, Gradient, Operation, needs_gradient, or_empty, wanted
+from fusewright.ops._stock_habits import memory_format_of, statistics_dtype, stock_format, stock_saves_a_copy
 from fusewright.ops._stock_norm import (
     as_float32,
     composed,
     in_format_of,
     is_widened,
-    memory_format_of,
-    statistics_dtype,
-    stock_format,
     stock_group_norm,
-    stock_saves_a_copy,
 )
 
 _SAVED_VALUES = 4  # kGroupNormSavedValues
-
-NORM_OPTIONS = "SymInt num_groups, float eps, str? pre_activation, str? activation, bool float32_output"
-_ARGUMENTS = f"(Tensor x, Tensor? weight, Tensor? bias, {NORM_OPTIONS})"
 
 
 def norm_arguments(
@@ -54,7 +46,7 @@ def norm_arguments(
     pre_activation: str | None,
     activation: str | None,
 ) -> tuple[Sequence[Tensor | None], tuple[Any, ...]]:
-    """The parameters and NORM_OPTIONS. Under autocast a norm runs in float32, as stock's does."""
+    """The parameters and the operator's options. Under autocast a norm runs in float32, as stock's does."""
     check_activation(pre_activation, "pre_activation")
     check_activation(activation)
     if num_groups <= 0:
@@ -64,34 +56,6 @@ def norm_arguments(
     return parameters, (num_groups, float(eps), pre_activation, activation, float32_output)
 
 
-def native_options(options: Sequence[Any]) -> tuple[Any, ...]:
-    """NORM_OPTIONS as the library takes them."""
-    num_groups, eps, pre_activation, activation, _ = options
-    return num_groups, eps, CODES[pre_activation], CODES[activation]
-
-
-def check_enough_values(output: Tensor, num_groups: int) -> None:
-    """Stock refuses a single sample whose groups are single values."""
-    if output.numel() == num_groups and output.ndim >= 2 and output.shape[1] == num_groups:
-        raise ValueError(
-            f"group_norm: expected more than 1 value per group, but the shape is {tuple(output.shape)}"
-        )
-
-
-def launch_norm(
-    output: Tensor,
-    x: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    *options: Any,
-    statistics: Sequence[Tensor | None] = (None, None, None),
-) -> None:
-    """`statistics` are the exact ones, then stock's mean and inverse deviation."""
-    check_enough_values(output, options[0])
-    x = x.contiguous(memory_format=memory_format_of(x))
-    extension.group_norm(output, statistics, x, weight, bias, *native_options(options))
-
-
 def _has_room(x: Tensor, num_groups: int) -> bool:
     """Whether two bytes for each element pay for exact statistics and a copy of the bias."""
     return x.ndim >= 2 and x.numel() >= 2 * (_SAVED_VALUES * x.shape[0] * num_groups + x.shape[1])
@@ -99,17 +63,13 @@ def _has_room(x: Tensor, num_groups: int) -> bool:
 
 class _GroupNorm(Operation):
     name = "group_norm"
-    schema = _ARGUMENTS + " -> Tensor"
 
     def stock(self, x: Tensor, *rest: Any) -> Results:
         return (stock_group_norm(x, *rest),)
 
-    def allocate(self, x: Tensor, *rest: Any) -> Results:
+    def fake(self, x: Tensor, *rest: Any) -> Results:
         dtype = torch.float32 if rest[-1] else x.dtype
         return (torch.empty_like(x, dtype=dtype, memory_format=memory_format_of(x)),)
-
-    def launch(self, *args: Any) -> None:
-        launch_norm(*args)
 
     def training_form(self, x: Tensor, weight: Any, bias: Any, *options: Any) -> Form | None:
         num_groups, eps, before, after, float32_output = options
@@ -143,7 +103,6 @@ class _Training(_GroupNorm):
     """Also returns the statistics for backward, which are the library's `Moments`."""
 
     name = "group_norm_training"
-    schema = _ARGUMENTS + " -> (Tensor, Tensor)"
 
     def stock(self, x: Tensor, *rest: Any) -> Results:
         return *super().stock(x, *rest), self._stock_statistics(x, *rest)
@@ -157,15 +116,8 @@ class _Training(_GroupNorm):
         deviations = groups - mean.unsqueeze(2)
         return torch.stack((torch.ones_like(mean), mean, deviations.mean(2), deviations.square().mean(2)), 2)
 
-    def allocate(self, x: Tensor, *rest: Any) -> Results:
-        return *super().allocate(x, *rest), x.new_empty(
-            *x.shape[:1], rest[2], _SAVED_VALUES, dtype=torch.float32
-        )
-
-    def launch(self, output: Tensor, statistics: Tensor, *args: Any) -> None:
-        if output.numel() == 0:
-            statistics.zero_()
-        launch_norm(output, *args, statistics=(statistics, None, None))
+    def fake(self, x: Tensor, *rest: Any) -> Results:
+        return *super().fake(x, *rest), x.new_empty(*x.shape[:1], rest[2], _SAVED_VALUES, dtype=torch.float32)
 
     def training_form(self, x: Tensor, weight: Any, bias: Any, *options: Any) -> Form:
         return self, (x, weight, None if bias is None else bias.clone(), *options)
@@ -186,7 +138,6 @@ class _AsStock(_GroupNorm):
     """Also returns stock's mean and inverse deviation. Any activation has its slope in its result."""
 
     name = "native_group_norm"
-    schema = _ARGUMENTS + " -> (Tensor, Tensor, Tensor)"
 
     def stock(self, x: Tensor, weight: Any, bias: Any, num_groups: int, eps: float, *options: Any) -> Results:
         sizes = x.shape[0], x.shape[1], math.prod(x.shape[2:]), num_groups
@@ -195,12 +146,9 @@ class _AsStock(_GroupNorm):
         output = in_format_of(x, stock_activation(output, options[1]))
         return output, *(tensor.detach().to(statistics_dtype(x)) for tensor in statistics)
 
-    def allocate(self, x: Tensor, *rest: Any) -> Results:
+    def fake(self, x: Tensor, *rest: Any) -> Results:
         mean = x.new_empty(*x.shape[:1], rest[2], dtype=statistics_dtype(x))
-        return *super().allocate(x, *rest), mean, torch.empty_like(mean)
-
-    def launch(self, output: Tensor, mean: Tensor, inverse_deviation: Tensor, *args: Any) -> None:
-        launch_norm(output, *args, statistics=(None, mean, inverse_deviation))
+        return *super().fake(x, *rest), mean, torch.empty_like(mean)
 
     def saves_as_stock(self, *args: Any) -> bool:
         return True
@@ -228,10 +176,6 @@ class _AsStock(_GroupNorm):
 
 class _Backward(Gradient):
     name = "group_norm_backward"
-    schema = (
-        f"(Tensor grad, Tensor x, Tensor? weight, Tensor? bias, Tensor statistics, {NORM_OPTIONS}, "
-        "bool[] needs) -> (Tensor, Tensor, Tensor)"
-    )
 
     def stock(self, grad: Tensor, x: Tensor, weight: Any, bias: Any, *rest: Any) -> Results:
         *options, needs = rest[-6:]
@@ -245,7 +189,7 @@ class _Backward(Gradient):
         )
         return or_empty((*found, grad.sum((0, *range(2, grad.ndim))) if lacks_bias else grad_bias), x)
 
-    def allocate(self, grad: Tensor, x: Tensor, weight: Any, bias: Any, *rest: Any) -> Results:
+    def fake(self, grad: Tensor, x: Tensor, weight: Any, bias: Any, *rest: Any) -> Results:
         needs = rest[-1]
         return (
             torch.empty_like(x, memory_format=memory_format_of(x)) if needs[0] else x.new_empty(0),
@@ -253,24 +197,9 @@ class _Backward(Gradient):
             (x if bias is None else bias).new_empty(x.shape[1]) if needs[2] else x.new_empty(0),
         )
 
-    def launch(self, *args: Any) -> None:
-        results, (grad, x, weight, bias), (*options, needs) = args[:3], args[3:7], args[-6:]
-        grad, x = (tensor.contiguous(memory_format=memory_format_of(x)) for tensor in (grad, x))
-        statistics = self._statistics(*args[7:-6])
-        extension.group_norm_backward(
-            grad, *wanted(results, needs), x, weight, bias, statistics, *native_options(options)
-        )
-
-    def _statistics(self, *given: Tensor) -> Gradients:
-        return *given, None, None
-
 
 class _BackwardAsStock(_Backward):
     name = "native_group_norm_backward"
-    schema = _Backward.schema.replace("Tensor statistics", "Tensor mean, Tensor inverse_deviation")
-
-    def _statistics(self, *given: Tensor) -> Gradients:
-        return None, *given
 
 
 def _norm_as_stock(

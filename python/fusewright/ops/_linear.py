@@ -9,10 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fusewright._native import extension
-from fusewright._precision import lowered, matmul_allows_tf32
-from fusewright._speed import product_advantage, skips_routing
+from fusewright._precision import lowered
+from fusewright._routing import skips_routing
 from fusewright.ops._activation import (
-    CODES,
     SLOPE_FROM_OUTPUT,
     ActivationName,
     activate,
@@ -22,10 +21,8 @@ from fusewright.ops._activation import (
 from fusewright.ops._autograd import Gradients, Results
 from fusewright.ops._epilogue_backward import bias_gradient, epilogue_gradients
 from fusewright.ops._matmul import is_column_major, left_gradient, product, right_gradient
-from fusewright.ops._operation import Form, Operation, new_with_width
+from fusewright.ops._operation import BRIEF, Form, Operation, is_brief_under_autocast, new_with_width
 from fusewright.ops._profile import Product
-
-_ARGUMENTS = "(Tensor x, Tensor weight, Tensor? bias, str? activation, float scale)"
 
 
 def scaled(x: Tensor, scale: float) -> Tensor:
@@ -79,20 +76,13 @@ class _Addmm(Operation):
     """`linear` with a bias and matrices, in the form in which stock saves it."""
 
     name = "linear"
-    schema = "(Tensor a, Tensor b, Tensor bias) -> Tensor"
-    decomposes = True
+    body = "addmm"
 
     def stock(self, a: Tensor, b: Tensor, bias: Tensor) -> Results:
         return (torch.addmm(bias, a, b),)
 
-    def stock_advantage(self, a: Tensor, b: Tensor, bias: Tensor) -> str | None:
-        return product_advantage(a, b.mT, "none")
-
-    def allocate(self, a: Tensor, b: Tensor, bias: Tensor) -> Results:
-        return (new_with_width(a, b.shape[1]),)
-
-    def launch(self, output: Tensor, a: Tensor, b: Tensor, bias: Tensor) -> None:
-        _linear.launch(output, a, b.mT, bias, None, 1.0)
+    def is_brief(self, a: Tensor, b: Tensor, bias: Tensor) -> bool:
+        return extension.is_brief(a, b)
 
     def products(self, a: Tensor, b: Tensor, bias: Tensor) -> Iterable[Product]:
         return [Product(a.shape, b.shape, has_bias=True)]
@@ -115,7 +105,6 @@ class _Addmm(Operation):
 
 class _Linear(Operation):
     name = "linear"
-    schema = _ARGUMENTS + " -> Tensor"
 
     def stock(
         self, x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None, scale: float
@@ -128,27 +117,11 @@ class _Linear(Operation):
     def obstacle(self, x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> str | None:
         return projection_obstacle(x, weight, bias)
 
-    def stock_advantage(
-        self, x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None, scale: float
-    ) -> str | None:
-        return product_advantage(x, weight, "none" if activation is None and scale == 1.0 else "activation")
+    def is_brief(self, x: Tensor, weight: Tensor, *rest: Any) -> bool:
+        return extension.is_brief(x, weight)
 
-    def allocate(self, x: Tensor, weight: Tensor, *rest: Any) -> Results:
-        return (new_with_width(x, weight.shape[0]),)
-
-    def launch(
-        self,
-        output: Tensor,
-        x: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        activation: str | None,
-        scale: float,
-        kept: Tensor | None = None,
-    ) -> None:
-        extension.linear(
-            output, kept, evenly_spaced(x), weight, bias, CODES[activation], scale, matmul_allows_tf32()
-        )
+    def fake(self, x: Tensor, weight: Tensor, *rest: Any) -> Results:
+        return tuple(new_with_width(x, weight.shape[0]) for _ in range(self.result_count))
 
     def products(self, x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> Iterable[Product]:
         return [projection(x.shape, weight, bias)]
@@ -196,15 +169,6 @@ class _LinearTraining(_Linear):
     """Also returns the pre-activation, which backward needs."""
 
     name = "linear_training"
-    schema = _ARGUMENTS + " -> (Tensor, Tensor)"
-
-    def allocate(self, x: Tensor, weight: Tensor, *rest: Any) -> Results:
-        (output,) = super().allocate(x, weight)
-        return output, torch.empty_like(output)
-
-    def launch(self, *args: Any) -> None:
-        output, pre_activation, x, weight, bias, activation, scale = args
-        super().launch(output, x, weight, bias, activation, scale, pre_activation)
 
 
 _addmm, _linear, _linear_training = _Addmm(), _Linear(), _LinearTraining()
@@ -232,4 +196,6 @@ def linear(
     if activation is None and scale == 1.0 and skips_routing(x):
         return F.linear(x, weight, bias)
     check_activation(activation)
+    if is_brief_under_autocast(x, weight):
+        return _linear.on_stock(BRIEF, (x, weight, bias, activation, scale))[0]
     return _linear(*lowered(x, weight, bias), activation, float(scale))[0]

@@ -8,9 +8,8 @@ import torch
 from torch import Tensor
 
 from fusewright._native import extension
-from fusewright._precision import lowered, matmul_allows_tf32
+from fusewright._precision import lowered
 from fusewright._routing import declines, declines_hooked
-from fusewright._speed import product_advantage
 from fusewright.ops._autograd import Gradients, Results
 from fusewright.ops._operation import Form, Operation, unviewed
 from fusewright.ops._profile import Product
@@ -38,19 +37,15 @@ class _Matmul(Operation):
     """Both operands have at least two dimensions."""
 
     name = "matmul"
-    schema = "(Tensor a, Tensor b) -> Tensor"
 
     def stock(self, a: Tensor, b: Tensor) -> Results:
         return (a.matmul(b),)  # a patched `torch.matmul` has no say in a gradient
 
-    def stock_advantage(self, a: Tensor, b: Tensor) -> str | None:
-        return product_advantage(a, b.mT, "none")
+    def is_brief(self, a: Tensor, b: Tensor) -> bool:
+        return b.ndim == 2 and extension.is_brief(a, b)
 
-    def allocate(self, a: Tensor, b: Tensor) -> Results:
+    def fake(self, a: Tensor, b: Tensor) -> Results:
         return (a.new_empty(*_batch_of(a, b), a.shape[-2], b.shape[-1]),)
-
-    def launch(self, output: Tensor, a: Tensor, b: Tensor) -> None:
-        extension.matmul(output, a, b, matmul_allows_tf32())
 
     def products(self, a: Tensor, b: Tensor) -> Iterable[Product]:
         count = math.prod(_batch_of(a, b))

@@ -1,31 +1,32 @@
 """The way of one call: to stock, to a compiler's trace, or to a kernel, with or without a gradient."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 from torch.autograd import profiler
+from torch.compiler import is_dynamo_compiling
 
-from fusewright import _routing
+from fusewright import _routing, _watching
 from fusewright._native import extension
 from fusewright._observers import are_saves_hooked
 from fusewright.ops._autograd import Gradients, Results, attach, differentiate
 from fusewright.ops._operator import register
 from fusewright.ops._profile import Product, shown_to_profiler
 
-NO_ROOM = "there is no memory for the kernel's workspace"
+BRIEF = "so brief a call waits for the host, where stock's gradients and casts cost less"
 
 Form = tuple["Operation", Sequence[Any]]
 """An operation and its arguments."""
 
 
 class Operation:
-    """A subclass says what it computes (`stock`), what its results look like (`allocate`) and how to fill
-    them (`launch`). Its arguments are tensors first, then options; its results are always a tuple.
+    """The Python side of an operator in src/torch, which validates, routes, allocates and launches. A
+    subclass says what it computes (`stock`), how to trace it (`fake`) and how to differentiate it. Its
+    arguments are tensors first, then options; its results are always a tuple.
 
-    An eager call launches directly. Traces see the operator `fusewright::<name>`, which routes when it runs,
-    because Dynamo can follow neither the extension nor a read of the precision flags.
+    An eager call enters the operator's body directly. Traces see `torch.ops.fusewright.<name>`.
 
     For backward, an operation saves no more than `stock` would, and nothing that the caller can still write
     to and `stock` would not save (`training_form`). Under saved-tensor hooks it saves exactly what `stock`
@@ -33,41 +34,39 @@ class Operation:
     """
 
     name: ClassVar[str]
-    schema: ClassVar[str]
-    """Public: exported programs store it. New arguments go last, with defaults."""
-    decomposes: ClassVar[bool] = False
-    """Whether it has no operator. Traces then see stock operations, which a compiler can fuse."""
+    body: ClassVar[str | None] = None
+    """Set if torch has no such operator. Traces then see stock operations, which a compiler can fuse."""
 
     def __init__(self) -> None:
-        parsed = torch._C.parse_schema(self.name + self.schema)
+        self.entry = entry = extension.Entry(self.body or self.name)
+        self._at_once, self._fastest, self._on_kernels, self._ask = (
+            entry.at_once,
+            entry.fastest,
+            entry.on_kernels,
+            entry.ask,
+        )
+        parsed = torch._C.parse_schema(self.name + entry.schema)
         kinds = ["Tensor" in str(argument.type) for argument in parsed.arguments]
         self.tensor_count = [*kinds, False].index(False)
         self.result_count = len(parsed.returns)
-        # Each call that is skipped is a twentieth of a small kernel's cost on the host.
-        self._has_obstacles = type(self).obstacle is not Operation.obstacle
-        self._has_rivals = type(self).stock_advantage is not Operation.stock_advantage
-        if not self.decomposes:
+        if self.body is None:
             self._operator = register(self)
 
     def stock(self, *args: Any, **kwargs: Any) -> Results:
         """The operation in stock PyTorch, as users would spell it. This defines it."""
         raise NotImplementedError
 
-    def allocate(self, *args: Any, **kwargs: Any) -> Results:
-        """Uninitialised results. This is also the rule for fake tensors."""
-        raise NotImplementedError
-
-    def launch(self, *args: Any, **kwargs: Any) -> None:
-        """Takes the results, then the arguments."""
+    def fake(self, *args: Any, **kwargs: Any) -> Results:
+        """Uninitialised results, laid out as the operator's."""
         raise NotImplementedError
 
     def obstacle(self, *args: Any, **kwargs: Any) -> str | None:
-        """Why no kernel takes arguments that stock does."""
+        """Why no kernel takes arguments that stock does. A trace must know before the operator runs."""
         return None
 
-    def stock_advantage(self, *args: Any, **kwargs: Any) -> str | None:
-        """Why stock is the faster route. `strict` overrides this."""
-        return None
+    def is_brief(self, *args: Any, **kwargs: Any) -> bool:
+        """Whether the GPU's work is too little to repay a gradient that Python records."""
+        return False
 
     def products(self, *args: Any, **kwargs: Any) -> Iterable[Product]:
         """Those that a profiler would count in `stock`."""
@@ -82,7 +81,7 @@ class Operation:
 
     def in_steps(self, *args: Any, **kwargs: Any) -> Results:
         """`stock`, with our operations for those of its steps that have one."""
-        _routing.admit_stock_graph(self.name)
+        _watching.admit_stock_graph(self.name)
         return self.stock(*args)
 
     def saved(self, args: Sequence[Any], results: Results, needs: Sequence[bool]) -> tuple[Gradients, Any]:
@@ -97,48 +96,55 @@ class Operation:
         raise NotImplementedError
 
     def __call__(self, *args: Any) -> Results:
+        outcome = None if is_dynamo_compiling() else self._at_once(*args)
+        if outcome is not None:
+            return self.declined(outcome, args) if isinstance(outcome, str) else outcome
         reason, is_traced, trains = _routing.inspect(args[: self.tensor_count])
-        if reason is None and self._has_obstacles:
-            reason = self.obstacle(*args)
-        if reason is None and is_traced:
-            return self.stock(*args) if self.decomposes else self._through_operator(args)
-        if reason := reason or (self.rival(args) if self._has_rivals else None):
+        if reason := reason or self.obstacle(*args):
             return self.on_stock(reason, args)
-        if trains:
-            return self.with_gradient(args, is_traced=False)
-        return self.on_kernels(args) or self.on_stock(NO_ROOM, args)
+        if is_traced:
+            return self.stock(*args) if self.body else self._through_operator(args)
+        if not trains:
+            outcome = self.launch(args, self._fastest)
+            return self.declined(outcome, args) if isinstance(outcome, str) else outcome
+        if reason := self.rival(args):
+            return self.declined(reason, args)
+        return self.with_gradient(args, is_traced=False)
 
     def rival(self, args: Sequence[Any]) -> str | None:
-        """`stock_advantage`, unless `strict` is active."""
-        return None if _routing.watchers.strict_depth else self.stock_advantage(*args)
+        """Why stock is the faster route for a call with a gradient."""
+        return BRIEF if self.is_brief(*args) else self.stock_advantage(args)
+
+    def stock_advantage(self, args: Sequence[Any]) -> str | None:
+        """Why the planner prefers stock. Under `strict` it never does."""
+        outcome = self._ask(*args)
+        return outcome if isinstance(outcome, str) else None
 
     def on_stock(self, reason: str, args: Sequence[Any]) -> Results:
-        _routing.admit_stock(self.name, reason)
+        _watching.admit_stock(self.name, reason)
         return self.stock(*args)
 
-    def on_kernels(self, args: Sequence[Any]) -> Results | None:
-        """None if memory ran out, where stock may need less."""
-        try:
-            results = self.allocate(*args)
-            if profiler._is_profiler_enabled:
-                with shown_to_profiler(self.products(*args)):
-                    self.launch(*results, *args)
-            else:
-                self.launch(*results, *args)
-        except torch.OutOfMemoryError:
-            if _routing.watchers.strict_depth:
-                raise
-            return None
-        if _routing.watchers.recorders:
-            _routing.note(self.name, extension.last_route())
-        return results
+    def declined(self, reason: str, args: Sequence[Any]) -> Results:
+        """For a call that stock runs faster, or that has no room here."""
+        return self.on_stock(reason, args)
+
+    def launch(self, args: Sequence[Any], enter: Callable[..., Results | str]) -> Results | str:
+        """The results, or why stock must give them."""
+        if profiler._is_profiler_enabled and not (enter is self._fastest and self.stock_advantage(args)):
+            with shown_to_profiler(self.products(*args)):
+                outcome = enter(*args)
+        else:
+            outcome = enter(*args)
+        if _watching.watchers.recorders and not isinstance(outcome, str):
+            _watching.note(self.name, extension.last_route())
+        return outcome
 
     def without_gradient(self, args: Sequence[Any]) -> Results:
-        """The operator's own body, below autograd."""
-        reason = _routing.inspect_tensors(args[: self.tensor_count])[0] or self.obstacle(*args)
-        reason = reason or self.rival(args)
-        results = None if reason else self.on_kernels(args)
-        return results or self.laid_out(self.on_stock(reason or NO_ROOM, args), args)
+        """The operator below autograd. Stock runs from here, since in C++ its errors lose their types."""
+        if reason := _routing.inspect_tensors(args[: self.tensor_count])[0]:
+            return self.laid_out(self.on_stock(reason, args), args)
+        outcome = self.launch(args, self._fastest)
+        return self.laid_out(self.declined(outcome, args), args) if isinstance(outcome, str) else outcome
 
     def with_gradient(self, args: Sequence[Any], *, is_traced: bool) -> Results:
         if is_hooked := are_saves_hooked():
@@ -151,8 +157,10 @@ class Operation:
         if is_traced:
             with torch._C._AutoDispatchBelowAutograd():
                 results = operation._through_operator(own_args)
-        elif not (results := operation.on_kernels(own_args) or ()):
-            return self.on_stock(NO_ROOM, args)
+        elif isinstance(outcome := operation.launch(own_args, operation._on_kernels), str):
+            return self.on_stock(outcome, args)
+        else:
+            results = outcome
         if is_hooked:
             with torch._C.DisableTorchFunction():  # as within stock's calls, no default device reaches hooks
                 results = attach(operation, results, *own_args)
@@ -161,10 +169,10 @@ class Operation:
         return results if operation is self else results[: self.result_count]
 
     def laid_out(self, results: Results, args: Sequence[Any]) -> Results:
-        """A trace has already relied on the strides that `allocate` gives."""
+        """A trace has already relied on the strides that `fake` gives."""
         return tuple(
             result if result.stride() == template.stride() else template.copy_(result)
-            for template, result in zip(self.allocate(*args), results, strict=True)
+            for template, result in zip(self.fake(*args), results, strict=True)
         )
 
     def _through_operator(self, args: Sequence[Any]) -> Results:
@@ -182,7 +190,7 @@ class Gradient(Operation):
         return args[: self.tensor_count], args[self.tensor_count :]
 
     def backward(self, saved: list[Any], facts: Any, needs: Sequence[bool], grads: Gradients) -> Gradients:
-        _routing.admit_stock(f"{self.name}_backward", "this gradient is computed by stock operations")
+        _watching.admit_stock(f"{self.name}_backward", "this gradient is computed by stock operations")
         return differentiate(lambda *tensors: self.stock(*tensors, *facts), saved, needs, grads)
 
 
@@ -194,6 +202,11 @@ def wanted(results: Sequence[Tensor], needs: Sequence[bool]) -> list[Tensor | No
 def or_empty(gradients: Gradients, like: Tensor) -> Results:
     """The other way round."""
     return tuple(like.new_empty(0) if gradient is None else gradient for gradient in gradients)
+
+
+def is_brief_under_autocast(x: Tensor, weight: Tensor) -> bool:
+    """Asked before anything is cast."""
+    return torch.is_autocast_enabled() and not is_dynamo_compiling() and extension.is_brief(x, weight)
 
 
 def needs_gradient(*tensors: Tensor | None) -> bool:
@@ -210,6 +223,5 @@ def unviewed(result: Tensor, shape: Sequence[int]) -> Tensor:
 
 
 def new_with_width(x: Tensor, width: int) -> Tensor:
-    """An empty tensor like `x`, but for its last size. torch parses loose sizes 2 us faster than a tuple."""
-    *leading, _ = x.shape
-    return x.new_empty(*leading, width)
+    """An empty tensor like `x`, but for its last size."""
+    return x.new_empty(*x.shape[:-1], width)

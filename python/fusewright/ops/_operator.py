@@ -1,4 +1,4 @@
-"""Registers an operation as `torch.ops.fusewright.<name>`, for compilers and exported programs."""
+"""Gives `torch.ops.fusewright.<name>` what the stable ABI cannot: gradients, fake tensors and the flags."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -6,13 +6,28 @@ import torch
 from torch import Tensor
 from torch._compile import _disable_dynamo
 
+from fusewright import _precision
+from fusewright._native import extension
 from fusewright._observers import REAL_TYPES, operator_observer
 from fusewright.ops._autograd import Results
+from fusewright.ops._stock_habits import keeps_float32_statistics
 
 if TYPE_CHECKING:
     from fusewright.ops._operation import Operation
 
-_library = torch.library.Library("fusewright", "DEF")
+_library = torch.library.Library("fusewright", "IMPL")
+
+# In the order of Flag in src/torch/operator.h.
+extension.set_flag_readers(
+    (
+        _precision.matmul_allows_tf32,
+        _precision.convolution_allows_tf32,
+        _precision.recurrence_allows_tf32,
+        lambda: not torch._C._get_cudnn_enabled(),
+        lambda: torch.are_deterministic_algorithms_enabled() or torch._C._get_cudnn_deterministic(),
+        keeps_float32_statistics,
+    )
+)
 
 
 def register(operation: "Operation") -> Any:
@@ -31,13 +46,18 @@ def register(operation: "Operation") -> Any:
         return unwrapped(operation.with_gradient(args, is_traced=True))
 
     @_disable_dynamo
-    def on_any_device(*args: Any) -> Tensor | Results:
+    def below_autograd(*args: Any) -> Tensor | Results:
         return unwrapped(operation.without_gradient(args))
 
     name = operation.name
-    _library.define(name + operation.schema, tags=[torch.Tag.pt2_compliant_tag])
     operator = getattr(torch.ops.fusewright, name).default
     _library.impl(name, at_autograd, "Autograd", with_keyset=True)
-    _library.impl(name, on_any_device, "CompositeExplicitAutograd")
-    torch.library.register_fake(operator, lambda *args: unwrapped(operation.allocate(*args)), lib=_library)
+    for device in ("CPU", "CUDA"):
+        _library.impl(name, below_autograd, device)
+    torch.library.register_fake(operator, lambda *args: unwrapped(operation.fake(*args)), lib=_library)
+    # Compiled graphs call this. Going through the two kernels above would treble their time on the host.
+    operator._op = operation.entry.ahead_of(
+        operator._op,
+        _disable_dynamo(lambda reason, args: operation.laid_out(operation.declined(reason, args), args)),
+    )
     return operator

@@ -9,43 +9,28 @@ from torch import Tensor
 
 from fusewright._native import extension
 from fusewright._observers import are_saves_hooked
-from fusewright._precision import lowered, matmul_allows_tf32
-from fusewright._routing import is_plain_inference
-from fusewright._speed import step_advantage
-from fusewright.ops._activation import CODES, activate
+from fusewright._precision import lowered
+from fusewright.ops._activation import activate
 from fusewright.ops._autograd import Gradients, Results
 from fusewright.ops._epilogue_backward import epilogue_gradients
 from fusewright.ops._linear import Factors, project, projection
-from fusewright.ops._operation import Form, Operation, new_with_width
+from fusewright.ops._operation import BRIEF, Form, Operation, is_brief_under_autocast, new_with_width
 from fusewright.ops._profile import Product
 from fusewright.ops._rnn_layer import rnn_layer
 
 
-def _new_state(x: Tensor, hidden: Tensor) -> Tensor:
-    return x.new_empty(*hidden.shape or (0,))  # a scalar is left for the library to refuse
-
-
 class _Cell(Operation):
     name = "rnn_cell"
-    schema = (
-        "(Tensor x, Tensor hidden, Tensor weight_ih, Tensor weight_hh, Tensor? bias_ih, Tensor? bias_hh, "
-        "str nonlinearity) -> Tensor"
-    )
 
     def stock(self, *args: Any) -> Results:
         *tensors, nonlinearity = args
         return ((torch.rnn_tanh_cell if nonlinearity == "tanh" else torch.rnn_relu_cell)(*tensors),)
 
-    def stock_advantage(
-        self, x: Tensor, hidden: Tensor, _: Tensor, weight_hh: Tensor, *rest: Any
-    ) -> str | None:
-        return step_advantage(hidden, weight_hh)
+    def is_brief(self, x: Tensor, hidden: Tensor, weight_ih: Tensor, weight_hh: Tensor, *rest: Any) -> bool:
+        return extension.is_brief(x, weight_ih) and extension.is_brief(hidden, weight_hh)
 
-    def allocate(self, x: Tensor, hidden: Tensor, *rest: Any) -> Results:
-        return (_new_state(x, hidden),)
-
-    def launch(self, *args: Any) -> None:
-        extension.rnn_cell(*args[:-1], CODES[args[-1]], matmul_allows_tf32())
+    def fake(self, x: Tensor, hidden: Tensor, *rest: Any) -> Results:
+        return (x.new_empty(hidden.shape),)
 
     def products(self, x: Tensor, hidden: Tensor, *rest: Any) -> Iterable[Product]:
         return projection(hidden.shape, rest[1], rest[3]), projection(x.shape, rest[0], rest[2])
@@ -88,25 +73,15 @@ def step_by_step(x: Tensor, hidden: Tensor, i2h: Layer, h2o: Layer) -> tuple[Ten
 
 class _Vanilla(Operation):
     name = "vanilla_rnn"
-    schema = (
-        "(Tensor x, Tensor hidden, Tensor i2h_weight, Tensor? i2h_bias, Tensor h2o_weight, Tensor? h2o_bias)"
-        " -> (Tensor, Tensor)"
-    )
 
     def stock(self, x: Tensor, hidden: Tensor, *parameters: Any) -> Results:
         i2h, h2o = parameters[:2], parameters[2:]
         return step_by_step(x, hidden, lambda rows: F.linear(rows, *i2h), lambda rows: F.linear(rows, *h2o))
 
-    def stock_advantage(self, x: Tensor, hidden: Tensor, i2h_weight: Tensor, *rest: Any) -> str | None:
-        return step_advantage(hidden, i2h_weight)
-
-    def allocate(
+    def fake(
         self, x: Tensor, hidden: Tensor, i2h_weight: Tensor, i2h_bias: Any, h2o_weight: Tensor, h2o_bias: Any
     ) -> Results:
-        return new_with_width(x, h2o_weight.shape[0]), _new_state(x, hidden)
-
-    def launch(self, *args: Any) -> None:
-        extension.vanilla_rnn(*args, matmul_allows_tf32())
+        return new_with_width(x, h2o_weight.shape[0]), x.new_empty(hidden.shape)
 
     def products(self, x: Tensor, hidden: Tensor, *parameters: Any) -> Iterable[Product]:
         layers = parameters[:2], parameters[2:]
@@ -156,7 +131,10 @@ def rnn_cell(
     if x.ndim == 1 and hidden.ndim == 1:
         batch = x.unsqueeze(0), hidden.unsqueeze(0), weight_ih, weight_hh, bias_ih, bias_hh
         return rnn_cell(*batch, nonlinearity=nonlinearity).squeeze(0)
-    return _cell(*lowered(x, hidden, weight_ih, weight_hh, bias_ih, bias_hh), nonlinearity)[0]
+    tensors = x, hidden, weight_ih, weight_hh, bias_ih, bias_hh
+    if is_brief_under_autocast(x, weight_ih) and is_brief_under_autocast(hidden, weight_hh):
+        return _cell.on_stock(BRIEF, (*tensors, nonlinearity))[0]
+    return _cell(*lowered(*tensors), nonlinearity)[0]
 
 
 def vanilla_rnn(
@@ -179,15 +157,5 @@ def vanilla_rnn(
             "vanilla_rnn: x must be (B, I) or (T, B, I) with T > 0, and h2o_weight a matrix, "
             f"but their shapes are {tuple(x.shape)} and {tuple(h2o_weight.shape)}"
         )
-    tensors: Any = lowered(x, hidden, i2h_weight, i2h_bias, h2o_weight, h2o_bias)
-    if x.ndim == 2 and hidden.ndim == 2 and is_plain_inference(*tensors) and not _vanilla.rival(tensors):
-        # The general path would add a fifth to the cost of so short a call.
-        try:
-            (batch, width), like = hidden.shape, tensors[0]
-            output, new_hidden = like.new_empty(x.shape[0], h2o_weight.shape[0]), like.new_empty(batch, width)
-            extension.vanilla_rnn(output, new_hidden, *tensors, matmul_allows_tf32())
-            return output, new_hidden
-        except torch.OutOfMemoryError:
-            pass  # the general path has a way out
-    output, hidden = _vanilla(*tensors)
+    output, hidden = _vanilla(*lowered(x, hidden, i2h_weight, i2h_bias, h2o_weight, h2o_bias))
     return output, hidden

@@ -7,27 +7,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fusewright._native import extension
-from fusewright._precision import matmul_allows_tf32, recurrence_allows_tf32
-from fusewright.ops._activation import CODES, stock_activation, stock_times_slope
+from fusewright.ops._activation import stock_activation, stock_times_slope
 from fusewright.ops._autograd import Gradients, Results
 from fusewright.ops._linear import as_rows, projection
 from fusewright.ops._operation import Form, Operation, or_empty, wanted
 from fusewright.ops._profile import Product
 
-_TENSORS = (
-    "Tensor x, Tensor? hidden, Tensor weight_ih, Tensor weight_hh, Tensor? bias_ih, Tensor? bias_hh, "
-    "Tensor? weight_ih_reverse, Tensor? weight_hh_reverse, Tensor? bias_ih_reverse, Tensor? bias_hh_reverse"
-)
-_OPTIONS = "str nonlinearity, bool follows_cudnn_flags, Tensor? batch_sizes, SymInt batch"
 _TENSOR_COUNT = 10
-
-
-def _native_layer(x: Tensor, hidden: Tensor | None, *rest: Any) -> extension.Layer:
-    *weights, nonlinearity, follows_cudnn_flags, batch_sizes, _ = rest
-    tf32 = recurrence_allows_tf32() if follows_cudnn_flags else matmul_allows_tf32()
-    sizes = () if batch_sizes is None else batch_sizes.tolist()
-    return extension.Layer(x, hidden, weights, CODES[nonlinearity], sizes, tf32)
 
 
 def _by_direction(weights: Sequence[Any]) -> list[Sequence[Any]]:
@@ -55,7 +41,6 @@ class _Layer(Operation):
     """The states of all steps, and the last of each direction. `x` is (T, B, I), or packed rows."""
 
     name = "rnn"
-    schema = f"({_TENSORS}, {_OPTIONS}) -> (Tensor, Tensor)"
 
     def stock(self, x: Tensor, hidden: Tensor | None, *rest: Any) -> Results:
         # Step by step, because cuDNN has no second derivative.
@@ -74,13 +59,10 @@ class _Layer(Operation):
             last_states.append(state)
         return torch.cat(outputs, -1), torch.stack(last_states)
 
-    def allocate(self, x: Tensor, hidden: Tensor | None, *rest: Any) -> Results:
+    def fake(self, x: Tensor, hidden: Tensor | None, *rest: Any) -> Results:
         *weights, _, _, _, batch = rest
         directions, width = len(_by_direction(weights)), weights[0].shape[0]
         return x.new_empty(*x.shape[:-1], directions * width), x.new_empty(directions, batch, width)
-
-    def launch(self, output: Tensor, last_hidden: Tensor, *args: Any) -> None:
-        extension.rnn(output, last_hidden, _native_layer(*args))
 
     def products(self, x: Tensor, hidden: Tensor | None, *rest: Any) -> Iterable[Product]:
         *weights, _, _, _, _ = rest
@@ -89,6 +71,9 @@ class _Layer(Operation):
             for weight_ih, weight_hh, bias_ih, bias_hh in _by_direction(weights)
             for weight, bias in ((weight_ih, bias_ih), (weight_hh, bias_hh))
         ]
+
+    def rival(self, args: Sequence[Any]) -> None:
+        """cuDNN has no gradient in eval mode and no second derivative, so training stays with us."""
 
     def training_form(self, *args: Any) -> Form:
         return self, args
@@ -139,10 +124,6 @@ def _through_time(
 
 class _Backward(Operation):
     name = "rnn_backward"
-    schema = (
-        f"(Tensor output, Tensor? grad_output, Tensor? grad_last_hidden, {_TENSORS}, {_OPTIONS}, "
-        f"bool[] needs) -> ({', '.join(['Tensor'] * _TENSOR_COUNT)})"
-    )
 
     def stock(
         self, output: Tensor, grad_output: Any, grad_last: Any, x: Tensor, hidden: Any, *rest: Any
@@ -176,17 +157,10 @@ class _Backward(Operation):
         )
         return or_empty([*of_inputs, *grad_weights], output)
 
-    def allocate(self, output: Tensor, *args: Any) -> Results:
+    def fake(self, output: Tensor, *args: Any) -> Results:
         return tuple(
             output.new_empty(*tensor.shape) if need else output.new_empty(0)
             for tensor, need in zip(args[2 : 2 + _TENSOR_COUNT], args[-1], strict=True)
-        )
-
-    def launch(self, *args: Any) -> None:
-        grad_x, grad_hidden, *grad_weights = wanted(args[:_TENSOR_COUNT], args[-1])
-        output, grad_output, grad_last_hidden, *layer = args[_TENSOR_COUNT:-1]
-        extension.rnn_backward(
-            grad_x, grad_hidden, grad_weights, output, grad_output, grad_last_hidden, _native_layer(*layer)
         )
 
 

@@ -52,8 +52,9 @@ ActivationProblem describe_backward(const ActivationBackwardArgs& args) {
       args.activation, {args.grad_input, args.grad_up, args.input, args.up, args.grad_output}, true, true};
 }
 
-constexpr Entry kActivate{"activate", describe};
-constexpr Entry kActivateBackward{"activate_backward", describe_backward};
+constexpr Entry kActivate{"activate", describe, offsetof(ActivationArgs, input)};
+constexpr Entry kActivateBackward{"activate_backward", describe_backward,
+                                  offsetof(ActivationBackwardArgs, grad_output)};
 
 }  // namespace
 

@@ -19,6 +19,12 @@ static void enqueue(const ConvNormProblem& problem, Execution& execution) {
   enqueue(problem.conv, &problem.norm, execution);
 }
 
+static Stock stock_of(const ConvNormProblem& problem, const Device& device) {
+  Stock stock = stock_of(problem.conv, device);  // and then our norm
+  if (stock && is_timed(device)) stock->estimate += estimate_norm(problem.conv);
+  return stock;
+}
+
 namespace {
 
 constexpr int64_t kMaxExtent = int64_t{1} << 29;  // keeps the index maps within 32 bits
@@ -144,9 +150,11 @@ ConvBackwardProblem describe_backward(const ConvTranspose2dBackwardArgs& args) {
   return {forward, args.grad_input, args.grad_weight, args.grad_bias};
 }
 
-constexpr Entry kConvBackward{"conv_transpose2d_backward", describe_backward};
-constexpr Entry kConv{"conv_transpose2d", describe_plain};
-constexpr Entry kConvNorm{"conv_transpose2d_group_norm", describe_fused};
+constexpr Entry kConvBackward{"conv_transpose2d_backward", describe_backward,
+                              offsetof(ConvTranspose2dBackwardArgs, input)};
+constexpr Entry kConv{"conv_transpose2d", describe_plain, offsetof(ConvTranspose2dArgs, input)};
+constexpr Entry kConvNorm{"conv_transpose2d_group_norm", describe_fused,
+                          offsetof(ConvTranspose2dGroupNormArgs, input)};
 
 }  // namespace
 

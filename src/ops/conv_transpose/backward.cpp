@@ -2,11 +2,13 @@
 #include "ops/conv_transpose/backward.h"
 
 #include <utility>
+#include <variant>
 
 #include "ops/conv_transpose/columns.h"
 #include "ops/conv_transpose/sm90/weight_gradient.h"
 #include "ops/gemm/epilogue_backward.h"
 #include "ops/gemm/kernels.h"
+#include "planner/cost_class.h"
 
 namespace fusewright {
 namespace {
@@ -90,29 +92,36 @@ PackedInput enqueue_input_packing(const ConvProblem& forward, Execution::Scratch
   return enqueue_packing(forward, plan, false, scratch, execution).input;
 }
 
-// Of the gradients that are wanted. `to_input` packs the output's gradient for both.
-double microseconds(const ConvBackwardProblem& problem, Work to_input, const WeightGradient& gradient,
-                    const Device& device) {
-  const ConvProblem& forward = problem.forward;
+Estimate estimate(const ConvProblem& forward, const WeightGradient& gradient, const Device& device) {
   const double bytes = element_bytes(forward.dtype), depth = static_cast<double>(gradient.piece_pixels);
   const double input_bytes =
       bytes * forward.samples * forward.groups * forward.in_channels * forward.y.input * forward.x.input;
+  const Estimate reduction = estimate_pass(CostClass::kGradientPartials,
+                                           4.0 * gradient.pieces * forward.groups * forward.in_channels *
+                                               forward.out_channels * forward.y.kernel * forward.x.kernel);
+  if (gradient.is_direct) {
+    return reduction + estimate({.kernel = CostClass::kGradientDirect,
+                                 .blocks = gradient.blocks(),
+                                 .resident = 8,
+                                 .steps = depth / kDirectThreads,
+                                 .products = depth,
+                                 .bytes = depth * bytes * forward.x.stride,
+                                 .awkward_bytes = (forward.input_strides.x != 1) * depth,
+                                 .memory_bytes = input_bytes + output_bytes(forward)},
+                                device);
+  }
   const sm80::TileShape tile = gradient.tile;
   const Arithmetic arithmetic = arithmetic_for(forward.dtype, forward.precision);
-  const Work to_weight{.kernel = by_arithmetic(CostClass::kGradientSplit, arithmetic),
-                       .blocks = gradient.blocks(),
-                       .resident = tile.resident(arithmetic, device),
-                       .steps = depth * bytes / sm80::kStageDepthBytes,
-                       .products = tile.m * tile.n * depth,
-                       .bytes = (tile.m + tile.n) * depth * bytes,
-                       .outputs = static_cast<double>(tile.m * tile.n),
-                       .memory_bytes = input_bytes + output_bytes(forward),
-                       .packed_input_bytes = !has_chunked_channels(forward) * input_bytes +
-                                             !is_present(problem.grad_input) * to_input.packed_input_bytes,
-                       .partial_bytes = 4.0 * gradient.pieces * forward.groups * forward.in_channels *
-                                        forward.out_channels * forward.y.kernel * forward.x.kernel};
-  return (is_present(problem.grad_input) ? microseconds(to_input, device) : 0) +
-         (is_present(problem.grad_weight) ? microseconds(to_weight, device) : 0);
+  const Work work{.kernel = by_arithmetic(CostClass::kGradientSplit, arithmetic),
+                  .blocks = gradient.blocks(),
+                  .resident = tile.resident(arithmetic, device),
+                  .steps = depth * bytes / sm80::kStageDepthBytes,
+                  .products = tile.m * tile.n * depth,
+                  .bytes = (tile.m + tile.n) * depth * bytes,
+                  .outputs = static_cast<double>(tile.m * tile.n),
+                  .memory_bytes = input_bytes + output_bytes(forward)};
+  return estimate(work, device) + reduction +
+         estimate_pass(CostClass::kInputPacking, !has_chunked_channels(forward) * input_bytes);
 }
 
 #if FUSEWRIGHT_HOPPER
@@ -121,8 +130,8 @@ bool holds_all(const sm90::FlatAxis& flat, const ConvAxis& axis) {
   return int64_t{flat.pitch.value()} * axis.stride - axis.padding >= axis.input;
 }
 
-std::optional<sm90::ConvPlan> plan_planes(const ConvProblem& to_input, const ConvPlan& portable,
-                                          const Device& device) {
+std::optional<sm90::ConvPlan> planes_for(const ConvProblem& to_input, const ConvPlan& portable,
+                                         const Device& device) {
   const auto planes = sm90::plan_conv(to_input, device, false);
   const int64_t allowed =
       2 * portable.packed_input_elements(to_input) * element_bytes(to_input.dtype) + (16 << 20);
@@ -194,58 +203,88 @@ void cut_into_pieces(WeightGradient& gradient, int64_t pixels, const Device& dev
   gradient.pieces = static_cast<int>(ceil_div(pixels, gradient.piece_pixels));
 }
 
-static void enqueue_input_and_weight(ConvBackwardProblem& problem, const ConvProblem& adjoint,
-                                     Execution& execution) {
+namespace {
+
+using Route = std::variant<ConvPlan, ColumnsPlan, sm90::ConvPlan>;
+
+// Its estimate includes the bias's gradient, which the planes spare a pass.
+Choice<Route> choose(const ConvBackwardProblem& problem, const ConvProblem& adjoint,
+                     const ConvProblem& to_input, const Device& device) {
   const ConvProblem& forward = problem.forward;
-  const bool wants_input = is_present(problem.grad_input) && forward.samples > 0,
-             wants_weight = is_present(problem.grad_weight);
-  if (!wants_input && !wants_weight) return;
+  const bool wants_input = is_present(problem.grad_input), wants_weight = is_present(problem.grad_weight);
+  if (forward.samples == 0) return {{{ConvPlan{.is_direct = true}, {}}}};
+  const Estimate of_bias =
+      estimate_pass(CostClass::kBiasSums, is_present(problem.grad_bias) * output_bytes(forward));
+  // The output's gradient is packed once for both.
+  const auto of_both = [&](const auto& plan, auto plan_gradient) {
+    return (wants_input ? estimate(to_input, plan, device) : estimate_packing(to_input, plan)) +
+           (wants_weight ? estimate(forward, plan_gradient(), device) : Estimate{});
+  };
   const ConvPlan plan = plan_conv(adjoint);
+  Choice<Route> choice;
+  choice.offer(
+      plan, of_both(plan, [&] { return plan_weight_gradient(adjoint, device, plan.is_direct); }) + of_bias);
+  if (plan.is_direct) return choice;
+  choice.offer(plan_columns(problem, device), of_bias);
+#if FUSEWRIGHT_HOPPER
+  if (const auto planes = planes_for(to_input, plan, device))
+    choice.offer(*planes,
+                 of_both(*planes, [&] { return sm90::plan_weight_gradient(adjoint, *planes, device); }));
+#endif
+  return choice;
+}
+
+void enqueue_portable(const ConvBackwardProblem& problem, const ConvProblem& adjoint,
+                      const ConvProblem& to_input, const ConvPlan& plan, Execution& execution) {
+  const bool wants_input = is_present(problem.grad_input) && adjoint.samples > 0;
+  const auto sum_weights = [&](auto launch) {
+    enqueue_sum(plan_weight_gradient(adjoint, execution.device(), plan.is_direct), problem.grad_weight,
+                execution, launch);
+  };
+  if (plan.is_direct) {
+    execution.name_route("conv_transpose_backward_direct");
+    if (wants_input) launch_direct_conv(to_input, execution);
+    if (!is_present(problem.grad_weight)) return;
+    return sum_weights(
+        [&](const WeightGradient& gradient) { launch_direct_weight_gradient(gradient, execution); });
+  }
+  execution.name_route("conv_transpose_backward_sm80");
+  Execution::Scratch scratch(execution);
+  const Packed packed = enqueue_packing(to_input, plan, wants_input, scratch, execution);
+  if (wants_input) launch_tiled_conv(to_input, plan, packed.weight, packed.input, execution);
+  if (!is_present(problem.grad_weight)) return;
+  const PackedInput input = enqueue_input_packing(problem.forward, scratch, execution);
+  sum_weights([&](const WeightGradient& gradient) {
+    launch_tiled_weight_gradient(gradient, packed.input, input, execution);
+  });
+}
+
+}  // namespace
+
+void enqueue(ConvBackwardProblem problem, Execution& execution) {
+  const ConvProblem adjoint = adjoint_of(problem.forward);
+  const auto enqueue_bias = [&] {
+    execution.name_route("conv_transpose_backward_bias");
+    if (is_present(problem.grad_bias)) enqueue_bias_gradient(adjoint, problem.grad_bias, execution);
+  };
+  if (!(is_present(problem.grad_input) && adjoint.samples > 0) && !is_present(problem.grad_weight))
+    return enqueue_bias();
   ConvProblem to_input = adjoint;
   to_input.output_strides = strides_of(problem.grad_input);
   to_input.epilogue.output = problem.grad_input.data;
   to_input.epilogue.column_stride = to_input.output_strides.channel;
-  if (plan.is_direct || forward.samples == 0) {
-    execution.name_route("conv_transpose_backward_direct");
-    if (wants_input) launch_direct_conv(to_input, execution);
-    if (!wants_weight) return;
-    return enqueue_sum(
-        plan_weight_gradient(adjoint, execution.device(), true), problem.grad_weight, execution,
-        [&](const WeightGradient& gradient) { launch_direct_weight_gradient(gradient, execution); });
-  }
-
-  const Device& device = execution.device();
-  const WeightGradient tiled = wants_weight ? plan_weight_gradient(adjoint, device, false) : WeightGradient{};
-  const auto columns = plan_columns(problem, device);
-  const double time = microseconds(problem, work_of(to_input, plan, device), tiled, device);
+  execution.follow([&] { return choose(problem, adjoint, to_input, execution.device()); },
+                   [&](const Route& route) {
+                     if (const auto* plan = std::get_if<ConvPlan>(&route))
+                       enqueue_portable(problem, adjoint, to_input, *plan, execution);
+                     if (const auto* plan = std::get_if<ColumnsPlan>(&route))
+                       enqueue(problem, *plan, execution);
 #if FUSEWRIGHT_HOPPER
-  if (const auto planes = plan_planes(to_input, plan, device)) {
-    const WeightGradient gradient =
-        wants_weight ? sm90::plan_weight_gradient(adjoint, *planes, device) : WeightGradient{};
-    const double spared =
-        is_present(problem.grad_bias) ? 4 + output_bytes(forward) / 3e6 : 0;  // a pass for the bias
-    if (microseconds(problem, sm90::work_of(to_input, *planes), gradient, device) - spared <
-        std::min(time, columns ? columns->microseconds : INFINITY))
-      return enqueue_on_planes(problem, adjoint, to_input, *planes, execution);
-  }
+                     if (const auto* plan = std::get_if<sm90::ConvPlan>(&route))
+                       enqueue_on_planes(problem, adjoint, to_input, *plan, execution);
 #endif
-  if (columns && columns->microseconds < time) return enqueue(problem, *columns, execution);
-  execution.name_route("conv_transpose_backward_sm80");
-  Execution::Scratch scratch(execution);
-  const auto [weight, grad] = enqueue_packing(to_input, plan, wants_input, scratch, execution);
-  if (wants_input) launch_tiled_conv(to_input, plan, weight, grad, execution);
-  if (!wants_weight) return;
-  const PackedInput input = enqueue_input_packing(forward, scratch, execution);
-  enqueue_sum(tiled, problem.grad_weight, execution, [&](const WeightGradient& gradient) {
-    launch_tiled_weight_gradient(gradient, grad, input, execution);
-  });
-}
-
-void enqueue(ConvBackwardProblem problem, Execution& execution) {
-  const ConvProblem adjoint = adjoint_of(problem.forward);
-  enqueue_input_and_weight(problem, adjoint, execution);
-  execution.name_route("conv_transpose_backward_bias");
-  if (is_present(problem.grad_bias)) enqueue_bias_gradient(adjoint, problem.grad_bias, execution);
+                     enqueue_bias();
+                   });
 }
 
 }  // namespace fusewright

@@ -14,6 +14,8 @@ struct ConvBackwardProblem {
 
 void enqueue(ConvBackwardProblem problem, Execution& execution);
 
+Stock stock_of(const ConvBackwardProblem& problem, const Device& device);
+
 // A sum over the input's pixels for each weight, cut into pieces.
 struct WeightGradient {
   ConvProblem adjoint;  // from the output's gradient to the input

@@ -1,15 +1,12 @@
 #include "ops/conv_transpose/columns.h"
 
 #include "ops/activation/plan.h"
+#include "planner/cost_class.h"
 
 namespace fusewright {
 namespace {
 
 constexpr int64_t kMostElements = 1 << 30;
-constexpr int kColumnsCandidate = 60;
-
-// From Hopper: the start of a pass, and its time for each element or output.
-constexpr double kPassStartup = 3.2, kPerSummedElement = 2e-6, kPerSum = 7.2e-6, kPerSpreadElement = 3.8e-6;
 
 int64_t area_of(const ConvProblem& problem) { return int64_t{problem.y.input} * problem.x.input; }
 int64_t pixel_count(const ConvProblem& problem) { return problem.samples * area_of(problem); }
@@ -17,9 +14,9 @@ int64_t column_count(const ConvProblem& problem) {
   return int64_t{problem.out_channels} * problem.y.kernel * problem.x.kernel;
 }
 
-double time_to_pack(const ConvProblem& problem) {
-  return 2 + 0.8e-6 * static_cast<double>(pixel_count(problem)) * problem.in_channels *
-                 element_bytes(problem.dtype);
+Estimate estimate_packing(const ConvProblem& problem) {
+  return estimate_pass(CostClass::kPixelPacking, static_cast<double>(pixel_count(problem)) *
+                                                     problem.in_channels * element_bytes(problem.dtype));
 }
 
 bool suits_columns(const ConvProblem& problem) {
@@ -140,45 +137,43 @@ PixelMatrices enqueue_input(const ConvProblem& problem, const ColumnsPlan& plan,
                                enqueue_packing(problem, packing, false, scratch, execution).input.data);
 }
 
-ColumnsPlan plan_panel(const ConvProblem& problem, const Device& device) {
-  ColumnsPlan plan{lay_out(problem, DType::kFloat32, false), true};
-  plan.microseconds =
-      time_to_pack(problem) +
-      microseconds(to_columns(problem, PixelMatrices::packed(problem, nullptr), plan.columns), device);
-  if (const auto input = given_input(problem)) {
-    const Columns columns = lay_out(problem, DType::kFloat32, !input->is_single);
-    const double time = microseconds(to_columns(problem, *input, columns), device);
-    if (time < plan.microseconds) plan = {columns, false, false, time};
-  }
-  const double outputs =
-      static_cast<double>(problem.samples) * problem.out_channels * problem.y.output * problem.x.output;
-  plan.microseconds += kPassStartup + kPerSummedElement * plan.columns.elements + kPerSum * outputs;
-  return plan;
+Choice<ColumnsPlan> plan_panel(const ConvProblem& problem, const Device& device) {
+  const Estimate of_sums = estimate(work_of_direct(problem, CostClass::kColumnSums), device);
+  Choice<ColumnsPlan> choice;
+  const auto offer = [&](const PixelMatrices& input, bool packs) {
+    const Columns columns = lay_out(problem, DType::kFloat32, !input.is_single);
+    choice.offer({columns, packs}, (packs ? estimate_packing(problem) : Estimate{}) +
+                                       estimate(to_columns(problem, input, columns), device) + of_sums);
+  };
+  offer(PixelMatrices::packed(problem, nullptr), true);
+  if (const auto input = given_input(problem)) offer(*input, false);
+  return choice;
 }
 
 // The product's own scratch memory counts too.
 bool fits_scratch(const ConvProblem& problem, const ColumnsPlan& plan, const Device& device) {
-  Execution rehearsal = Execution::rehearsal(device);
+  Prepared notes;
+  Execution rehearsal = Execution::rehearsal(device, notes);
   enqueue(problem, plan, rehearsal);
   return static_cast<int64_t>(rehearsal.workspace_bytes()) <= problem.scratch_allowed;
 }
 
 }  // namespace
 
-std::optional<ColumnsPlan> plan_columns(const ConvProblem& problem, const Device& device) {
+Choice<ColumnsPlan> plan_columns(const ConvProblem& problem, const Device& device) {
   if (!suits_columns(problem) ||
       static_cast<double>(pixel_count(problem)) * column_count(problem) > kMaxElements)
-    return std::nullopt;
+    return {};
   const int64_t bytes_of_sample = area_of(problem) * column_count(problem) * int64_t{sizeof(float)};
   for (ConvProblem panel = problem; panel.samples > 0; panel.samples = Execution::first_part(panel.samples)) {
     if (panel.samples * bytes_of_sample > problem.scratch_allowed) continue;
-    ColumnsPlan plan = plan_panel(panel, device);
-    if (!fits_scratch(panel, plan, device)) continue;
-    plan.needs_panels = panel.samples < problem.samples;
-    plan.microseconds *= handicap(device, kColumnsCandidate) * problem.samples / panel.samples;
-    return plan;
+    Choice<ColumnsPlan> choice = plan_panel(panel, device);
+    if (!fits_scratch(panel, choice->plan, device)) continue;
+    choice->plan.needs_panels = panel.samples < problem.samples;
+    choice->estimate = choice->estimate * (static_cast<double>(problem.samples) / panel.samples);
+    return choice;
   }
-  return std::nullopt;
+  return {};
 }
 
 void enqueue(const ConvProblem& problem, ColumnsPlan plan, Execution& execution) {
@@ -189,7 +184,7 @@ void enqueue(const ConvProblem& problem, ColumnsPlan plan, Execution& execution)
   launch_column_sums(problem, plan.columns, execution);
 }
 
-std::optional<ColumnsPlan> plan_columns(const ConvBackwardProblem& backward, const Device& device) {
+Choice<ColumnsPlan> plan_columns(const ConvBackwardProblem& backward, const Device& device) {
   const ConvProblem& problem = backward.forward;
   const bool wants_weight = is_present(backward.grad_weight);
   const ImageStrides &given = problem.weight_strides, wanted = strides_of(backward.grad_weight);
@@ -199,19 +194,19 @@ std::optional<ColumnsPlan> plan_columns(const ConvBackwardProblem& backward, con
                               agree(problem.x.kernel, given.x, wanted.x);
   if (!suits_columns(problem) || (wants_weight && !is_like_weight) ||
       static_cast<double>(pixel_count(problem)) * round_up(column_count(problem), 8) > kMostElements)
-    return std::nullopt;
+    return {};
   ColumnsPlan plan{lay_out(problem, problem.dtype, false)};
   const int64_t grad_elements = problem.samples * problem.out_channels * problem.y.output * problem.x.output;
   if (plan.columns.elements - 2 * grad_elements > problem.scratch_allowed / element_bytes(problem.dtype))
-    return std::nullopt;
-  plan.microseconds = kPassStartup + kPerSpreadElement * plan.columns.elements;
+    return {};
+  Estimate total = estimate_pass(CostClass::kColumnSpread, 0, plan.columns.elements);
   // Sets `packs` if a pass and `product` on the packed matrix beat that on `given`.
   const auto choose = [&](bool& packs, const std::optional<PixelMatrices>& given, auto product) {
-    const double packed =
-        time_to_pack(problem) + microseconds(product(PixelMatrices::packed(problem, nullptr)), device);
-    const double in_place = given ? microseconds(product(*given), device) : packed + 1;
-    packs = packed < in_place;
-    plan.microseconds += std::min(packed, in_place);
+    Choice<bool> choice;
+    if (given) choice.offer(false, estimate(product(*given), device));
+    choice.offer(
+        true, estimate_packing(problem) + estimate(product(PixelMatrices::packed(problem, nullptr)), device));
+    packs = choice->plan, total += choice->estimate;
   };
   if (is_present(backward.grad_input))
     choose(plan.packs_grad_input, given_grad_input(backward),
@@ -221,8 +216,7 @@ std::optional<ColumnsPlan> plan_columns(const ConvBackwardProblem& backward, con
            [&](const PixelMatrices& source) {
              return to_weight(problem, plan.columns, source, backward.grad_weight);
            });
-  plan.microseconds *= handicap(device, kColumnsCandidate);
-  return plan;
+  return {{{plan, total}}};
 }
 
 void enqueue(const ConvBackwardProblem& backward, ColumnsPlan plan, Execution& execution) {

@@ -6,8 +6,6 @@
 // they are few: with few output channels or few pixels. It reads the weight as it lies, and can split K.
 #pragma once
 
-#include <optional>
-
 #include "ops/conv_transpose/backward.h"
 #include "ops/gemm/problem.h"
 
@@ -26,14 +24,13 @@ struct ColumnsPlan {
   Columns columns;
   bool packs_input;           // because the product is faster on one matrix of all pixels, or needs it
   bool packs_grad_input;      // likewise, through a copy
-  double microseconds = 0;    // an estimate
   bool needs_panels = false;  // then only the estimate holds for all samples
 };
 
-// No plan if the problem has groups, or its weight or its columns do not make a matrix, or scratch memory has
+// None if the problem has groups, or its weight or its columns do not make a matrix, or scratch memory has
 // no room for them.
-std::optional<ColumnsPlan> plan_columns(const ConvProblem& problem, const Device& device);
-std::optional<ColumnsPlan> plan_columns(const ConvBackwardProblem& problem, const Device& device);
+Choice<ColumnsPlan> plan_columns(const ConvProblem& problem, const Device& device);
+Choice<ColumnsPlan> plan_columns(const ConvBackwardProblem& problem, const Device& device);
 
 void enqueue(const ConvProblem& problem, ColumnsPlan plan, Execution& execution);
 // For the gradients of the input and the weight.

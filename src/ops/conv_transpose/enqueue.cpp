@@ -1,6 +1,8 @@
 // From a transposed convolution, and the norm after it, to their launches.
+#include <variant>
+
 #include "ops/conv_transpose/columns.h"
-#include "ops/conv_transpose/sm90/plan.h"
+#include "ops/conv_transpose/sm90/resident.h"
 
 namespace fusewright {
 
@@ -36,30 +38,43 @@ void enqueue_halves(const ConvProblem& problem, const GroupNormProblem* norm, Ex
   }
 }
 
+namespace {
+
 // So short a sum gains little from TF32, and cuDNN often computes it in full.
 constexpr double kMostShallowTerms = 32;
 
-void enqueue(const ConvProblem& given, const GroupNormProblem* norm, Execution& execution) {
-  if (given.samples == 0) return;
-  ConvProblem problem = given;
-  if (problem.precision == Precision::kTf32 && most_terms(problem) <= kMostShallowTerms)
-    problem.precision = Precision::kFloat32, problem.is_promoted = true;
+#if FUSEWRIGHT_HOPPER
+using Route = std::variant<ConvPlan, ColumnsPlan, sm90::PlanesRoute, sm90::ResidentPlan>;
+#else
+using Route = std::variant<ConvPlan, ColumnsPlan>;
+#endif
+
+Choice<Route> choose(const ConvProblem& problem, const GroupNormProblem* norm, const Device& device) {
   const bool needs_plain_float32 =
       problem.dtype == DType::kFloat32 && !problem.is_promoted && most_terms(problem) <= kLongestUnsplitSum;
   const ConvPlan plan = needs_plain_float32 ? ConvPlan{.is_direct = true} : plan_conv(problem);
-  const double time = microseconds(work_of(problem, plan, execution.device()), execution.device());
-  const auto columns = plan_columns(problem, execution.device());
+  const Estimate of_norm = norm ? estimate_norm(problem) : Estimate{};
+  Choice<Route> choice;
+  choice.offer(plan, estimate(problem, plan, device) + of_norm);
+  choice.offer(plan_columns(problem, device), of_norm);
 #if FUSEWRIGHT_HOPPER
-  if (!plan.is_direct &&
-      sm90::try_enqueue(problem, norm, columns ? std::min(time, columns->microseconds) : time, execution))
-    return;
-#endif
-  if (columns && columns->microseconds < time) {
-    if (columns->needs_panels) return enqueue_halves(problem, norm, execution);
-    enqueue(problem, *columns, execution);
-    if (norm) enqueue(*norm, execution);
-    return;
+  if (!plan.is_direct) {
+    choice.offer(sm90::plan_planes(problem, norm, device));
+    choice.offer(sm90::plan_resident(problem, norm, device));
   }
+#endif
+  return choice;
+}
+
+void enqueue(const ConvProblem& problem, const GroupNormProblem* norm, const ColumnsPlan& plan,
+             Execution& execution) {
+  if (plan.needs_panels) return enqueue_halves(problem, norm, execution);
+  enqueue(problem, plan, execution);
+  if (norm) enqueue(*norm, execution);
+}
+
+void enqueue(const ConvProblem& problem, const GroupNormProblem* norm, const ConvPlan& plan,
+             Execution& execution) {
   const int64_t packed_bytes =
       plan.packs_input ? plan.packed_input_elements(problem) * element_bytes(problem.dtype) : 0;
   if (packed_bytes > problem.scratch_allowed && problem.samples > 1)
@@ -74,6 +89,19 @@ void enqueue(const ConvProblem& given, const GroupNormProblem* norm, Execution& 
     launch_tiled_conv(problem, plan, weight, input, execution);
   }
   if (norm) enqueue(*norm, execution);
+}
+
+}  // namespace
+
+void enqueue(const ConvProblem& given, const GroupNormProblem* norm, Execution& execution) {
+  if (given.samples == 0) return;
+  ConvProblem problem = given;
+  if (problem.precision == Precision::kTf32 && most_terms(problem) <= kMostShallowTerms)
+    problem.precision = Precision::kFloat32, problem.is_promoted = true;
+  execution.follow([&] { return choose(problem, norm, execution.device()); },
+                   [&](const Route& route) {
+                     std::visit([&](const auto& plan) { enqueue(problem, norm, plan, execution); }, route);
+                   });
 }
 
 }  // namespace fusewright

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "planner/cost_class.h"
+
 namespace fusewright {
 namespace {
 
@@ -62,27 +64,43 @@ ConvPlan plan_conv(const ConvProblem& problem) {
   return plan;
 }
 
-Work work_of(const ConvProblem& problem, const ConvPlan& plan, const Device& device) {
-  const double bytes = element_bytes(problem.dtype),
-               outputs = output_bytes(problem) / element_bytes(problem.epilogue.dtype);
+Work work_of_direct(const ConvProblem& problem, CostClass kernel) {
+  const int64_t bundles = kernel == CostClass::kConvDirectAcrossGroups
+                              ? ceil_div(problem.groups, kDirectChannels)
+                              : problem.groups * ceil_div<int64_t>(problem.out_channels, kDirectChannels);
+  const double taps =
+      static_cast<double>(problem.y.kernel) * problem.x.kernel / problem.y.phases() / problem.x.phases();
+  const double channels = kernel == CostClass::kColumnSums ? 1 : problem.in_channels,
+               terms = kDirectThreads * taps * channels;
+  const bool is_channels_last = problem.output_strides.channel == 1;
+  // Neighbouring threads with other channels read other lines.
+  const double lines = is_channels_last               ? std::min<int64_t>(bundles, 32)
+                       : problem.input_strides.x == 1 ? 0
+                                                      : 8;
+  return {.kernel = kernel,
+          .blocks = ceil_div(problem.samples * problem.y.output * problem.x.output * bundles, kDirectThreads),
+          .resident = 3,
+          .steps = most_terms(problem) / problem.in_channels * channels,
+          .products = terms,
+          .bytes = kDirectThreads * taps *
+                   (kernel == CostClass::kColumnSums
+                        ? std::min(1.0, 1.0 * problem.y.input * problem.x.input * problem.y.phases() *
+                                            problem.x.phases() / problem.y.output / problem.x.output)
+                        : 1),
+          .awkward_bytes = terms * lines,
+          .outputs = kDirectThreads,
+          .is_ragged = !is_channels_last,
+          .memory_bytes = output_bytes(problem)};
+}
+
+static Work work_of(const ConvProblem& problem, const ConvPlan& plan, const Device& device) {
+  if (plan.is_direct)
+    return work_of_direct(
+        problem, problem.out_channels == 1 ? CostClass::kConvDirectAcrossGroups : CostClass::kConvDirect);
+  const double bytes = element_bytes(problem.dtype);
   const double taps =
       static_cast<double>(problem.y.kernel) * problem.x.kernel / problem.y.phases() / problem.x.phases();
   const bool is_channels_last = problem.output_strides.channel == 1;
-  if (plan.is_direct) {
-    const int channels = problem.out_channels == 1 ? 1 : kDirectChannels;  // only a single group has a rival
-    const double of_block = kDirectThreads * channels, terms = taps * problem.in_channels;
-    return {.kernel = CostClass::kConvDirect,
-            .blocks = static_cast<int64_t>(outputs / problem.out_channels *
-                                           ceil_div(problem.out_channels, channels) / kDirectThreads) +
-                      1,
-            .resident = 3,
-            .steps = most_terms(problem),
-            .products = of_block * terms,
-            .bytes = of_block * taps,
-            .awkward_bytes = is_channels_last * of_block * terms,
-            .outputs = of_block,
-            .memory_bytes = output_bytes(problem)};
-  }
   const Arithmetic arithmetic = arithmetic_for(problem.dtype, problem.precision);
   const double depth = taps * plan.padded_in_channels, columns = std::min(plan.columns, plan.tile.n);
   return {.kernel = by_arithmetic(CostClass::kConvTileSplit, arithmetic),
@@ -97,10 +115,26 @@ Work work_of(const ConvProblem& problem, const ConvPlan& plan, const Device& dev
           .outputs = plan.tile.m * columns,
           .is_ragged = is_channels_last && problem.out_channels % 4 != 0,
           .activates = problem.epilogue.activation != Activation::kNone,
-          .memory_bytes = output_bytes(problem),
-          .packed_input_bytes = plan.packs_input * plan.packed_input_elements(problem) * bytes *
-                                std::max(1.0, 8.0 / problem.groups / plan.padded_in_channels),
-          .packed_weight_bytes = plan.packed_weight_elements(problem) * bytes};
+          .memory_bytes = output_bytes(problem)};
+}
+
+Estimate estimate_packing(const ConvProblem& problem, const ConvPlan& plan) {
+  if (!plan.packs_input) return {};
+  const double bytes =
+      static_cast<double>(plan.packed_input_elements(problem)) * element_bytes(problem.dtype);
+  return estimate_pass(CostClass::kInputPacking,
+                       bytes * std::max(1.0, 8.0 / problem.groups / plan.padded_in_channels));
+}
+
+Estimate estimate(const ConvProblem& problem, const ConvPlan& plan, const Device& device) {
+  const double weight_bytes =
+      static_cast<double>(plan.packed_weight_elements(problem)) * element_bytes(problem.dtype);
+  return estimate(work_of(problem, plan, device), device) + estimate_packing(problem, plan) +
+         estimate_pass(CostClass::kWeightPacking, weight_bytes);
+}
+
+Estimate estimate_norm(const ConvProblem& problem) {
+  return estimate_pass(CostClass::kNorm, output_bytes(problem));
 }
 
 }  // namespace fusewright

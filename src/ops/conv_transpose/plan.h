@@ -2,7 +2,6 @@
 
 #include "block/sm80/shapes.h"
 #include "ops/conv_transpose/problem.h"
-#include "ops/gemm/cost.h"
 
 namespace fusewright {
 
@@ -36,7 +35,13 @@ struct ConvPlan {
 
 ConvPlan plan_conv(const ConvProblem& problem);
 
-Work work_of(const ConvProblem& problem, const ConvPlan& plan, const Device& device);
+Estimate estimate(const ConvProblem& problem, const ConvPlan& plan, const Device& device);
+// Of the kernel that gives each pixel a thread, on the operands or on columns.
+Work work_of_direct(const ConvProblem& problem, CostClass kernel);
+// The part of an estimate that packs the input.
+Estimate estimate_packing(const ConvProblem& problem, const ConvPlan& plan);
+// Of a norm that runs on its own, on the output.
+Estimate estimate_norm(const ConvProblem& problem);
 
 // An input whose channels are adjacent, in aligned chunks.
 struct PackedInput {

@@ -59,6 +59,9 @@ bool has_chunked_channels(const ConvProblem& problem);
 // `norm` is optional, and works in place on the output.
 void enqueue(const ConvProblem& problem, const GroupNormProblem* norm, Execution& execution);
 
+// Of the convolution alone.
+Stock stock_of(const ConvProblem& problem, const Device& device);
+
 // Enqueues each half of the samples on its own.
 void enqueue_halves(const ConvProblem& problem, const GroupNormProblem* norm, Execution& execution);
 

@@ -15,6 +15,10 @@ static void enqueue(const GatedProblem& problem, Execution& execution) {
   enqueue(problem.gate, problem.up, execution);
 }
 
+static Stock stock_of(const GatedProblem& problem, const Device& device) {
+  return stock_of(problem.gate, problem.up, device);
+}
+
 namespace {
 
 int64_t size_from_end(const Tensor& tensor, int position) {
@@ -127,9 +131,9 @@ GatedProblem describe_gated(const GatedLinearArgs& args) {
            .pre_activation = up.epilogue.pre_activation}};
 }
 
-constexpr Entry kGatedLinear{"gated_linear", describe_gated};
-constexpr Entry kMatmul{"matmul", describe_matmul};
-constexpr Entry kLinear{"linear", describe_linear};
+constexpr Entry kGatedLinear{"gated_linear", describe_gated, offsetof(GatedLinearArgs, input)};
+constexpr Entry kMatmul{"matmul", describe_matmul, offsetof(MatmulArgs, a)};
+constexpr Entry kLinear{"linear", describe_linear, offsetof(LinearArgs, input)};
 
 }  // namespace
 

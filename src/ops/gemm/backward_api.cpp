@@ -3,6 +3,7 @@
 #include "fusewright/gemm.h"
 #include "ops/gemm/epilogue_backward.h"
 #include "ops/gemm/kernels.h"
+#include "planner/cost_class.h"
 #include "runtime/entry.h"
 
 namespace fusewright {
@@ -37,6 +38,10 @@ void enqueue(const EpilogueBackwardProblem& problem, Execution& execution) {
   if (problem.columns == 0) return;
   const EpilogueBackwardPlan plan = plan_epilogue_backward(problem, execution.device());
   execution.name_route("epilogue_backward");
+  execution.expect([&] {
+    return estimate_pass(CostClass::kBiasSums,
+                         static_cast<double>(problem.rows) * problem.columns * element_bytes(problem.dtype));
+  });
   Execution::Scratch scratch(execution);
   EpilogueBackwardProblem sliced = problem;
   float* partials[2] = {};
@@ -101,7 +106,7 @@ EpilogueBackwardProblem describe(const EpilogueBackwardArgs& args) {
   return problem;
 }
 
-constexpr Entry kEpilogueBackward{"epilogue_backward", describe};
+constexpr Entry kEpilogueBackward{"epilogue_backward", describe, offsetof(EpilogueBackwardArgs, grad_output)};
 
 }  // namespace
 

@@ -1,22 +1,22 @@
-// The fastest way to do a product, and a second product with it, in one main kernel.
+// The fastest way to do a product, and a second product with it.
 #pragma once
 
-#include <optional>
+#include <variant>
 
 #include "ops/gemm/sm90/plan.h"
 
 namespace fusewright {
 
-struct GemmChoice {
-  Precision precision;
-  GemmPlan portable;
-  bool is_transposed = false;        // for `portable`
-  std::optional<sm90::Plan> hopper;  // if it is faster
+struct OneAfterTheOther {};
 
-  // Infinite if there is no way.
-  double microseconds() const { return hopper ? hopper->microseconds : portable.microseconds; }
-};
+using GemmRoute = std::variant<GemmPlan, sm90::Plan, OneAfterTheOther>;
 
-GemmChoice choose_gemm(const GemmProblem& problem, const SecondProduct& second, const Device& device);
+// The problem is not empty.
+Choice<GemmRoute> choose_gemm(const GemmProblem& problem, const SecondProduct& second, const Device& device);
+
+void enqueue(GemmProblem problem, const SecondProduct& second, const GemmRoute& route, Execution& execution);
+
+// TF32 gains little on a small product with unaligned rows, and cuBLAS often computes those in full.
+Precision useful_precision(const GemmProblem& problem);
 
 }  // namespace fusewright

@@ -4,12 +4,6 @@
 namespace fusewright {
 namespace {
 
-constexpr double kMicrosecondsToTakeUp = 2e-6;  // one result of an earlier product, in an epilogue
-
-bool is_empty(const GemmProblem& problem) {
-  return problem.m == 0 || problem.n == 0 || problem.batch.count == 0;
-}
-
 void launch_portable(const GemmLaunch& launch, const GemmPlan& plan, const SecondProduct& second,
                      const Execution& execution) {
   switch (plan.kernel) {
@@ -22,19 +16,6 @@ void launch_portable(const GemmLaunch& launch, const GemmPlan& plan, const Secon
           arithmetic_for(launch.problem.dtype, launch.problem.precision),
           [&]<Arithmetic kArithmetic>() { launch_tiled_gemm<kArithmetic>(launch, plan, execution); });
   }
-}
-
-void enqueue(GemmProblem problem, const SecondProduct& second, const GemmChoice& choice,
-             Execution& execution) {
-  problem.precision = choice.precision;
-#if FUSEWRIGHT_HOPPER
-  if (choice.hopper) return sm90::enqueue(problem, *choice.hopper, second, execution);
-#endif
-  const GemmPlan& plan = choice.portable;
-  execution.name_route(plan.name());
-  enqueue_split_k(choice.is_transposed ? transposed(problem) : problem, plan.grid, plan.needs_partials(),
-                  execution,
-                  [&](const GemmLaunch& launch) { launch_portable(launch, plan, second, execution); });
 }
 
 // The second product goes first, and leaves its result where the problem's epilogue takes it up.
@@ -81,23 +62,26 @@ void set_batch(GemmProblem& problem, const Tensor& a, const Tensor& b, const Ten
   }
 }
 
-double microseconds(const GemmProblem& problem, const Device& device) {
-  return is_empty(problem) ? 0 : choose_gemm(problem, {}, device).microseconds();
-}
-
-void enqueue(const GemmProblem& problem, Execution& execution) {
-  if (!is_empty(problem)) enqueue(problem, {}, choose_gemm(problem, {}, execution.device()), execution);
+void enqueue(GemmProblem problem, const SecondProduct& second, const GemmRoute& route, Execution& execution) {
+  if (std::holds_alternative<OneAfterTheOther>(route)) return enqueue_apart(problem, second, execution);
+  problem.precision = useful_precision(problem);
+#if FUSEWRIGHT_HOPPER
+  if (const auto* plan = std::get_if<sm90::Plan>(&route))
+    return sm90::enqueue(problem, *plan, second, execution);
+#endif
+  const auto& plan = std::get<GemmPlan>(route);
+  execution.name_route(plan.name());
+  enqueue_split_k(plan.is_transposed ? transposed(problem) : problem, plan.grid, plan.needs_partials(),
+                  execution,
+                  [&](const GemmLaunch& launch) { launch_portable(launch, plan, second, execution); });
 }
 
 void enqueue(const GemmProblem& problem, const SecondProduct& second, Execution& execution) {
   if (is_empty(problem)) return;
-  const Device& device = execution.device();
-  const GemmChoice joint = choose_gemm(problem, second, device);
-  const double outputs = static_cast<double>(problem.batch.count * problem.m) * problem.n;
-  const double apart = microseconds(problem, device) + microseconds(second.in_place_of(problem), device) +
-                       outputs * kMicrosecondsToTakeUp;
-  joint.microseconds() < apart ? enqueue(problem, second, joint, execution)
-                               : enqueue_apart(problem, second, execution);
+  execution.follow([&] { return choose_gemm(problem, second, execution.device()); },
+                   [&](const GemmRoute& route) { enqueue(problem, second, route, execution); });
 }
+
+void enqueue(const GemmProblem& problem, Execution& execution) { enqueue(problem, {}, execution); }
 
 }  // namespace fusewright

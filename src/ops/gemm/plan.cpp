@@ -2,33 +2,41 @@
 
 #include <algorithm>
 #include <bit>
+#include <cmath>
 #include <utility>
+
+#include "planner/cost_class.h"
 
 namespace fusewright {
 namespace {
 
 constexpr int64_t kLongestPlainSum = 48;  // a longer one, added in order, makes too many roundings
 
-// Tries each kernel that can take a problem, and keeps the plan with the least time.
+// Offers each kernel that can take a problem.
 class Planner {
  public:
-  Planner(const GemmProblem& problem, const SecondProduct& second, const Device& device)
+  Planner(const GemmProblem& problem, const SecondProduct& second, const Device& device,
+          Choice<GemmPlan>& choice, bool is_transposed)
       : problem_(problem),
         second_(second),
         device_(device),
         arithmetic_(arithmetic_for(problem.dtype, problem.precision)),
         a_(layout_of(problem, problem.a, problem.m, &BatchOffsets::a)),
-        b_(layout_of(problem, problem.b, problem.n, &BatchOffsets::b)) {}
+        b_(layout_of(problem, problem.b, problem.n, &BatchOffsets::b)),
+        is_transposed_(is_transposed),
+        choice_(choice) {}
 
-  GemmPlan plan() {
-    if (problem_.m <= kMostSkinnyRows && b_.major == Major::kK && !second_.is_factor()) try_skinny();
-    if (second_.exists()) return best_;
-    if (problem_.m <= kMostSkinnyRows && b_.major == Major::kRow && problem_.b.row_stride == 1) try_thin();
+  void offer_for_few_rows() {
+    if (problem_.m > kMostSkinnyRows) return;
+    if (b_.major == Major::kK && !second_.is_factor()) try_skinny();
+    if (b_.major == Major::kRow && problem_.b.row_stride == 1 && !second_.exists()) try_thin();
+  }
+
+  void offer_tiles() {
     if (!is_half() && problem_.k <= kLongestPlainSum) try_plain();
-    if (needs_plain_float32(problem_)) return best_;
+    if (needs_plain_float32(problem_)) return;
     if (suits_direct()) try_direct();
     try_tiles();
-    return best_;
   }
 
  private:
@@ -41,7 +49,8 @@ class Planner {
             .rows = rows,
             .a = a_,
             .b = b_,
-            .grid = {ceil_div(problem_.m, rows), ceil_div(problem_.n, columns)}};
+            .grid = {ceil_div(problem_.m, rows), ceil_div(problem_.n, columns)},
+            .is_transposed = is_transposed_};
   }
 
   int64_t tiles_of(const GemmPlan& plan) const {
@@ -54,13 +63,12 @@ class Planner {
     return operand.k_stride != 1 && operand.row_stride != 1 ? 4 : layout.in_words && is_half() ? 0.4 : 1;
   }
 
-  void consider(GemmPlan plan, const Tiling& tiling) {
-    plan.microseconds = microseconds(work_of(problem_, second_, plan.grid, plan.in_cluster, tiling), device_);
-    if (plan.microseconds < best_.microseconds) best_ = plan;
+  void consider(const GemmPlan& plan, const Tiling& tiling) {
+    choice_.offer(plan, estimate(problem_, plan.grid,
+                                 work_of(problem_, second_, plan.grid, plan.in_cluster, tiling), device_));
   }
 
   void consider_splits(GemmPlan plan, const Tiling& tiling, bool allows_cluster) {
-    if (least_microseconds(tiling.kernel) > best_.microseconds) return;
     for_each_split(problem_, plan.grid, ceil_div(problem_.k, tiling.step), tiling.step,
                    allows_cluster && device_.hopper, device_, [&](const GemmGrid& grid, bool in_cluster) {
                      plan.grid = grid, plan.in_cluster = in_cluster;
@@ -204,7 +212,8 @@ class Planner {
   const Arithmetic arithmetic_;
   const OperandLayout a_;
   const OperandLayout b_;
-  GemmPlan best_;
+  const bool is_transposed_;
+  Choice<GemmPlan>& choice_;
 };
 
 }  // namespace
@@ -275,8 +284,14 @@ Work work_of(const GemmProblem& problem, const SecondProduct& second, const Gemm
                             rows_of_b * distinct_matrices(problem.batch, &BatchOffsets::b)) *
                                k +
                            matrices * m * n) *
-                          bytes,
-          .partial_bytes = has_partials ? matrices * m * n * grid.splits * sizeof(float) : 0};
+                          bytes};
+}
+
+Estimate estimate(const GemmProblem& problem, const GemmGrid& grid, const Work& work, const Device& device) {
+  const double partials = grid.splits > 1 && work.cluster == 1
+                              ? static_cast<double>(problem.batch.count * problem.m) * problem.n * grid.splits
+                              : 0;
+  return estimate(work, device) + estimate_pass(CostClass::kPartials, partials * sizeof(float));
 }
 
 void GemmGrid::split_k(int64_t k, int64_t wanted, int grain) {
@@ -299,8 +314,16 @@ const char* GemmPlan::name() const {
   return of("gemm_sm80_64x64", "gemm_sm80_64x64_cluster", "gemm_sm80_64x64_split");
 }
 
-GemmPlan plan_gemm(const GemmProblem& problem, const Device& device, const SecondProduct& second) {
-  return Planner(problem, second, device).plan();
+Choice<GemmPlan> plan_gemm(const GemmProblem& problem, const Device& device, const SecondProduct& second) {
+  Choice<GemmPlan> choice;
+  Planner planner(problem, second, device, choice, false);
+  planner.offer_for_few_rows();
+  if (second.exists()) return choice;
+  planner.offer_tiles();
+  // The kernels for few rows also take few columns, unless the epilogue goes by column.
+  if (problem.n < problem.m && !problem.epilogue.bias.data && !problem.epilogue.addend)
+    Planner(transposed(problem), second, device, choice, true).offer_for_few_rows();
+  return choice;
 }
 
 }  // namespace fusewright

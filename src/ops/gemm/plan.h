@@ -1,11 +1,10 @@
 #pragma once
 
 #include <algorithm>
-#include <cmath>
 
 #include "block/sm80/shapes.h"
-#include "ops/gemm/cost.h"
 #include "ops/gemm/problem.h"
+#include "planner/choice.h"
 
 namespace fusewright {
 
@@ -100,6 +99,9 @@ struct Tiling {
 Work work_of(const GemmProblem& problem, const SecondProduct& second, const GemmGrid& grid, bool in_cluster,
              const Tiling& tiling);
 
+// Of the launch that `work` describes, and of the pass that adds its pieces of K.
+Estimate estimate(const GemmProblem& problem, const GemmGrid& grid, const Work& work, const Device& device);
+
 // Whether every row of the output is dense, and starts on a multiple of `width` elements.
 bool has_aligned_rows(const GemmProblem& problem, int width);
 
@@ -142,14 +144,15 @@ struct GemmPlan {
   OperandLayout b;
   GemmGrid grid;
 
-  bool in_cluster = false;         // the pieces of K meet in a cluster's shared memory, not in the workspace
-  double microseconds = INFINITY;  // an estimate, by which plans are compared
+  bool in_cluster = false;     // the pieces of K meet in a cluster's shared memory, not in the workspace
+  bool is_transposed = false;  // it is for the product of the transposes
 
   bool needs_partials() const { return grid.splits > 1 && !in_cluster; }
   const char* name() const;
 };
 
-// Only the skinny kernel takes a second product. If it cannot, the plan's time is infinite.
-GemmPlan plan_gemm(const GemmProblem& problem, const Device& device, const SecondProduct& second = {});
+// Only the skinny kernel takes a second product.
+Choice<GemmPlan> plan_gemm(const GemmProblem& problem, const Device& device,
+                           const SecondProduct& second = {});
 
 }  // namespace fusewright

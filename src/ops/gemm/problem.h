@@ -11,8 +11,6 @@ struct BatchOffsets {
   int64_t a = 0;
   int64_t b = 0;
   int64_t output = 0;
-
-  bool operator==(const BatchOffsets&) const = default;
 };
 
 // The leading dimensions of a product, innermost first.
@@ -23,8 +21,6 @@ struct Batch {
   int64_t count = 1;
   int64_t sizes[kMaxAxes] = {};
   BatchOffsets strides[kMaxAxes];
-
-  bool operator==(const Batch&) const = default;
 
   template <class Index>
   FUSEWRIGHT_HOST_DEVICE BatchOffsets offsets(Index index) const {
@@ -58,9 +54,11 @@ struct GemmProblem {
   Operand b;
   Batch batch;
   Epilogue epilogue;
-
-  bool operator==(const GemmProblem&) const = default;
 };
+
+inline bool is_empty(const GemmProblem& problem) {
+  return problem.m == 0 || problem.n == 0 || problem.batch.count == 0;
+}
 
 // The same product with the roles of A and B exchanged. The epilogue is left as it is.
 inline GemmProblem with_operands_swapped(GemmProblem problem) {
@@ -90,8 +88,6 @@ struct SecondProduct {
   Operand b;
   ChannelVector bias;
   void* pre_activation = nullptr;  // optional, for a factor; typed and laid out as the output
-
-  bool operator==(const SecondProduct&) const = default;
 
   FUSEWRIGHT_HOST_DEVICE bool exists() const { return role != Role::kNone; }
   FUSEWRIGHT_HOST_DEVICE bool is_term() const { return role == Role::kTerm; }
@@ -133,7 +129,13 @@ void set_batch(GemmProblem& problem, const Tensor& a, const Tensor& b, const Ten
 void enqueue(const GemmProblem& problem, Execution& execution);
 void enqueue(const GemmProblem& problem, const SecondProduct& second, Execution& execution);
 
-// An estimate of how long `enqueue` keeps the GPU busy.
-double microseconds(const GemmProblem& problem, const Device& device);
+// How long `enqueue` keeps the GPU busy.
+Estimate estimate(const GemmProblem& problem, const Device& device);
+
+// Likewise for cuBLAS, with no epilogue but a bias.
+Estimate estimate_cublas(const GemmProblem& problem, const Device& device);
+
+Stock stock_of(const GemmProblem& problem, const Device& device);
+Stock stock_of(const GemmProblem& problem, const SecondProduct& second, const Device& device);
 
 }  // namespace fusewright

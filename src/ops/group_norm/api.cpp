@@ -180,8 +180,9 @@ WithStatistics<GroupNormBackwardProblem> describe_backward(const GroupNormBackwa
           describe_statistics(args)};
 }
 
-constexpr Entry kGroupNorm{"group_norm", describe};
-constexpr Entry kGroupNormBackward{"group_norm_backward", describe_backward};
+constexpr Entry kGroupNorm{"group_norm", describe, offsetof(GroupNormArgs, input)};
+constexpr Entry kGroupNormBackward{"group_norm_backward", describe_backward,
+                                   offsetof(GroupNormBackwardArgs, input)};
 
 }  // namespace
 

@@ -1,6 +1,7 @@
 // Single steps, which are products with two terms, and `vanilla_rnn`.
 #include "ops/gemm/problem.h"
 #include "ops/rnn/layer.h"
+#include "planner/cost_class.h"
 #include "runtime/entry.h"
 
 namespace fusewright {
@@ -41,6 +42,25 @@ static void enqueue(const VanillaRnnProblem& problem, Execution& execution) {
   if (problem.output.rank == 3) return enqueue_sequence(problem, execution);
   enqueue(problem.step, execution);
   enqueue(problem.readout, execution);
+}
+
+static Stock stock_of(const RnnStep& step, const Device& device) {
+  return stock_of(step.recurrent, step.input, device);
+}
+
+// Stock joins the input to the state, for one product a step.
+static Stock stock_of(const VanillaRnnProblem& problem, const Device& device) {
+  GemmProblem joined = problem.step.recurrent;
+  joined.m = problem.readout.m, joined.k += problem.step.input.k, joined.a = {nullptr, joined.k, 1};
+  joined.b = problem.step.input.b, joined.epilogue.bias = problem.step.input.bias;
+  Stock stock = stock_of(joined, device);
+  if (!is_timed(device)) return problem.output.rank == 2 ? stock : Stock{};
+  if (!stock || is_empty(problem.readout)) return {};
+  stock->estimate += estimate_pass(CostClass::kStockJoin,
+                                   static_cast<double>(joined.m) * joined.k * element_bytes(joined.dtype)) +
+                     estimate_cublas(problem.readout, device);
+  if (problem.output.rank == 3) stock->estimate = stock->estimate * problem.output.sizes[0];
+  return stock;
 }
 
 namespace {
@@ -130,8 +150,8 @@ VanillaRnnProblem describe_vanilla(const VanillaRnnArgs& args) {
           args.output};
 }
 
-constexpr Entry kRnnCell{"rnn_cell", describe_cell};
-constexpr Entry kVanillaRnn{"vanilla_rnn", describe_vanilla};
+constexpr Entry kRnnCell{"rnn_cell", describe_cell, offsetof(RnnCellArgs, input)};
+constexpr Entry kVanillaRnn{"vanilla_rnn", describe_vanilla, offsetof(VanillaRnnArgs, input)};
 
 }  // namespace
 

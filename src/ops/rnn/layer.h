@@ -9,6 +9,8 @@ namespace fusewright {
 
 void check_layer_size(int64_t steps, int64_t batch, int64_t width);
 
+Stock stock_of(const RnnArgs& layer, const Device& device);  // cuDNN's
+
 void enqueue(const RnnArgs& layer, Execution& execution);
 void enqueue(const RnnBackwardArgs& layer, Execution& execution);
 

@@ -97,8 +97,8 @@ RnnBackwardArgs describe_backward(const RnnBackwardArgs& args) {
   return args;
 }
 
-constexpr Entry kRnn{"rnn", describe};
-constexpr Entry kRnnBackward{"rnn_backward", describe_backward};
+constexpr Entry kRnn{"rnn", describe, offsetof(RnnArgs, input)};
+constexpr Entry kRnnBackward{"rnn_backward", describe_backward, offsetof(RnnBackwardArgs, input)};
 
 }  // namespace
 

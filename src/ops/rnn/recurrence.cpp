@@ -2,36 +2,61 @@
 #include "ops/rnn/recurrence.h"
 
 #include <algorithm>
-#include <cmath>
+#include <variant>
+
+#include "planner/cost_class.h"
 
 namespace fusewright {
 namespace {
 
-// From Hopper's cycles.
-double time_of_turn(const PersistentPlan& plan, const Recurrence& recurrence, const Device& device) {
-  const int warps = plan.row_tiles * plan.pieces, cluster = plan.cluster.value();
-  const double products =
-      plan.uses_tensor_cores ? warps * plan.spans * 5.0 : plan.samples * warps * (plan.spans * 3.0 + 4);
-  const double mail =
-      cluster > 1 ? plan.samples * recurrence.width * (element_bytes(recurrence.dtype) + 2) / 48.0 : 0;
-  const double busy = products + mail + plan.cells() * 0.4 + warps * 6;
-  const double latency = (cluster > 1 ? 520 + 6 * cluster : 330) + 8 * plan.pieces + 10 * plan.spans +
-                         (plan.uses_tensor_cores ? 0 : 70 * plan.samples - 120);
-  const int64_t of_sm =
-      ceil_div(int64_t{plan.slices.value()} * recurrence.direction_count, clusters_at_once(device, cluster));
-  const int fitting = std::max(std::min((kMostMultipliers + kMostCells / 32) / plan.warps(),
+Work work_of_turn(const PersistentPlan& plan, const Recurrence& recurrence, const Device& device) {
+  const int warps = plan.row_tiles * plan.pieces, cluster = plan.cluster.value(),
+            passes = plan.uses_tensor_cores ? 1 : plan.samples;
+  return {.kernel = plan.uses_tensor_cores ? CostClass::kPersistentTurn : CostClass::kPersistentTurnPlain,
+          .blocks = int64_t{plan.slices.value()} * recurrence.direction_count * cluster,
+          .resident = std::max(std::min((kMostMultipliers + kMostCells / 32) / plan.warps(),
                                         device.shared_bytes_per_block / plan.shared_bytes()),
-                               1);
-  return 0.1 + (ceil_div(of_sm, fitting) * latency + of_sm * busy) / 1520;
+                               1),
+          .cluster = cluster,
+          .steps = plan.pieces + plan.spans + 7.0 * passes,
+          .products = 1.0 * passes * warps * plan.spans,
+          .bytes = (cluster > 1) * 1.0 * plan.samples * recurrence.width *
+                   (element_bytes(recurrence.dtype) + 2),  // of mail
+          .awkward_bytes = 1.0 * passes * warps,
+          .outputs = 1.0 * plan.cells(),
+          .is_ragged = !recurrence.is_regular(),
+          .activates = recurrence.is_backward};
 }
 
-// Infinite if the narrow kernel cannot take the recurrence.
-double time_of_narrow_turn(const Recurrence& recurrence, const Device& device) {
-  if (recurrence.is_backward || recurrence.first_rows || recurrence.width > kMostNarrowUnits) return INFINITY;
+struct NarrowPlan {};
+
+Choice<NarrowPlan> plan_narrow(const Recurrence& recurrence, const Device& device) {
+  if (recurrence.is_backward || recurrence.first_rows || recurrence.width > kMostNarrowUnits) return {};
   const int units = narrow_units(recurrence);
-  const int64_t of_sm =
-      ceil_div(int64_t{recurrence.batch} * recurrence.direction_count, device.multiprocessors);
-  return ceil_div(of_sm, 256 / units) * 0.17 + of_sm * (0.009 + 1.15e-5 * units * units);
+  const Work work{.kernel = CostClass::kNarrowTurn,
+                  .blocks = int64_t{recurrence.batch} * recurrence.direction_count,
+                  .resident = 256 / units,
+                  .steps = 1.0 * units,
+                  .products = 1.0 * units * units,
+                  .outputs = 1};
+  return {{{{}, estimate(work, device)}}};
+}
+
+using Route = std::variant<NarrowPlan, PersistentPlan, StepwisePlan>;
+
+Choice<Route> choose(const Recurrence& recurrence, const Device& device) {
+  Choice<Route> choice;
+  choice.offer(plan_stepwise(recurrence, device));
+  const auto offer_resident = [&](const auto& turn, CostClass start) {
+    const double weight_bytes = 1.0 * recurrence.width * recurrence.width * element_bytes(recurrence.dtype);
+    if (turn)
+      choice.offer(turn->plan,
+                   turn->estimate * recurrence.steps +
+                       estimate_pass(start, weight_bytes, 1.0 * recurrence.batch * recurrence.width));
+  };
+  offer_resident(plan_persistent(recurrence, device), CostClass::kPersistentStart);
+  offer_resident(plan_narrow(recurrence, device), CostClass::kNarrowStart);
+  return choice;
 }
 
 }  // namespace
@@ -47,17 +72,14 @@ bool Recurrence::is_regular() const {
          });
 }
 
-std::optional<PersistentPlan> plan_persistent(const Recurrence& recurrence, const Device& device) {
+Choice<PersistentPlan> plan_persistent(const Recurrence& recurrence, const Device& device) {
   const int64_t all_tiles = ceil_div(recurrence.width, kTileRows),
                 all_spans = ceil_div(int64_t{recurrence.width} * element_bytes(recurrence.dtype), kSpanBytes);
   const Arithmetic arithmetic = arithmetic_for(recurrence.dtype, recurrence.precision);
-  std::optional<PersistentPlan> best;
+  Choice<PersistentPlan> best;
   const auto consider = [&](PersistentPlan plan) {
     if (plan.cells() > kMostCells || plan.shared_bytes() > device.shared_bytes_per_block) return;
-    plan.microseconds = time_of_turn(plan, recurrence, device) *
-                        handicap(device, plan.spans + plan.uses_tensor_cores +
-                                             16 * (plan.cluster.value() + 16 * plan.samples));
-    if (!best || plan.microseconds < best->microseconds) best = plan;
+    best.offer(plan, estimate(work_of_turn(plan, recurrence, device), device));
   };
   for (int cluster = 1; cluster <= (device.hopper ? kMaxCluster : 1); cluster *= 2) {
     for (int spans = 2; spans <= kMostSpans; spans *= 2) {
@@ -89,21 +111,20 @@ void enqueue(Recurrence recurrence, std::span<const int64_t> batch_sizes, Execut
     launch_first_rows(batch_sizes, first_rows, execution);
     recurrence.first_rows = first_rows;
   }
-  const auto plan = plan_persistent(recurrence, execution.device());
-  const StepwisePlan stepwise = plan_stepwise(recurrence, execution.device());
-  const double persistent = plan ? plan->microseconds : INFINITY,
-               narrow = time_of_narrow_turn(recurrence, execution.device()) *
-                        std::sqrt(handicap(execution.device(), 0));
-  if (narrow < std::min(persistent, stepwise.microseconds)) {
-    execution.rename_route("rnn_narrow");
-    return launch_narrow(recurrence, execution);
-  }
-  if (persistent < stepwise.microseconds) {
-    execution.rename_route(plan->cluster.value() > 1 ? "rnn_persistent_cluster" : "rnn_persistent");
-    return launch_persistent(recurrence, *plan, execution);
-  }
-  execution.rename_route("rnn_stepwise");
-  enqueue(recurrence, stepwise, batch_sizes, execution);
+  execution.follow(
+      [&] { return choose(recurrence, execution.device()); },
+      [&](const Route& route) {
+        if (const auto* plan = std::get_if<StepwisePlan>(&route)) {
+          execution.rename_route("rnn_stepwise");
+          enqueue(recurrence, *plan, batch_sizes, execution);
+        } else if (const auto* plan = std::get_if<PersistentPlan>(&route)) {
+          execution.rename_route(plan->cluster.value() > 1 ? "rnn_persistent_cluster" : "rnn_persistent");
+          launch_persistent(recurrence, *plan, execution);
+        } else {
+          execution.rename_route("rnn_narrow");
+          launch_narrow(recurrence, execution);
+        }
+      });
 }
 
 }  // namespace fusewright

@@ -5,7 +5,6 @@
 // where the first turn has no sums, and the last needs no product. cells.cuh has the cells.
 #pragma once
 
-#include <optional>
 #include <span>
 
 #include "ops/gemm/problem.h"
@@ -84,11 +83,10 @@ struct PersistentPlan {
   bool uses_tensor_cores;
   Divisor cluster;  // a power of two
   Divisor slices;
-  int samples;          // of a slice
-  int row_tiles;        // of a block, at most
-  int pieces;           // of K
-  int spans;            // of a warp: 2, 4 or 8
-  double microseconds;  // an estimate for one turn
+  int samples;    // of a slice
+  int row_tiles;  // of a block, at most
+  int pieces;     // of K
+  int spans;      // of a warp: 2, 4 or 8
 
   FUSEWRIGHT_HOST_DEVICE int rows() const { return row_tiles * kTileRows; }
   FUSEWRIGHT_HOST_DEVICE int cells() const { return samples * rows() / kCellUnits; }
@@ -109,8 +107,8 @@ struct PersistentPlan {
   int shared_bytes() const { return mailbox_offset() + 2 * sizeof(uint64_t); }
 };
 
-// No plan if a cluster's registers cannot hold the weight.
-std::optional<PersistentPlan> plan_persistent(const Recurrence& recurrence, const Device& device);
+// None if a cluster's registers cannot hold the weight. Estimates are for one turn.
+Choice<PersistentPlan> plan_persistent(const Recurrence& recurrence, const Device& device);
 
 void launch_persistent(const Recurrence& recurrence, const PersistentPlan& plan, const Execution& execution);
 
@@ -127,10 +125,10 @@ void launch_narrow(const Recurrence& recurrence, const Execution& execution);
 struct StepwisePlan {
   bool copies_weights;  // once, into the layout that the products read fastest
   bool fuses_cells;     // into the products' epilogues
-  double microseconds;  // an estimate for one turn
 };
 
-StepwisePlan plan_stepwise(const Recurrence& recurrence, const Device& device);
+// Its estimate is for all turns.
+Choice<StepwisePlan> plan_stepwise(const Recurrence& recurrence, const Device& device);
 void enqueue(Recurrence recurrence, const StepwisePlan& plan, std::span<const int64_t> batch_sizes,
              Execution& execution);
 

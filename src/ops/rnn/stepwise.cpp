@@ -1,13 +1,15 @@
 // A recurrence whose turns are launches of their own.
+#include <utility>
+
 #include "ops/activation/plan.h"
 #include "ops/gemm/aligned_copy.h"
+#include "ops/gemm/choice.h"
 #include "ops/rnn/recurrence.h"
+#include "planner/cost_class.h"
 
 namespace fusewright {
 namespace {
 
-// From an H200.
-constexpr double kCellMicroseconds = 1.5, kCopyMicroseconds = 2.5, kCopyBytesPerMicrosecond = 1.5e6;
 constexpr int64_t kLargestCopy = 256 << 20;
 
 TurnBuffers lay_out(const Recurrence& recurrence) {
@@ -36,8 +38,7 @@ void* at_step(const States& states, DType dtype, int step) {
 }
 
 // The Elman cell is an epilogue, which writes the state where the next product reads it.
-void enqueue_fused_turn(const Recurrence& recurrence, const TurnBuffers& buffers, int which, int turn,
-                        Execution& execution) {
+GemmProblem product_with_cell(const Recurrence& recurrence, const TurnBuffers& buffers, int which, int turn) {
   const Direction& direction = recurrence.directions[which];
   const States& states = direction.states;
   const int step = step_of_turn(recurrence, direction, turn);
@@ -53,41 +54,50 @@ void enqueue_fused_turn(const Recurrence& recurrence, const TurnBuffers& buffers
       .bias = direction.bias,
       .dtype = recurrence.dtype,
       .activation = recurrence.nonlinearity};
-  enqueue(product, execution);
-  if (turn + 1 < recurrence.steps || !direction.last_state.data) return;
+  return product;
+}
+
+void enqueue_last_state(const Recurrence& recurrence, const Direction& direction, Execution& execution) {
+  if (!direction.last_state.data) return;
+  const States& states = direction.states;
   const auto matrix = [&](void* data, const States& of) {
     return Tensor{
         data, recurrence.dtype, 2, {recurrence.batch, recurrence.width}, {of.sample_stride, of.unit_stride}};
   };
   enqueue(ActivationProblem{Activation::kNone,
                             {matrix(direction.last_state.data, direction.last_state),
-                             matrix(product.epilogue.output, states)}},
+                             matrix(at_step(states, recurrence.dtype,
+                                            step_of_turn(recurrence, direction, recurrence.steps - 1)),
+                                    states)}},
           execution);
 }
 
 }  // namespace
 
-StepwisePlan plan_stepwise(const Recurrence& recurrence, const Device& device) {
+Choice<StepwisePlan> plan_stepwise(const Recurrence& recurrence, const Device& device) {
   const auto has_vectors = [&](const Direction& direction) {
     const States& states = direction.states;
     return states.unit_stride == 1 && is_aligned(states.data, 16) &&
            (recurrence.width | states.step_stride | states.sample_stride) % vector_width(recurrence.dtype) ==
                0;
   };
-  StepwisePlan plan{.fuses_cells =
-                        !recurrence.is_backward && !recurrence.first_rows &&
-                        std::all_of(recurrence.directions, recurrence.directions + recurrence.direction_count,
-                                    has_vectors)};
+  const int directions = recurrence.direction_count;
+  const bool fuses_cells =
+      !recurrence.is_backward && !recurrence.first_rows &&
+      std::all_of(recurrence.directions, recurrence.directions + directions, has_vectors);
+  const Estimate of_cells = estimate_pass(fuses_cells ? CostClass::kFusedCell : CostClass::kCell, 0,
+                                          1.0 * directions * recurrence.batch * recurrence.width);
   GemmProblem product = product_of_turn(recurrence, lay_out(recurrence), 0);
-  const double given = microseconds(product, device);
+  const auto of_turns = [&] {
+    return (estimate(product, device) * directions + of_cells) * recurrence.steps;
+  };
+  Choice<StepwisePlan> choice;
+  choice.offer({false, fuses_cells}, of_turns());
   product.b = {nullptr, aligned_line(recurrence.width, recurrence.dtype), 1};
   const int64_t bytes = aligned_bytes(recurrence.width, recurrence.width, Major::kK, recurrence.dtype);
-  const double copied = microseconds(product, device) +
-                        (kCopyMicroseconds + bytes / kCopyBytesPerMicrosecond) / recurrence.steps;
-  plan.copies_weights = bytes <= kLargestCopy && copied < given;
-  plan.microseconds = recurrence.direction_count * (plan.copies_weights ? copied : given) +
-                      (plan.fuses_cells ? 0 : kCellMicroseconds);
-  return plan;
+  if (bytes <= kLargestCopy)
+    choice.offer({true, fuses_cells}, of_turns() + estimate_pass(CostClass::kCopy, 1.0 * directions * bytes));
+  return choice;
 }
 
 void enqueue(Recurrence recurrence, const StepwisePlan& plan, std::span<const int64_t> batch_sizes,
@@ -108,20 +118,24 @@ void enqueue(Recurrence recurrence, const StepwisePlan& plan, std::span<const in
   // Unless the sequence is packed, its later turns need what the second does, so a rehearsal can stop there.
   const int turns =
       execution.is_live() || !batch_sizes.empty() ? recurrence.steps : std::min(recurrence.steps, 2);
+  GemmRoute routes[2];
+  int64_t planned_rows[2] = {};
   for (int turn = 0; turn < turns; ++turn) {
     if (turn == 0 || !plan.fuses_cells) launch_turn(recurrence, turn, buffers, execution);
     for (int which = 0; which < recurrence.direction_count; ++which) {
-      if (plan.fuses_cells) {
-        enqueue_fused_turn(recurrence, buffers, which, turn, execution);
-        continue;
-      }
-      GemmProblem product = product_of_turn(recurrence, buffers, which);
+      GemmProblem product = plan.fuses_cells ? product_with_cell(recurrence, buffers, which, turn)
+                                             : product_of_turn(recurrence, buffers, which);
       if (!batch_sizes.empty())
         product.m = batch_sizes[step_of_turn(recurrence, recurrence.directions[which], turn)];
-      enqueue(product, execution);
+      if (is_empty(product)) continue;
+      if (std::exchange(planned_rows[which], product.m) != product.m || turn == 1)
+        routes[which] = execution.recall([&] { return choose_gemm(product, {}, execution.device())->plan; });
+      enqueue(product, {}, routes[which], execution);
     }
   }
-  if (!plan.fuses_cells) launch_turn(recurrence, recurrence.steps, buffers, execution);
+  if (!plan.fuses_cells) return launch_turn(recurrence, recurrence.steps, buffers, execution);
+  for (int which = 0; which < recurrence.direction_count; ++which)
+    enqueue_last_state(recurrence, recurrence.directions[which], execution);
 }
 
 }  // namespace fusewright

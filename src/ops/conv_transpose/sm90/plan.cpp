@@ -6,6 +6,7 @@
 #include "block/operand.h"
 #include "ops/conv_transpose/sm90/weight_gradient.h"
 #include "ops/group_norm/plan.h"
+#include "planner/cost_class.h"
 
 namespace fusewright::sm90 {
 namespace {
@@ -152,17 +153,13 @@ WeightGradient plan_weight_gradient(const ConvProblem& adjoint, const ConvPlan& 
   return gradient;
 }
 
-Work work_of(const ConvProblem& problem, const ConvPlan& plan) {
+static Work work_of(const ConvProblem& problem, const ConvPlan& plan) {
   const ConvAxis &y = plan.y.axis, &x = plan.x.axis;
   const double taps_y = static_cast<double>(y.kernel) / y.stride,
                taps_x = static_cast<double>(x.kernel) / x.stride;
   const double stages = taps_y * plan.stages_of_tap,
                outputs = std::min(problem.out_channels, kConvTileChannels) * kConvTileOutputs;
   const bool is_channels_last = problem.output_strides.channel == 1;
-  // Packing reads across the lines of a channels-last input.
-  const double awkwardness = problem.input_strides.channel != 1 ? 1
-                             : has_chunked_channels(problem)    ? 1.4
-                                                                : 2.5;
   return {.kernel = by_arithmetic(CostClass::kPlanesSplit, arithmetic_for(problem.dtype, problem.precision)),
           .blocks = plan.tiles,
           .resident = 2,
@@ -175,13 +172,23 @@ Work work_of(const ConvProblem& problem, const ConvPlan& plan) {
           .outputs = outputs,
           .is_ragged = is_channels_last && plan.channels_of_store != 4,
           .activates = problem.epilogue.activation != Activation::kNone,
-          .memory_bytes = output_bytes(problem) + plan.input_bytes,
-          .packed_input_bytes = awkwardness * plan.input_bytes,
-          .packed_weight_bytes = static_cast<double>(plan.weight_bytes)};
+          .memory_bytes = output_bytes(problem) + plan.input_bytes};
 }
 
-NormFusion choose_fusion(const ConvProblem& problem, const ConvPlan& by_sample, const GroupNormProblem& norm,
-                         const Device& device) {
+Estimate estimate_packing(const ConvProblem& problem, const ConvPlan& plan) {
+  const CostClass pass = problem.input_strides.channel != 1 ? CostClass::kPlanePacking
+                         : has_chunked_channels(problem)    ? CostClass::kPlanePackingOfChunks
+                                                            : CostClass::kPlanePackingOfChannels;
+  return estimate_pass(pass, plan.input_bytes);
+}
+
+Estimate estimate(const ConvProblem& problem, const ConvPlan& plan, const Device& device) {
+  return estimate(work_of(problem, plan), device) + estimate_packing(problem, plan) +
+         estimate_pass(CostClass::kPlaneWeights, plan.weight_bytes);
+}
+
+static NormFusion choose_fusion(const ConvProblem& problem, const ConvPlan& by_sample,
+                                const GroupNormProblem& norm, const Device& device) {
   // Exact float32 leaves the convolution no instructions to spare, and a norm of one pass has many.
   if (by_sample.parts == 2 && plan_group_norm(norm, device, false).is_single) return NormFusion::kApart;
   // Small samples leave their tiles half empty, and their output stays in L2 anyway.
@@ -193,6 +200,27 @@ NormFusion choose_fusion(const ConvProblem& problem, const ConvPlan& by_sample, 
       static_cast<double>(problem.y.kernel) * problem.x.kernel / (problem.y.stride * problem.x.stride);
   const bool is_cheap = by_sample.parts == 1 && taps * by_sample.chunks * 4 <= kLongestRepeatedDepth;
   return is_cheap && problem.epilogue.dtype == DType::kFloat32 ? NormFusion::kTwice : NormFusion::kMeasure;
+}
+
+Choice<PlanesRoute> plan_planes(const ConvProblem& problem, const GroupNormProblem* norm,
+                                const Device& device) {
+  const auto by_sample = norm ? plan_conv(problem, device, true) : std::nullopt;
+  const NormFusion fusion = by_sample ? choose_fusion(problem, *by_sample, *norm, device) : NormFusion::kNone;
+  const bool measures = fusion == NormFusion::kMeasure || fusion == NormFusion::kTwice;
+  const auto plan = measures ? by_sample : plan_conv(problem, device, false);
+  if (!plan) return {};
+  const int64_t pieces_of_sample = measures ? norm->channels * plan->pieces_of_channel() : 0;
+  if (pieces_of_sample > INT32_MAX) return {};
+
+  // Padding and the low parts of float32 can outgrow the scratch memory. Then the samples go in panels.
+  const int64_t allowed = problem.scratch_allowed - plan->weight_bytes;
+  const bool needs_panels =
+      plan->input_bytes + problem.samples * pieces_of_sample * int64_t{sizeof(Moments)} > allowed;
+  if (needs_panels && (problem.samples == 1 || allowed < plan->weight_bytes / 4)) return {};
+  Estimate total = estimate(problem, *plan, device);
+  if (norm)
+    total += estimate_pass(measures ? CostClass::kMeasuredNorm : CostClass::kNorm, output_bytes(problem));
+  return {{{{*plan, fusion, pieces_of_sample, needs_panels}, total}}};
 }
 
 }  // namespace fusewright::sm90

@@ -11,7 +11,6 @@
 #include <optional>
 
 #include "ops/conv_transpose/problem.h"
-#include "ops/gemm/cost.h"
 #include "ops/group_norm/problem.h"
 
 namespace fusewright::sm90 {
@@ -126,7 +125,9 @@ struct PlaneContent {
 // No plan if these kernels cannot take the problem. `by_sample` keeps every tile within one sample.
 std::optional<ConvPlan> plan_conv(const ConvProblem& problem, const Device& device, bool by_sample);
 
-Work work_of(const ConvProblem& problem, const ConvPlan& plan);
+Estimate estimate(const ConvProblem& problem, const ConvPlan& plan, const Device& device);
+// The part of that which packs the input.
+Estimate estimate_packing(const ConvProblem& problem, const ConvPlan& plan);
 
 enum class NormFusion {
   kNone,     // the norm runs on its own
@@ -135,8 +136,16 @@ enum class NormFusion {
   kTwice,    // the convolution runs once for the moments and once more to normalise; it is never stored
 };
 
-NormFusion choose_fusion(const ConvProblem& problem, const ConvPlan& by_sample, const GroupNormProblem& norm,
-                         const Device& device);
+struct PlanesRoute {
+  ConvPlan plan;
+  NormFusion fusion;
+  int64_t pieces_of_sample;  // of moments, if the convolution gathers them
+  bool needs_panels;
+};
+
+// `norm` is optional, and works in place on the output.
+Choice<PlanesRoute> plan_planes(const ConvProblem& problem, const GroupNormProblem* norm,
+                                const Device& device);
 
 // What a launch does with its results, after the bias and the problem's activation.
 struct ConvOutlet {
@@ -155,10 +164,8 @@ struct PackedOperands {
       nullptr;  // if set, of the input before it is rounded: (group, channel, phase, block of pixels)
 };
 
-// Whether it took the problem. `norm` is optional, works in place on the output, and is not in
-// `time_to_beat`.
-bool try_enqueue(ConvProblem problem, const GroupNormProblem* norm, double time_to_beat,
-                 Execution& execution);
+void enqueue(ConvProblem problem, const GroupNormProblem* norm, const PlanesRoute& route,
+             Execution& execution);
 
 void launch_plane_packing(const ConvProblem& problem, const ConvPlan& plan, const PackedOperands& packed,
                           const Execution& execution);

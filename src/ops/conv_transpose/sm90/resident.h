@@ -74,7 +74,6 @@ struct ResidentPlan {
   int stretches;
   int round_ranges;
   int rounds_of_block;
-  double microseconds;  // an estimate
 
   // Bytes of shared memory.
   int weight_bytes;  // of a round, which its parameters follow
@@ -87,9 +86,12 @@ struct ResidentPlan {
   int64_t shared_bytes() const { return staged_offset + int64_t{round_channels} * staged_stride + 16; }
 };
 
-// No plan if the problem does not fit. `norm` is optional.
-std::optional<ResidentPlan> plan_resident(const ConvProblem& problem, const GroupNormProblem* norm,
-                                          const Device& device);
+// None if the problem does not fit. `norm` is optional.
+Choice<ResidentPlan> plan_resident(const ConvProblem& problem, const GroupNormProblem* norm,
+                                   const Device& device);
+
+void enqueue(const ConvProblem& problem, const GroupNormProblem* norm, const ResidentPlan& plan,
+             Execution& execution);
 
 // `packed` has room for every round's weights and parameters.
 void launch_resident_conv(const ConvProblem& problem, const GroupNormProblem* norm, const ResidentPlan& plan,

@@ -2,6 +2,7 @@
 
 #include "block/operand.h"
 #include "ops/conv_transpose/sm90/resident.h"
+#include "planner/cost_class.h"
 
 namespace fusewright::sm90 {
 namespace {
@@ -15,20 +16,23 @@ bool suits_output(const ConvProblem& problem) {
          problem.y.output < 1 << 16;
 }
 
-// From measured cycles. Blocks that share an SM hide each other's latencies.
-double estimate(const ResidentPlan& plan, const ConvProblem& problem, bool normalizes, const Device& device) {
-  const double products = plan.steps * (2 * plan.parts - 1) * 24.0, epilogue = normalizes ? 500 : 200;
-  const double busy =
-      plan.input_bytes() / plan.parts / 20.0 + (products + epilogue) * plan.rounds_of_block * plan.units();
-  const double latency = 8000 + plan.rounds_of_block * (normalizes ? 2000.0 : 1500.0);
-  const int cluster = normalizes ? plan.stretches : 1;
-  const int64_t of_sm = ceil_div(problem.samples * plan.round_ranges * plan.stretches / cluster,
-                                 clusters_at_once(device, cluster));
-  const int64_t fitting =
-      std::min<int64_t>(kResidentWarpgroups / plan.warpgroups,
-                        device.shared_bytes_per_block / (plan.shared_bytes() + kStaticSharedBytes));
-  const double cycles = of_sm * busy + ceil_div(of_sm, fitting) * latency;
-  return normalizes ? 3 + cycles / (plan.parts == 1 ? 1800 : 1500) : 0.8 + cycles / 1770;
+Work work_of(const ResidentPlan& plan, const ConvProblem& problem, bool normalizes, const Device& device) {
+  const double units = plan.rounds_of_block * plan.units();
+  return {
+      .kernel = !normalizes       ? CostClass::kResident
+                : plan.parts == 1 ? CostClass::kResidentNorm
+                                  : CostClass::kResidentNormSplit,
+      .blocks = problem.samples * plan.round_ranges * plan.stretches,
+      .resident = std::min<int>(kResidentWarpgroups / plan.warpgroups,
+                                device.shared_bytes_per_block / (plan.shared_bytes() + kStaticSharedBytes)),
+      .cluster = normalizes ? plan.stretches : 1,
+      .steps = static_cast<double>(plan.rounds_of_block),
+      .products = units * plan.steps * (2 * plan.parts - 1),
+      .bytes = static_cast<double>(plan.input_bytes() / plan.parts),
+      .awkward_bytes = (problem.input_strides.x != 1) * static_cast<double>(plan.input_bytes() / plan.parts),
+      .outputs = units,
+      .activates = problem.epilogue.activation != Activation::kNone,
+      .memory_bytes = output_bytes(problem)};
 }
 
 // Without a norm, any divisor will do. This one fills its units best.
@@ -58,12 +62,12 @@ void set_stretches(ResidentPlan& plan, const ConvProblem& problem, int rows, int
 
 }  // namespace
 
-std::optional<ResidentPlan> plan_resident(const ConvProblem& problem, const GroupNormProblem* norm,
-                                          const Device& device) {
+Choice<ResidentPlan> plan_resident(const ConvProblem& problem, const GroupNormProblem* norm,
+                                   const Device& device) {
   const ConvAxis &y = problem.y, &x = problem.x;
   if (!device.hopper || problem.groups > 1 || std::max(y.stride, x.stride) > kConvMaxStride ||
       padded_taps(problem) > kMostPaddedTaps || !suits_output(problem))
-    return std::nullopt;
+    return {};
   const FlatAxis flat_y = flatten(y), flat_x = flatten(x);
   const int phases = y.stride * x.stride,
             chunks = round_up(ceil_div(problem.in_channels, vector_width(problem.dtype)), 2);
@@ -71,8 +75,7 @@ std::optional<ResidentPlan> plan_resident(const ConvProblem& problem, const Grou
   const int64_t round_channels = norm ? norm->group_width() : channels_of_round(problem.out_channels, phases);
   const int64_t column_tiles = ceil_div(round_channels * phases, kUnitColumns), pitch = flat_x.pitch.value();
   const int rows = steps_of_phases(y, 0, y.stride).count;
-  if (steps > kMostResidentSteps || ceil_div(pitch, kUnitPixels) * column_tiles > kResidentUnits)
-    return std::nullopt;
+  if (steps > kMostResidentSteps || ceil_div(pitch, kUnitPixels) * column_tiles > kResidentUnits) return {};
 
   ResidentPlan plan{
       .pitch = pitch,
@@ -93,7 +96,7 @@ std::optional<ResidentPlan> plan_resident(const ConvProblem& problem, const Grou
       .halo = static_cast<int>(flat_y.reach * pitch + flat_x.reach)};
   plan.weight_bytes = plan.column_tiles * plan.steps * 2 * plan.parts * kUnitColumns * 16;
   plan.round_bytes = plan.weight_bytes + plan.column_tiles * sizeof(ColumnParameters);
-  std::optional<ResidentPlan> best;
+  Choice<ResidentPlan> best;
   for (int64_t tiles = kResidentUnits / column_tiles; tiles * kUnitPixels >= pitch; --tiles) {
     const int stretches = static_cast<int>(ceil_div(rows, tiles * kUnitPixels / pitch));
     if (norm && stretches > kMaxCluster) break;
@@ -105,18 +108,17 @@ std::optional<ResidentPlan> plan_resident(const ConvProblem& problem, const Grou
     for (int ranges = 1; ranges < 2 * most_ranges; ranges *= 2) {
       plan.rounds_of_block = ceil_div(plan.rounds, ranges);
       plan.round_ranges = ceil_div(plan.rounds, plan.rounds_of_block);
-      plan.microseconds = estimate(plan, problem, norm != nullptr, device) *
-                          handicap(device, stretches + 16 * ranges) * std::sqrt(handicap(device, 0));
-      if (!best || plan.microseconds < best->microseconds) best = plan;
+      best.offer(plan, estimate(work_of(plan, problem, norm != nullptr, device), device));
     }
   }
-  if (!best || int64_t{best->rounds} * best->round_bytes > problem.scratch_allowed) return std::nullopt;
+  if (!best || int64_t{plan.rounds} * plan.round_bytes > problem.scratch_allowed) return {};
 
+  ResidentPlan& chosen = best->plan;
   for (int step = 0; step < steps; ++step) {
     uint32_t shift_y = step;
-    const int chunk = 2 * peel(shift_y, chunks / 2), shift_x = peel(shift_y, best->shifts_x);
-    best->step_offsets[step] =
-        static_cast<uint16_t>(chunk * best->parts * best->line + best->halo - shift_y * pitch - shift_x);
+    const int chunk = 2 * peel(shift_y, chunks / 2), shift_x = peel(shift_y, chosen.shifts_x);
+    chosen.step_offsets[step] =
+        static_cast<uint16_t>(chunk * chosen.parts * chosen.line + chosen.halo - shift_y * pitch - shift_x);
   }
   return best;
 }

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <tuple>
 
+#include "planner/cost_class.h"
+
 namespace fusewright::sm90 {
 namespace {
 
@@ -31,20 +33,20 @@ double awkwardness(const Operand& operand, DType dtype, Preparation preparation)
   return preparation != Preparation::kNone || stride % 128 == 0 ? 0 : stride % 32 == 0 ? 0.4 : 1;
 }
 
-// Tries each kernel that can take a problem, and keeps the plan with the least time.
+// Offers each kernel that can take a problem.
 class Planner {
  public:
-  Planner(const GemmProblem& problem, const SecondProduct& second, const Device& device, double time_to_beat)
-      : problem_(problem), second_(second), device_(device), time_to_beat_(time_to_beat) {}
+  Planner(const GemmProblem& problem, const SecondProduct& second, const Device& device)
+      : problem_(problem), second_(second), device_(device) {}
 
-  std::optional<Plan> plan() {
+  Choice<Plan> plan() {
     constexpr Precision kExact = Precision::kFloat32;
     const bool is_half = problem_.dtype != DType::kFloat32;
     if (is_half || problem_.precision == Precision::kTf32) try_compact();
     if (!is_half && !second_.exists()) try_short();
     if (second_.is_term() || (second_.is_factor() && !(is_half && writes_whole_vectors(problem_) &&
                                                        is_aligned(second_.pre_activation, 16))))
-      return best_;
+      return choice_;
     if (is_half) {
       // The wide tile moves less data for its work, but its epilogue is not hidden.
       try_persistent(CostClass::kNarrow, kExact), try_persistent(CostClass::kWide, kExact);
@@ -55,18 +57,18 @@ class Planner {
       try_persistent(problem_.precision == kExact ? CostClass::kRecords : CostClass::kTf32Records,
                      problem_.precision);
     }
-    return best_;
+    return choice_;
   }
 
  private:
-  struct Prepared {
+  struct Preparations {
     Plan plan;
     int64_t copied_bytes = 0;
     int64_t split_bytes = 0;
   };
 
   // Decides which operands are copied or split ahead. No result if that takes too much scratch memory.
-  std::optional<Prepared> prepare(Plan plan, bool splits, bool splits_both) const {
+  std::optional<Preparations> prepare(Plan plan, bool splits, bool splits_both) const {
     const auto copy = [&](Preparation& preparation, const GemmProblem& problem, bool is_a) -> int64_t {
       const Operand& operand = is_a ? problem.a : problem.b;
       const auto side = is_a ? &BatchOffsets::a : &BatchOffsets::b;
@@ -91,7 +93,7 @@ class Planner {
     }
     plan.scratch_bytes = copied_a + copied_b + split_bytes;
     if (!scratch_fits(plan.scratch_bytes)) return std::nullopt;
-    return Prepared{plan, copied_a + copied_b, split_bytes};
+    return Preparations{plan, copied_a + copied_b, split_bytes};
   }
 
   // Padding to whole records can outgrow small operands. Panels are whole tiles, so they only help while a
@@ -105,17 +107,16 @@ class Planner {
            (second_.exists() ? bytes : std::min(bytes, 3 * kTileM * row_bytes)) <= kMaxOperandScratch;
   }
 
-  void consider(const Prepared& prepared, Work work) {
-    work.copied_bytes = prepared.copied_bytes, work.split_bytes = prepared.split_bytes;
-    const double time = microseconds(work, device_);
-    if (time >= time_to_beat_ || work.blocks > kMaxExtent) return;
-    best_ = prepared.plan, best_->microseconds = time_to_beat_ = time;
+  void consider(const Preparations& prepared, const Work& work) {
+    if (work.blocks > kMaxExtent) return;
+    choice_.offer(prepared.plan, estimate(problem_, prepared.plan.grid, work, device_) +
+                                     estimate_pass(CostClass::kCopy, prepared.copied_bytes) +
+                                     estimate_pass(CostClass::kSplit, prepared.split_bytes));
   }
 
   void try_compact() {
     const bool is_tf32 = problem_.dtype == DType::kFloat32;  // which wgmma reads only K-major
     const CostClass cost = is_tf32 ? CostClass::kCompactTf32 : CostClass::kCompactHalf;
-    if (least_microseconds(cost) > time_to_beat_) return;
     auto prepared = prepare({.kernel = Kernel::kCompact,
                              .major_a = is_tf32 ? Major::kK : major_of(problem_.a),
                              .major_b = is_tf32 ? Major::kK : major_of(problem_.b),
@@ -164,7 +165,6 @@ class Planner {
                                               {CostClass::kShortNarrow, 128, 32},
                                               {CostClass::kShortWide, 128, 64},
                                               {CostClass::kShortWide, 64, 128}}) {
-      if (least_microseconds(cost) > time_to_beat_) continue;
       for_each_split(
           problem_, {ceil_div(problem_.m, rows), ceil_div(problem_.n, columns)},
           ceil_div(problem_.k, kShortStageDepth), kShortStageDepth, true, device_,
@@ -188,7 +188,6 @@ class Planner {
   }
 
   void try_persistent(CostClass cost, Precision precision) {
-    if (least_microseconds(cost) > time_to_beat_) return;
     const bool splits = problem_.dtype == DType::kFloat32;
     auto prepared = prepare({.tile_n = cost == CostClass::kWide ? 256 : 128,
                              .major_a = major_of(problem_.a),
@@ -234,8 +233,7 @@ class Planner {
   const GemmProblem& problem_;
   const SecondProduct& second_;
   const Device& device_;
-  double time_to_beat_;
-  std::optional<Plan> best_;
+  Choice<Plan> choice_;
 };
 
 }  // namespace
@@ -258,14 +256,12 @@ VectorReads vector_reads(const GemmProblem& problem) {
           in_vectors(problem.b, problem.n, &BatchOffsets::b)};
 }
 
-std::optional<Plan> plan_gemm(const GemmProblem& problem, const Device& device, const SecondProduct& second,
-                              double time_to_beat) {
+Choice<Plan> plan_gemm(const GemmProblem& problem, const Device& device, const SecondProduct& second) {
   if (!device.hopper || problem.k == 0 || (second.is_term() && second.k == 0) ||
       problem.batch.axes > kBatchAxes || needs_plain_float32(problem))
-    return std::nullopt;
-  if (std::max({problem.m, problem.n, problem.k + second.k, problem.batch.count}) > kMaxExtent)
-    return std::nullopt;
-  return Planner(problem, second, device, time_to_beat).plan();
+    return {};
+  if (std::max({problem.m, problem.n, problem.k + second.k, problem.batch.count}) > kMaxExtent) return {};
+  return Planner(problem, second, device).plan();
 }
 
 }  // namespace fusewright::sm90

@@ -1,8 +1,6 @@
 // Plans for Hopper's product kernels.
 #pragma once
 
-#include <optional>
-
 #include "block/sm90/work_queue.h"
 #include "ops/gemm/aligned_copy.h"
 #include "ops/gemm/kernels.h"
@@ -67,7 +65,6 @@ struct Plan {
   Precision precision = Precision::kFloat32;  // persistent, TF32 needs both operands split
   bool halves_stages = false;  // float32 adds to its running sums every 32 of K; needs both operands split
   int64_t scratch_bytes = 0;
-  double microseconds = 0;  // an estimate, by which plans are compared
 
   bool needs_partials() const { return grid.splits > 1 && (kernel == Kernel::kPersistent || cluster == 1); }
 
@@ -79,9 +76,8 @@ struct Plan {
 // Larger products are cut into panels. With the partial sums of a split K, scratch memory stays below 1 GiB.
 inline constexpr int64_t kMaxOperandScratch = 768 << 20;
 
-// No plan if these kernels cannot take the problem and the second product at once, or not in less time.
-std::optional<Plan> plan_gemm(const GemmProblem& problem, const Device& device,
-                              const SecondProduct& second = {}, double time_to_beat = INFINITY);
+// None if these kernels cannot take the problem and the second product at once.
+Choice<Plan> plan_gemm(const GemmProblem& problem, const Device& device, const SecondProduct& second = {});
 
 // Whether the epilogue reads only a bias, and its rows are aligned 16-byte vectors of the operands' type.
 bool writes_whole_vectors(const GemmProblem& problem);

@@ -1,0 +1,76 @@
+"""The rows of the benchmark."""
+
+from dataclasses import replace
+from functools import partial
+
+import torch
+
+from fusewright_bench import _builders as build
+from fusewright_bench._builders import Workload
+
+_linear_swish = partial(build.linear, "linear_swish", activation="silu", scale=2.0)
+
+HEADLINE = (
+    build.rnn_step(8, 1024, 256, 128),
+    _linear_swish(128, 1024, 512),
+    build.gelu(2000),
+    build.convt_gelu_gn((128, 32, 32, 32), 64),
+    build.matmul_tn("matmul_tn", 4096, 1024, 2048),
+)
+
+SMALL = (
+    build.rnn_step(8, 128, 64, 32),
+    _linear_swish(32, 128, 64),
+    build.gelu(200),
+    build.convt_gelu_gn((2, 8, 8, 8), 16),
+    build.matmul_tn("matmul_tn", 256, 64, 128),
+)
+"""The headline rows at a size for a machine without a GPU."""
+
+_step, _swish, _activation, _block, _matmul = HEADLINE
+_mlp = partial(build.linear, m=8192, k=768, n=3072, activation="gelu_tanh", product=(8192, 3072, 768))
+
+PRODUCTS = (
+    build.matmul_tn("matmul_tn_large", 8192, 2048, 4096),
+    replace(_matmul, name="matmul_tn_tf32", matmul_tf32=True, product_count=1),
+    replace(_swish, name="linear_swish_bf16", dtype=torch.bfloat16),
+    build.linear("linear_swish_large", 128, 32768, 32768, "silu", 2.0),
+    _mlp("linear_gelu_fp32", product_count=3),
+    _mlp("linear_gelu_bf16", dtype=torch.bfloat16),
+    build.linear("linear_decode_bf16", 16, 4096, 14336, "gelu_tanh", dtype=torch.bfloat16),
+    build.swiglu("swiglu_bf16", 4096, 2048, 8192),
+    replace(_matmul, name="train_matmul_tn", trains=True, product_count=9),
+    replace(_swish, name="train_linear_swish", trains=True),
+)
+
+NORMS_AND_CONVOLUTIONS = (
+    replace(_activation, name="gelu_bf16", dtype=torch.bfloat16),
+    Workload(
+        "gated_activation_bf16",
+        "silu(gate) * up, the halves of 4096x8192",
+        lambda draw: (draw(4096, 8192),),
+        lambda ops, x: ops.gated_activation(*x.chunk(2, -1)),
+        dtype=torch.bfloat16,
+    ),
+    *build.gn_silu("gn_silu_small", (2, 320, 64, 64)),
+    *build.gn_silu("gn_silu_batch", (16, 640, 32, 32)),
+    *build.gn_silu("gn_silu_vae", (1, 128, 512, 512)),
+    build.convt("convt_dcgan", (128, 256, 8, 8), 128, 4, 2, 1),
+    build.convt("convt_k3s2", (32, 64, 128, 128), 64, 3, 2, 1, 1),
+    replace(_block, name="convt_gelu_gn_bf16", dtype=torch.bfloat16),
+    replace(_block, name="convt_gelu_gn_exact", convolution_tf32=False),
+    replace(build.convt_gelu_gn((128, 64, 256, 256), 64, 3, 1), name="convt_gelu_gn_large"),
+    replace(_block, name="train_convt_gelu_gn", trains=True),
+)
+
+RECURRENCES = (
+    replace(_step, name="rnn_cell_bf16", dtype=torch.bfloat16),
+    replace(build.rnn_step(256, 16384, 16384, 8192), name="rnn_cell_large"),
+    build.rnn("rnn_seq_fp32", 256, 8, 1024, 256),
+    build.rnn("rnn_seq_fp16", 256, 8, 1024, 256, dtype=torch.float16),
+    build.rnn("rnn_wide_fp32", 1024, 64, 256, 512),
+    build.rnn("rnn_wide_fp16", 1024, 64, 256, 512, dtype=torch.float16),
+    build.rnn("train_rnn_seq", 256, 8, 1024, 256, trains=True),
+)
+
+ALL = (*HEADLINE, *PRODUCTS, *NORMS_AND_CONVOLUTIONS, *RECURRENCES)

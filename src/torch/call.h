@@ -1,0 +1,106 @@
+// One library call on torch's tensors, device, stream and allocator.
+//
+// An operator fills in the call's argument struct, with stand-ins for the tensors that do not exist yet. So a
+// call can be validated, planned and left to stock before anything is allocated.
+#pragma once
+
+#include <torch/csrc/stable/c/shim.h>
+
+#include <memory>
+#include <new>
+#include <optional>
+#include <stdexcept>
+
+#include "fusewright/fusewright.h"
+#include "torch/layout.h"
+#include "torch/operator.h"
+
+namespace fusewright::operators {
+
+struct Release {
+  void operator()(Handle tensor) const { aoti_torch_delete_tensor_object(tensor); }
+  void operator()(DeviceGuardHandle guard) const { aoti_torch_delete_device_guard(guard); }
+};
+
+using Owned = std::unique_ptr<AtenTensorOpaque, Release>;
+
+// torch logs the cause.
+inline void check(AOTITorchError error, const char* what) {
+  if (error != AOTI_TORCH_SUCCESS) throw std::runtime_error(std::string(what) + " failed");
+}
+
+// Its sizes and strides, for any type and device. Axes beyond the last that a Tensor has are left out.
+Tensor layout_of(Handle tensor);
+
+class Call {
+ public:
+  explicit Call(Caller& caller) : caller_(caller) {}
+
+  template <class Args>
+  Args& start(Status (*operation)(const Args&, const Context&)) {
+    static_assert(sizeof(Args) <= sizeof(args_));
+    function_ = reinterpret_cast<void (*)()>(operation);
+    step_ = [](const Call& call, const Context& context, Plan* plan) {
+      const Args& args = *std::launder(reinterpret_cast<const Args*>(call.args_));
+      return plan ? query(args, context, *plan)
+                  : reinterpret_cast<decltype(operation)>(call.function_)(args, context);
+    };
+    return *new (args_) Args;
+  }
+
+  // The first tensor decides the device.
+  Tensor view(const char* name, Handle tensor);
+  // Makes `field`, a view of `tensor`, that of a copy laid out so, unless it already is.
+  void lay_out(Tensor& field, Handle tensor, const Tensor& layout);
+
+  // Results come in the operator's order. One that is not needed is an empty tensor.
+  void add_result(Tensor& field, const Tensor& layout, bool is_needed = true);
+  void zero_last_result() { pending_[pending_count_ - 1].is_zeroed = true; }
+  // Keeps the values of a tensor of integers on the CPU.
+  std::span<const int64_t> integers(const char* name, Handle tensor);
+
+  bool is_set(Flag flag) const { return caller_.is_set(flag); }
+  Precision precision(const Tensor& operand, Flag allows_tf32) const {
+    return operand.dtype == DType::kFloat32 && !obstacle_ && is_set(allows_tf32) ? Precision::kTf32
+                                                                                 : Precision::kFloat32;
+  }
+
+  void decline(const char* obstacle) { obstacle_ = obstacle_ ? obstacle_ : obstacle; }
+  // Stock's speed is then no reason to decline: unless the caller only asks, or while a flag is set.
+  void keep_from_stock() { is_kept_from_stock_ = true; }
+  void keep_from_stock_if(Flag flag) { veto_ = flag; }
+
+  Outcome finish(Routing routing);
+
+  // Gives results of stock's the strides that ours would have had, on which a trace has relied.
+  void lay_out_as_results(std::span<Owned> results) const;
+
+ private:
+  // A tensor to allocate.
+  struct Pending {
+    Tensor* field;  // null for a result that is not needed
+    DType dtype;
+    Handle source;  // of a copy; otherwise it is a result
+    bool is_zeroed;
+  };
+
+  bool is_rehearsed() const;
+  Owned allocate(const Tensor& layout, int32_t type) const;
+  Outcome launch(Context context, const Plan& plan);
+
+  Caller& caller_;
+  alignas(8) char args_[sizeof(RnnBackwardArgs)];
+  void (*function_)() = nullptr;
+  Status (*step_)(const Call&, const Context&, Plan*) = nullptr;
+  Pending pending_[kMostResults + 2];
+  int pending_count_ = 0;
+  std::vector<int64_t> integers_;
+  int32_t device_type_ = -1;
+  int32_t device_index_ = -1;
+  std::unique_ptr<DeviceGuardOpaque, Release> on_device_;
+  const char* obstacle_ = nullptr;
+  bool is_kept_from_stock_ = false;
+  std::optional<Flag> veto_;
+};
+
+}  // namespace fusewright::operators

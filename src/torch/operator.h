@@ -1,0 +1,140 @@
+// An operator, as both of its callers see it: torch's dispatcher, and the Python module, which spares eager
+// calls that hop. Neither exceptions nor torch's C++ types cross this interface.
+#pragma once
+
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "fusewright/core.h"
+
+struct AtenTensorOpaque;
+
+namespace fusewright::operators {
+
+using Handle = AtenTensorOpaque*;  // torch's AtenTensorHandle; null for a tensor that is left out
+
+struct Pair {
+  int64_t y;
+  int64_t x;
+};
+
+// A list of bools.
+struct Needs {
+  uint32_t bits;
+
+  bool operator[](int i) const { return bits >> i & 1; }
+};
+
+// The types that the schemas use.
+enum class Kind {
+  kTensor,
+  kOptionalTensor,
+  kActivation,
+  kOptionalActivation,
+  kInteger,
+  kReal,
+  kFlag,
+  kPair,
+  kNeeds
+};
+
+// One argument. It converts to the member that its kind has set.
+union Value {
+  Handle tensor;
+  Activation activation;
+  int64_t integer;
+  double real;
+  bool flag;
+  Pair pair;
+  Needs needs;
+
+  operator Handle() const { return tensor; }
+  operator Activation() const { return activation; }
+  operator int64_t() const { return integer; }
+  operator double() const { return real; }
+  operator bool() const { return flag; }
+  operator Pair() const { return pair; }
+  operator Needs() const { return needs; }
+};
+
+inline constexpr int kMostArguments = 18, kMostResults = 10;
+
+// In the order of Activation, from its second value on.
+inline constexpr std::string_view kActivationNames[] = {"gelu", "gelu_tanh", "silu",
+                                                        "relu", "tanh",      "sigmoid"};
+
+// kNone if there is no such activation.
+constexpr Activation activation_named(std::string_view name) {
+  for (int i = 0; i < std::ssize(kActivationNames); ++i) {
+    if (kActivationNames[i] == name) return Activation(i + 1);
+  }
+  return Activation::kNone;
+}
+
+// What torch's C interface cannot tell. Without Python all are false, which gives the exact route.
+enum class Flag {
+  kMatmulTf32,
+  kConvolutionTf32,
+  kRecurrenceTf32,
+  kCudnnDisabled,
+  kDeterministic,
+  kFloat32Statistics,  // whether GroupNorm must keep its mean so for 16-bit input
+};
+
+// What a caller lends to a call.
+class Caller {
+ public:
+  virtual bool is_set(Flag) { return false; }
+  // These two enclose all that may block: allocations and launches.
+  virtual void pause() {}
+  virtual void resume() {}
+  // Takes each new tensor, and gives the one to use, or null as if there were no room.
+  virtual Handle vet(Handle allocated) { return allocated; }
+
+  Context context;  // for its kernels and hooks
+};
+
+enum class Routing {
+  kFastest,  // declines a call that stock runs faster
+  kKernels,
+  kAskOnly,  // as kFastest, but runs nothing
+};
+
+struct Outcome {
+  enum class Kind { kAccepted, kSlower, kNoRoom, kUnsuited, kUnsupported, kRefused, kBadValue };
+
+  Kind kind = Kind::kAccepted;
+  const char* route = "";  // or, for the next three kinds, why stock must run
+  std::string message;     // for the last three kinds
+  int result_count = 0;
+  Handle results[kMostResults];  // which the caller then owns
+};
+
+class Call;
+
+struct Operator {
+  const char* name;
+  const char* schema;
+  std::vector<Kind> kinds;
+  void (*describe)(const Value* arguments, Call& call);
+};
+
+FUSEWRIGHT_API const Operator* find(std::string_view name);
+
+FUSEWRIGHT_API Outcome run(const Operator& op, const Value* arguments, Routing routing,
+                           Caller& caller) noexcept;
+
+// Whether it is on a CUDA device, and has a type and a rank that the kernels take.
+FUSEWRIGHT_API bool suits_kernels(Handle tensor);
+
+FUSEWRIGHT_API bool is_float32(Handle tensor);
+
+// Whether stock is done with `x`, times the matrix `weight` if there is one, before Python could record a
+// gradient or cast for autocast. Then the host is the limit, and no kernel can gain.
+FUSEWRIGHT_API bool is_brief(Handle x, Handle weight);
+
+FUSEWRIGHT_API void release(Handle tensor);
+
+}  // namespace fusewright::operators

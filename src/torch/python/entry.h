@@ -1,0 +1,27 @@
+// Enters an operator's body from Python without the dispatcher, which takes as long as a launch.
+#pragma once
+
+#include "torch/python/caller.h"
+
+namespace fusewright::python {
+
+// Each call gives a tuple of the results, or a string that says why stock must take it.
+class Entry {
+ public:
+  explicit Entry(const std::string& name) : op_(operators::find(name)) {
+    if (!op_) throw py::key_error(name);
+  }
+
+  const char* schema() const { return op_->schema; }
+
+  // For any arguments. None unless they are plain and need no gradient, and nothing watches or is amiss.
+  py::object at_once(const py::args& given) const;
+
+  // These take what _routing.py has inspected.
+  py::object run(const py::args& given, operators::Routing routing) const;
+
+ private:
+  const operators::Operator* op_;
+};
+
+}  // namespace fusewright::python

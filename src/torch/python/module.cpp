@@ -1,0 +1,83 @@
+// The extension module: the way into the operators, build facts and test switches.
+#include "torch/python/entry.h"
+#include "torch/python/host_bound.h"
+
+namespace fusewright::python {
+namespace {
+
+using operators::Routing;
+
+void define_entry(py::module_& module) {
+  // As closures, which Python calls faster than methods.
+  const auto routed = [](Routing routing) {
+    return [routing](Entry entry) {
+      return py::cpp_function([=](const py::args& given) { return entry.run(given, routing); });
+    };
+  };
+  py::class_<Entry>(module, "Entry")
+      .def(py::init<std::string>())
+      .def_property_readonly("schema", &Entry::schema)
+      .def_property_readonly(
+          "at_once",
+          [](Entry entry) {
+            return py::cpp_function([=](const py::args& given) { return entry.at_once(given); });
+          })
+      .def_property_readonly("fastest", routed(Routing::kFastest))
+      .def_property_readonly("on_kernels", routed(Routing::kKernels))
+      .def_property_readonly("ask", routed(Routing::kAskOnly))
+      .def("ahead_of", [](Entry entry, py::object dispatch, py::object on_stock) {
+        return py::cpp_function([=](const py::args& given, const py::kwargs& named) -> py::object {
+          py::object results = named.empty() ? entry.at_once(given) : py::none();
+          if (results.is_none()) return checked(PyObject_Call(dispatch.ptr(), given.ptr(), named.ptr()));
+          if (py::isinstance<py::str>(results)) results = on_stock(results, given);
+          return py::len(results) == 1 ? results[py::int_(0)] : results;
+        });
+      });
+}
+
+// Each returns the value before.
+void define_switches(py::module_& module) {
+  const auto define = [&]<class T>(const char* name, T State::* field) {
+    module.def(name, [field](T value) { return std::exchange(State::get().*field, value); });
+  };
+  define("set_candidate", &State::candidate), define("set_listener", &State::listener);
+  define("set_vetter", &State::vetter), define("set_weighs_host_time", &State::weighs_host_time);
+  define("set_card", &State::card);
+  py::class_<Device>(module, "Card").def(py::init([](int capability, int multiprocessors, int shared_bytes) {
+    return Device{0, capability, multiprocessors, shared_bytes, capability >= 90, capability == 90};
+  }));
+  module.def("set_redo_counters", [](std::uintptr_t address) {
+    return reinterpret_cast<std::uintptr_t>(
+        std::exchange(State::get().counters, reinterpret_cast<RedoCounters*>(address)));
+  });
+  module.def("set_portable", [](bool portable) {
+    return std::exchange(State::get().kernels, portable ? KernelSet::kPortable : KernelSet::kFastest) ==
+           KernelSet::kPortable;
+  });
+}
+
+}  // namespace
+
+PYBIND11_MODULE(_C, module) {
+  Tensors::get();
+  define_entry(module);
+  define_switches(module);
+  module.def("set_screen", [](std::vector<py::object> alarms, std::vector<Screen::Entry> entries,
+                              Screen::Entry strict, Screen::Entry recorded) {
+    State::get().screen.emplace(std::move(alarms), std::move(entries), std::move(strict),
+                                std::move(recorded));
+  });
+  module.def("set_flag_readers",
+             [](std::vector<py::object> readers) { State::get().flag_readers = std::move(readers); });
+  module.def("is_quiet", [] { return State::get().screen->is_quiet(); });
+  module.def("let_pass", [](const py::tuple& tensors) { return State::get().screen->let_pass(tensors); });
+  module.def("is_brief", is_brief);
+  module.def("stock_operands", stock_operands);
+  module.def("last_route", [] { return last_route; });
+  module.def("version", version);
+  module.def("cuda_version", cuda_version);
+  module.def("architectures", architectures);
+  module.def("device_problem", [] { return std::string(check_device().message); });
+}
+
+}  // namespace fusewright::python

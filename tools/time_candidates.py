@@ -1,0 +1,202 @@
+"""Times the planner's candidates, stock's too, on the operator calls that the sweep's shapes make.
+
+A call is stored as plain data, so that it can be planned again without a GPU.
+"""
+
+import math
+import random
+import time
+from contextlib import ExitStack
+from unittest import mock
+
+import fusewright as fw
+import torch
+from fusewright._accuracy import tf32_flags
+from fusewright._steering import described_card, forced_candidate, listed_candidates
+from fusewright.ops import _conv_transpose, _gated_linear, _linear, _matmul, _rnn, _rnn_layer
+from fusewright_bench._measure import Measurement
+from fusewright_bench._shapes import random_rows
+from fusewright_bench._timing import ROTATION_BYTES, Replay, flushed_gpu_times
+
+OPERATIONS = {
+    operation.name: operation
+    for operation in (
+        *(_matmul._matmul, _linear._linear, _gated_linear._gated),
+        *(_conv_transpose._conv, _conv_transpose._conv_group_norm, _conv_transpose._backward),
+        *(_rnn._vanilla, _rnn_layer.rnn_layer, _rnn_layer._backward),
+    )
+}
+SEED = 1000  # so that the sweep's usual seeds stay unseen
+LONGEST_MICROSECONDS = 3000
+MOST_CANDIDATES = 8
+VALUES = 1 << 30
+
+
+def stored(argument):
+    if not isinstance(argument, torch.Tensor):
+        return argument
+    dtype = str(argument.dtype).removeprefix("torch.")
+    return {"dtype": dtype, "size": list(argument.shape), "stride": list(argument.stride())}
+
+
+def arguments_of(call, make):
+    return [make(**argument) if isinstance(argument, dict) else argument for argument in call["arguments"]]
+
+
+def on_meta(dtype, size, stride):
+    return torch.empty_strided(size, stride, dtype=getattr(torch, dtype), device="meta")
+
+
+def flags_of(call):
+    return tf32_flags(matmul=call["tf32"], convolution=call["tf32"])
+
+
+def calls_of(workload, card):
+    calls = []
+    allows_tf32 = (
+        workload.convolution_tf32
+        if "nn.RNN" in workload.description or workload.name == "convolution"
+        else workload.matmul_tf32
+    )
+
+    def noting(name, launch):
+        def wrapper(args, enter):
+            calls.append({"operator": name, "arguments": list(map(stored, args)), "tf32": allows_tf32})
+            return launch(args, enter)
+
+        return wrapper
+
+    measurement = Measurement(workload, "meta")
+    with ExitStack() as stack, described_card(*card), fw.strict(), fw.record():
+        for name, operation in OPERATIONS.items():
+            stack.enter_context(mock.patch.object(operation, "launch", noting(name, operation.launch)))
+        measurement.ours(*measurement.inputs())
+    return calls
+
+
+def random_calls(count, card):
+    """It has more gradients than the sweep, and fewer plain 16-bit products, which stock takes."""
+    dice = random.Random(SEED)
+    for row in random_rows(count, SEED):
+        if row.name not in ("activation", "group_norm"):
+            trains = row.trains or (row.name == "convolution" and dice.random() < 0.4)
+            for call in calls_of(type(row)(**vars(row) | {"trains": trains}), card):
+                if (
+                    call["operator"] != "matmul"
+                    or call["arguments"][0]["dtype"] == "float32"
+                    or dice.random() < 0.3
+                ):
+                    yield call
+
+
+def candidates_of(call, card):
+    with flags_of(call), described_card(*card), listed_candidates() as candidates:
+        OPERATIONS[call["operator"]].entry.ask(*arguments_of(call, on_meta))
+    return candidates
+
+
+def worth_timing(candidates):
+    """The likeliest of each set of kernels, the next two, and some others."""
+    ours = sorted((c for c in candidates if c.number), key=lambda c: c.microseconds)
+    ours = [c for c in ours if c.microseconds < min(5 * ours[0].microseconds, 2 * LONGEST_MICROSECONDS)]
+    firsts = {frozenset(name for name, *_ in c.terms): c for c in reversed(ours)}
+    chosen = [
+        *sorted(firsts.values(), key=lambda c: c.microseconds)[: MOST_CANDIDATES - 2],
+        *ours[1:3],
+        *random.sample(ours, len(ours)),
+    ]
+    return list({c.number: c for c in chosen}.values())[:MOST_CANDIDATES]
+
+
+def stock_of(call, arguments):
+    if call["operator"] in ("rnn_backward", "conv_transpose2d_group_norm"):
+        return None
+    if call["operator"] != "rnn":
+        return OPERATIONS[call["operator"]].stock
+    width, features = arguments[2].shape
+    layer = torch.nn.RNN(
+        features, width, device="cuda", dtype=arguments[0].dtype
+    ).eval()  # in cuDNN's one buffer
+    return lambda x, *_: layer(x)
+
+
+def single_time(function, arguments):
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    function(*arguments)
+    start.record()
+    function(*arguments)
+    end.record()
+    end.synchronize()
+    return round(start.elapsed_time(end) * 1000)
+
+
+class Timer:
+    def __init__(self):
+        self.values = {
+            name: torch.randn(VALUES, device="cuda", dtype=getattr(torch, name)).mul_(0.02)
+            for name in ("float32", "float16", "bfloat16")
+        }
+        self.position = 0
+        self.pool = torch.cuda.graph_pool_handle()
+        self.keeps_pool = Replay(torch.neg, [(self.values["float32"][:1],)], self.pool)
+
+    def on_gpu(self, dtype, size, stride):
+        """Each view takes the memory after the one before."""
+        span = 1 + sum((count - 1) * step for count, step in zip(size, stride, strict=True))
+        start = self.position if self.position + span <= VALUES else 0
+        self.position = start + math.ceil(span / 256) * 256
+        return self.values[dtype].as_strided(size, stride, start)
+
+    @torch.no_grad()
+    def time(self, call, candidates):
+        """The call, with the microseconds of stock and of each candidate beside its terms."""
+        operation, first = OPERATIONS[call["operator"]], arguments_of(call, self.on_gpu)
+        ours = operation.entry.on_kernels
+        with flags_of(call):
+            traffic = sum(t.nbytes for t in (*first, *ours(*first)) if isinstance(t, torch.Tensor))
+            copies = min(
+                math.ceil(ROTATION_BYTES / traffic), 2 if call["operator"] in ("rnn", "rnn_backward") else 16
+            )
+            input_sets = [arguments_of(call, self.on_gpu) for _ in range(copies)]
+            replays = []
+            for candidate in candidates:
+                with forced_candidate(candidate.number):
+                    replays.append(Replay(ours, input_sets, self.pool))
+            stock, slow_time = stock_of(call, first), None
+            if (
+                stock
+                and "conv" in call["operator"]
+                and (once := single_time(stock, first)) > LONGEST_MICROSECONDS
+            ):
+                slow_time = once
+            elif stock:
+                replays.append(Replay(stock, input_sets, self.pool))
+        times = [round(t, 2) for t in flushed_gpu_times(replays, rounds=3)]
+        timed = [
+            {
+                "route": c.route,
+                "microseconds": t,
+                "terms": [
+                    [name, count, [float(f"{a:.4g}") for a in amounts]] for name, count, amounts in c.terms
+                ],
+            }
+            for c, t in zip(candidates, times, strict=False)
+        ]
+        return call | {"candidates": timed, "stock": times[-1] if len(times) > len(timed) else slow_time}
+
+
+def card_at_hand():
+    facts = torch.cuda.get_device_properties()
+    return 10 * facts.major + facts.minor, facts.multi_processor_count, facts.shared_memory_per_block_optin
+
+
+def timings(calls, seconds):
+    """Yields a record of the card, and then one for each call until the time is up."""
+    card, timer, end = card_at_hand(), Timer(), time.monotonic() + seconds
+    yield {"name": torch.cuda.get_device_name(), "card": card, "torch": torch.__version__}
+    for call in calls:
+        if time.monotonic() > end:
+            return
+        candidates = worth_timing(candidates_of(call, card))
+        if candidates and candidates[0].microseconds < LONGEST_MICROSECONDS:
+            yield timer.time(call, candidates)
