@@ -10,7 +10,7 @@ add_library(fusewright SHARED
   ops/gemm/tiled_float16.cu
   ops/gemm/tiled_bfloat16.cu
   ops/conv_transpose/weight_gradient.cu
-  ops/gemm/direct.cu
+  ops/gemm/register_fed.cu
   ops/activation/activation.cu
   ops/activation/api.cpp
   ops/activation/plan.cpp
@@ -18,7 +18,7 @@ add_library(fusewright SHARED
   ops/conv_transpose/backward.cpp
   ops/conv_transpose/column_spread.cu
   ops/conv_transpose/columns.cpp
-  ops/conv_transpose/direct.cu
+  ops/conv_transpose/per_output.cu
   ops/conv_transpose/enqueue.cpp
   ops/conv_transpose/packing.cu
   ops/conv_transpose/plan.cpp
@@ -29,12 +29,12 @@ add_library(fusewright SHARED
   ops/gemm/choice.cpp
   ops/gemm/enqueue.cpp
   ops/gemm/epilogue_backward.cu
-  ops/gemm/plain.cu
+  ops/gemm/fma.cu
   ops/gemm/plan.cpp
-  ops/gemm/skinny.cu
+  ops/gemm/dot.cu
   ops/gemm/split_reduction.cu
   ops/gemm/stock.cpp
-  ops/gemm/thin.cu
+  ops/gemm/axpy.cu
   ops/group_norm/api.cpp
   ops/group_norm/plan.cpp
   ops/group_norm/statistics.cu
@@ -79,13 +79,13 @@ if(sm_90a IN_LIST built_for)
     ops/conv_transpose/sm90/resident_plan.cpp
     ops/conv_transpose/sm90/round_packing.cu
     ops/conv_transpose/sm90/weight_gradient.cu
-    ops/gemm/sm90/compact.cu
+    ops/gemm/sm90/single_tile.cu
     ops/gemm/sm90/enqueue.cpp
     ops/gemm/sm90/float.cu
     ops/gemm/sm90/half_bfloat16.cu
     ops/gemm/sm90/half_float16.cu
     ops/gemm/sm90/plan.cpp
-    ops/gemm/sm90/short.cu
+    ops/gemm/sm90/inline_split.cu
     ops/gemm/sm90/split_records.cu
     runtime/tensor_map.cu)
   set_target_properties(fusewright_sm90 PROPERTIES CUDA_ARCHITECTURES 90a-real)

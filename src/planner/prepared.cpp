@@ -10,6 +10,9 @@
 namespace fusewright {
 namespace {
 
+// Both estimates are off by a tenth or more, and a loss costs more trust than a gain earns.
+constexpr double kLeastExpectedGain = 1.2;
+
 Prepared rehearse(const Enqueue& enqueue, Device device, const Steering& steering) {
   Prepared prepared;
   if (steering.forced) prepared.forced = *steering.forced;
@@ -49,7 +52,7 @@ Prepared prepare(const Enqueue& enqueue, const Stock& stock, const Device& devic
   }
   Choice<const char*> choice;
   choice.offer("", prepared.estimate);
-  if (stock && number == 0) choice.offer(stock->plan, stock->estimate);
+  if (stock && number == 0) choice.offer(stock->plan, stock->estimate * (1 / kLeastExpectedGain));
   prepared.stock = stock, prepared.stock_advantage = choice->plan;
   return prepared;
 }

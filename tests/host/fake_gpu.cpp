@@ -17,15 +17,15 @@ static void count(const Execution& execution) { fake_launches += execution.is_li
 Device current_device() { return fake_device; }
 
 void launch_activation(const ActivationProblem&, const ElementwisePlan&, const Execution& e) { count(e); }
-void launch_skinny_gemm(const GemmLaunch&, const GemmPlan&, const SecondProduct&, const Execution& e) {
+void launch_dot_gemm(const GemmLaunch&, const GemmPlan&, const SecondProduct&, const Execution& e) {
   count(e);
 }
-void launch_thin_gemm(const GemmLaunch&, const GemmPlan&, const Execution& e) { count(e); }
-void launch_plain_gemm(const GemmLaunch&, const GemmPlan&, const Execution& e) { count(e); }
+void launch_axpy_gemm(const GemmLaunch&, const GemmPlan&, const Execution& e) { count(e); }
+void launch_fma_gemm(const GemmLaunch&, const GemmPlan&, const Execution& e) { count(e); }
 void launch_aligned_copies(const AlignedCopies& copies, const Execution& e) {
   if (copies.count > 0) count(e);
 }
-void launch_direct_gemm(const GemmLaunch&, const GemmPlan&, const Execution& e) { count(e); }
+void launch_register_fed_gemm(const GemmLaunch&, const GemmPlan&, const Execution& e) { count(e); }
 void launch_split_reduction(const GemmProblem&, const float*, int, const Execution& e) { count(e); }
 void launch_epilogue_backward(const EpilogueBackwardProblem&, const EpilogueBackwardPlan&,
                               const Execution& e) {
@@ -57,14 +57,14 @@ void launch_tiled_weight_gradient(const WeightGradient&, const PackedInput&, con
                                   const Execution& e) {
   count(e);
 }
-void launch_direct_weight_gradient(const WeightGradient&, const Execution& e) { count(e); }
+void launch_per_output_weight_gradient(const WeightGradient&, const Execution& e) { count(e); }
 void launch_bias_gradient(const WeightGradient&, bool, const Execution& e) { count(e); }
 void launch_persistent(const Recurrence&, const PersistentPlan&, const Execution& e) { count(e); }
 void launch_narrow(const Recurrence&, const Execution& e) { count(e); }
 void launch_padding(void*, int64_t, int64_t, const Execution& e) { count(e); }
 void launch_turn(const Recurrence&, int, const TurnBuffers&, const Execution& e) { count(e); }
 void launch_first_rows(std::span<const int64_t>, int64_t*, const Execution& e) { count(e); }
-void launch_direct_conv(const ConvProblem&, const Execution& e) { count(e); }
+void launch_per_output_conv(const ConvProblem&, const Execution& e) { count(e); }
 void launch_column_sums(const ConvProblem&, const Columns&, const Execution& e) { count(e); }
 void launch_column_spread(const ConvProblem&, const Columns&, const Execution& e) { count(e); }
 void launch_conv_packing(const ConvProblem&, const ConvPlan&, void*, void*, const Execution& e) { count(e); }
@@ -80,8 +80,8 @@ void launch_float16_gemm(const GemmLaunch&, const Plan&, const SecondProduct&, c
 void launch_bfloat16_gemm(const GemmLaunch&, const Plan&, const SecondProduct&, const Execution& e) {
   count(e);
 }
-void launch_short_gemm(const GemmLaunch&, const Plan&, const Execution& e) { count(e); }
-void launch_compact_gemm(const GemmLaunch&, const Plan&, const SecondProduct&, const Execution& e) {
+void launch_inline_split_gemm(const GemmLaunch&, const Plan&, const Execution& e) { count(e); }
+void launch_single_tile_gemm(const GemmLaunch&, const Plan&, const SecondProduct&, const Execution& e) {
   count(e);
 }
 void launch_split_records(const GemmProblem&, const Records&, const Execution& e) { count(e); }

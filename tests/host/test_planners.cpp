@@ -61,15 +61,16 @@ TEST(gemm_plans_fit_every_card) {
       const int64_t for_accuracy = (problem.m + problem.n) * problem.k / 5;
       CHECK(!plan.needs_partials() ||
             plan.grid.splits * problem.m * problem.n <= std::max<int64_t>(8 << 20, for_accuracy));
-      if (plan.kernel == GemmKernel::kSkinny) {
-        CHECK(plan.threads % 32 == 0 && plan.threads > 0 && plan.threads <= kSkinnyMaxThreads);
-      } else if (plan.kernel == GemmKernel::kDirect) {
-        CHECK(plan.threads % 32 == 0 && plan.threads > 0 && plan.threads <= kDirectMaxThreads);
-        CHECK(plan.grid.tiles_m * kDirectTile >= problem.m && plan.grid.tiles_n * kDirectTile >= problem.n);
-      } else if (plan.kernel == GemmKernel::kThin) {
+      if (plan.kernel == GemmKernel::kDot) {
+        CHECK(plan.threads % 32 == 0 && plan.threads > 0 && plan.threads <= kDotMaxThreads);
+      } else if (plan.kernel == GemmKernel::kRegisterFed) {
+        CHECK(plan.threads % 32 == 0 && plan.threads > 0 && plan.threads <= kRegisterFedMaxThreads);
+        CHECK(plan.grid.tiles_m * kRegisterFedTile >= problem.m &&
+              plan.grid.tiles_n * kRegisterFedTile >= problem.n);
+      } else if (plan.kernel == GemmKernel::kAxpy) {
         CHECK(plan.grid.tiles_m * plan.rows >= problem.m && problem.b.row_stride == 1);
-      } else if (plan.kernel == GemmKernel::kPlain) {
-        const PlainTile& tile = plan.plain_tile;
+      } else if (plan.kernel == GemmKernel::kFma) {
+        const FmaTile& tile = plan.fma_tile;
         CHECK(tile.shared_bytes(problem.k) <= device.shared_bytes_per_block && plan.grid.splits == 1);
         CHECK(plan.grid.tiles_m * tile.rows() >= problem.m &&
               plan.grid.tiles_n * tile.columns() >= problem.n);
@@ -132,7 +133,7 @@ TEST(scratch_memory_is_bounded_by_the_operands_and_by_one_gibibyte) {
       ++on_hopper, in_panels += plan->scratch_bytes > sm90::kMaxOperandScratch;
       CHECK((plan->grid.splits - 1) * plan->grid.split_depth < problem.k);  // its kernels take no empty piece
       CHECK(plan->slots * (plan->tile_m + plan->tile_n) * 128 + 2048 <= kH100.shared_bytes_per_block);
-      CHECK(plan->slots <= sm90::kMostCompactSlots && plan->cluster <= kMaxCluster);
+      CHECK(plan->slots <= sm90::kMostSingleTileSlots && plan->cluster <= kMaxCluster);
     }
     CHECK(!sm90::plan_gemm(problem, kRtx5090));
   }
@@ -209,7 +210,7 @@ TEST(bundled_phases_share_their_inputs) {
                               .y = random_axis(),
                               .x = random_axis()};
     const ConvPlan plan = plan_conv(problem);
-    if (plan.is_direct) continue;
+    if (plan.is_per_output) continue;
     CHECK(plan.tile.shared_bytes() + 2200 <= kRtx3050.shared_bytes_per_block);  // with the list of pixels
     for (int phase = 0; phase < problem.x.stride; ++phase) {
       const PhaseTaps taps = taps_of_phase(problem.x, phase),

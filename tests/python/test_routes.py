@@ -36,11 +36,11 @@ def is_exact(dtype):
 @pytest.mark.parametrize(
     ("route", "size", "layouts"),
     [
-        ("skinny", (7, 301, 1001), ["NT", "TT"]),
-        ("skinny", (301, 7, 1001), ["NN", "NT"]),
-        ("thin.*", (7, 301, 1001), ["NN", "TN"]),
-        ("thin.*", (301, 3, 1001), ["TN", "TT"]),
-        ("direct.*", (100, 136, 1000), ["NT"]),
+        ("dot", (7, 301, 1001), ["NT", "TT"]),
+        ("dot", (301, 7, 1001), ["NN", "NT"]),
+        ("axpy.*", (7, 301, 1001), ["NN", "TN"]),
+        ("axpy.*", (301, 3, 1001), ["TN", "TT"]),
+        ("register_fed.*", (100, 136, 1000), ["NT"]),
         ("sm80_64x64.*", (131, 137, 1001), LAYOUTS),
         ("sm80_128x128.*", (131, 137, 1001), LAYOUTS),
     ],
@@ -52,7 +52,7 @@ def test_products(route, size, layouts, dtype):
 
 
 @pytest.mark.parametrize("k", [256, 16_000])
-@pytest.mark.parametrize(("route", "layout"), [("thin", "NN"), ("skinny", "NT")])
+@pytest.mark.parametrize(("route", "layout"), [("axpy", "NN"), ("dot", "NT")])
 def test_few_rows_of_positive_terms_pile_up_no_roundings(route, layout, k):
     args = operands(4, 17_000, k, layout, draw=lambda *shape: randn(*shape, scale=1.5).exp())
     verify_on(f"gemm_{route}.*", "matmul", *args)
@@ -66,18 +66,26 @@ def test_few_rows_of_positive_terms_pile_up_no_roundings(route, layout, k):
     ids=str,
 )
 def test_plain_float32(size, tile, layout):
-    verify_on(f"gemm_plain_{tile}", "matmul", *operands(*size, layout))
+    verify_on(f"gemm_fma_{tile}", "matmul", *operands(*size, layout))
 
 
 @pytest.mark.parametrize("size", [(136, 200, 712), (131, 537, 1001)], ids=["aligned", "copied"])
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_hopper_products(layout, size, dtype):
-    routes = ["compact", "compact_cluster", *(["tf32"] if dtype == torch.float32 else ["128x128", "128x256"])]
-    for route in ["float32", "float32_streaming", "short", "short_cluster"] if is_exact(dtype) else routes:
+    routes = [
+        "single_tile",
+        "single_tile_cluster",
+        *(["tf32"] if dtype == torch.float32 else ["128x128", "128x256"]),
+    ]
+    for route in (
+        ["float32", "float32_streaming", "inline_split", "inline_split_cluster"]
+        if is_exact(dtype)
+        else routes
+    ):
         verify_on(f"gemm_sm90_{route}", "matmul", *operands(*size, layout, dtype=dtype))
 
 
-@pytest.mark.parametrize("route", ["compact", "128x128", "128x256"])
+@pytest.mark.parametrize("route", ["single_tile", "128x128", "128x256"])
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_gated_products(route, dtype):
     args = (

@@ -24,8 +24,8 @@ ROUTES = {
     "streaming_a": ("gemm_sm90_float32_streaming", 9000, 1000, 120),
     "streaming_b": ("gemm_sm90_float32_streaming", 120, 1000, 9000),
     "pieces": ("gemm_sm90_float32.*", 256, 20_000, 384),
-    "short": ("gemm_sm90_short.*", 300, 260, 200),
-    "direct": ("gemm_direct.*", 100, 520, 200),
+    "inline_split": ("gemm_sm90_inline_split.*", 300, 260, 200),
+    "register_fed": ("gemm_register_fed.*", 100, 520, 200),
     "portable": ("gemm_sm80.*", 700, 300, 600),
 }
 

@@ -99,11 +99,11 @@ Estimate estimate(const ConvProblem& forward, const WeightGradient& gradient, co
   const Estimate reduction = estimate_pass(CostClass::kGradientPartials,
                                            4.0 * gradient.pieces * forward.groups * forward.in_channels *
                                                forward.out_channels * forward.y.kernel * forward.x.kernel);
-  if (gradient.is_direct) {
-    return reduction + estimate({.kernel = CostClass::kGradientDirect,
+  if (gradient.is_per_output) {
+    return reduction + estimate({.kernel = CostClass::kGradientPerOutput,
                                  .blocks = gradient.blocks(),
                                  .resident = 8,
-                                 .steps = depth / kDirectThreads,
+                                 .steps = depth / kPerOutputThreads,
                                  .products = depth,
                                  .bytes = depth * bytes * forward.x.stride,
                                  .awkward_bytes = (forward.input_strides.x != 1) * depth,
@@ -163,7 +163,7 @@ void enqueue_on_planes(ConvBackwardProblem& problem, const ConvProblem& adjoint,
 
 }  // namespace
 
-WeightGradient plan_weight_gradient(const ConvProblem& adjoint, const Device& device, bool is_direct) {
+WeightGradient plan_weight_gradient(const ConvProblem& adjoint, const Device& device, bool is_per_output) {
   const int64_t padded = round_up(adjoint.in_channels, vector_width(adjoint.dtype)),
                 taps = int64_t{adjoint.y.kernel} * adjoint.x.kernel;
   const int64_t pairs = int64_t{adjoint.in_channels} * adjoint.out_channels;
@@ -173,10 +173,10 @@ WeightGradient plan_weight_gradient(const ConvProblem& adjoint, const Device& de
       adjoint.out_channels > 2 * sm80::kThinTile.n ? sm80::kLargeTile : sm80::kThinTile;
   WeightGradient gradient{
       .adjoint = adjoint,
-      .is_direct = is_direct,
+      .is_per_output = is_per_output,
       .tile = tile,
-      .tiles_m = static_cast<int>(is_direct ? taps : ceil_div(taps * padded, tile.m)),
-      .tiles_n = static_cast<int>(is_direct ? pairs : ceil_div(adjoint.out_channels, tile.n)),
+      .tiles_m = static_cast<int>(is_per_output ? taps : ceil_div(taps * padded, tile.m)),
+      .tiles_n = static_cast<int>(is_per_output ? pairs : ceil_div(adjoint.out_channels, tile.n)),
       .width = adjoint.x.output,
       .height = adjoint.y.output,
       .kernel_width = adjoint.x.kernel,
@@ -193,8 +193,8 @@ void cut_into_pieces(WeightGradient& gradient, int64_t pixels, const Device& dev
   const int64_t weights = int64_t{adjoint.groups} * adjoint.in_channels * adjoint.out_channels *
                           adjoint.y.kernel * adjoint.x.kernel;
   const int64_t tiles = int64_t{adjoint.groups} * gradient.tiles_m * gradient.tiles_n,
-                scale = gradient.is_direct ? 8 : 1;
-  const int resident = resident_blocks(device, gradient.is_direct ? 0 : gradient.tile.shared_bytes(), 2);
+                scale = gradient.is_per_output ? 8 : 1;
+  const int resident = resident_blocks(device, gradient.is_per_output ? 0 : gradient.tile.shared_bytes(), 2);
   const int64_t to_fill_card =
       std::min(resident * scale * device.multiprocessors / tiles, pixels / (scale * kShortestPiece));
   const int64_t for_accuracy = std::min(ceil_div(pixels, scale * kLongestPiece), kMostPartials / weights);
@@ -212,7 +212,7 @@ Choice<Route> choose(const ConvBackwardProblem& problem, const ConvProblem& adjo
                      const ConvProblem& to_input, const Device& device) {
   const ConvProblem& forward = problem.forward;
   const bool wants_input = is_present(problem.grad_input), wants_weight = is_present(problem.grad_weight);
-  if (forward.samples == 0) return {{{ConvPlan{.is_direct = true}, {}}}};
+  if (forward.samples == 0) return {{{ConvPlan{.is_per_output = true}, {}}}};
   const Estimate of_bias =
       estimate_pass(CostClass::kBiasSums, is_present(problem.grad_bias) * output_bytes(forward));
   // The output's gradient is packed once for both.
@@ -222,9 +222,10 @@ Choice<Route> choose(const ConvBackwardProblem& problem, const ConvProblem& adjo
   };
   const ConvPlan plan = plan_conv(adjoint);
   Choice<Route> choice;
-  choice.offer(
-      plan, of_both(plan, [&] { return plan_weight_gradient(adjoint, device, plan.is_direct); }) + of_bias);
-  if (plan.is_direct) return choice;
+  choice.offer(plan, of_both(plan, [&] {
+                       return plan_weight_gradient(adjoint, device, plan.is_per_output);
+                     }) + of_bias);
+  if (plan.is_per_output) return choice;
   choice.offer(plan_columns(problem, device), of_bias);
 #if FUSEWRIGHT_HOPPER
   if (const auto planes = planes_for(to_input, plan, device))
@@ -238,15 +239,15 @@ void enqueue_portable(const ConvBackwardProblem& problem, const ConvProblem& adj
                       const ConvProblem& to_input, const ConvPlan& plan, Execution& execution) {
   const bool wants_input = is_present(problem.grad_input) && adjoint.samples > 0;
   const auto sum_weights = [&](auto launch) {
-    enqueue_sum(plan_weight_gradient(adjoint, execution.device(), plan.is_direct), problem.grad_weight,
+    enqueue_sum(plan_weight_gradient(adjoint, execution.device(), plan.is_per_output), problem.grad_weight,
                 execution, launch);
   };
-  if (plan.is_direct) {
-    execution.name_route("conv_transpose_backward_direct");
-    if (wants_input) launch_direct_conv(to_input, execution);
+  if (plan.is_per_output) {
+    execution.name_route("conv_transpose_backward_per_output");
+    if (wants_input) launch_per_output_conv(to_input, execution);
     if (!is_present(problem.grad_weight)) return;
     return sum_weights(
-        [&](const WeightGradient& gradient) { launch_direct_weight_gradient(gradient, execution); });
+        [&](const WeightGradient& gradient) { launch_per_output_weight_gradient(gradient, execution); });
   }
   execution.name_route("conv_transpose_backward_sm80");
   Execution::Scratch scratch(execution);

@@ -19,9 +19,9 @@ Stock stock_of(const ConvBackwardProblem& problem, const Device& device);
 // A sum over the input's pixels for each weight, cut into pieces.
 struct WeightGradient {
   ConvProblem adjoint;  // from the output's gradient to the input
-  bool is_direct;
+  bool is_per_output;
   sm80::TileShape tile;
-  int tiles_m;  // or, if direct, taps
+  int tiles_m;  // or, per output, taps
   int tiles_n;  // or pairs of channels
   int pieces;
   int64_t piece_pixels;
@@ -34,7 +34,7 @@ struct WeightGradient {
   int64_t blocks() const { return int64_t{adjoint.groups} * pieces * tiles_m * tiles_n; }
 };
 
-WeightGradient plan_weight_gradient(const ConvProblem& adjoint, const Device& device, bool is_direct);
+WeightGradient plan_weight_gradient(const ConvProblem& adjoint, const Device& device, bool is_per_output);
 
 // Sets the pieces for a sum over `pixels`, once the tiles are set.
 void cut_into_pieces(WeightGradient& gradient, int64_t pixels, const Device& device);
@@ -42,7 +42,7 @@ void cut_into_pieces(WeightGradient& gradient, int64_t pixels, const Device& dev
 // The pixels of `input` are evenly spaced.
 void launch_tiled_weight_gradient(const WeightGradient& gradient, const PackedInput& grad,
                                   const PackedInput& input, const Execution& execution);
-void launch_direct_weight_gradient(const WeightGradient& gradient, const Execution& execution);
+void launch_per_output_weight_gradient(const WeightGradient& gradient, const Execution& execution);
 
 // Sums the output's gradient alone. With `in_vectors`, each of its pixels stands for four neighbours.
 void launch_bias_gradient(const WeightGradient& gradient, bool in_vectors, const Execution& execution);

@@ -138,7 +138,7 @@ PixelMatrices enqueue_input(const ConvProblem& problem, const ColumnsPlan& plan,
 }
 
 Choice<ColumnsPlan> plan_panel(const ConvProblem& problem, const Device& device) {
-  const Estimate of_sums = estimate(work_of_direct(problem, CostClass::kColumnSums), device);
+  const Estimate of_sums = estimate(work_of_per_output(problem, CostClass::kColumnSums), device);
   Choice<ColumnsPlan> choice;
   const auto offer = [&](const PixelMatrices& input, bool packs) {
     const Columns columns = lay_out(problem, DType::kFloat32, !input.is_single);

@@ -52,13 +52,13 @@ using Route = std::variant<ConvPlan, ColumnsPlan>;
 Choice<Route> choose(const ConvProblem& problem, const GroupNormProblem* norm, const Device& device) {
   const bool needs_plain_float32 =
       problem.dtype == DType::kFloat32 && !problem.is_promoted && most_terms(problem) <= kLongestUnsplitSum;
-  const ConvPlan plan = needs_plain_float32 ? ConvPlan{.is_direct = true} : plan_conv(problem);
+  const ConvPlan plan = needs_plain_float32 ? ConvPlan{.is_per_output = true} : plan_conv(problem);
   const Estimate of_norm = norm ? estimate_norm(problem) : Estimate{};
   Choice<Route> choice;
   choice.offer(plan, estimate(problem, plan, device) + of_norm);
   choice.offer(plan_columns(problem, device), of_norm);
 #if FUSEWRIGHT_HOPPER
-  if (!plan.is_direct) {
+  if (!plan.is_per_output) {
     choice.offer(sm90::plan_planes(problem, norm, device));
     choice.offer(sm90::plan_resident(problem, norm, device));
   }
@@ -81,8 +81,8 @@ void enqueue(const ConvProblem& problem, const GroupNormProblem* norm, const Con
     return enqueue_halves(problem, norm, execution);
 
   execution.name_route(plan.name());
-  if (plan.is_direct) {
-    launch_direct_conv(problem, execution);
+  if (plan.is_per_output) {
+    launch_per_output_conv(problem, execution);
   } else {
     Execution::Scratch scratch(execution);
     const auto [weight, input] = enqueue_packing(problem, plan, true, scratch, execution);

@@ -30,7 +30,7 @@ bool has_chunked_channels(const ConvProblem& problem) {
 }
 
 const char* ConvPlan::name() const {
-  if (is_direct) return "conv_transpose_direct";
+  if (is_per_output) return "conv_transpose_per_output";
   if (tile == sm80::kThinTile) return "conv_transpose_sm80_128x32";
   return tile == sm80::kLargeTile ? "conv_transpose_sm80_128x128" : "conv_transpose_sm80_128x64";
 }
@@ -46,7 +46,7 @@ ConvPlan plan_conv(const ConvProblem& problem) {
   const bool is_narrow = int64_t{problem.in_channels} * problem.out_channels <
                          (problem.groups > 1 ? kMinChannelPairsInGroups : kMinChannelPairs);
   const bool overflows = phases > 1 << 20 || static_cast<double>(most_taps) * padded_in_channels > 1 << 30;
-  if (is_sparse || is_narrow || overflows) return {.is_direct = true};
+  if (is_sparse || is_narrow || overflows) return {.is_per_output = true};
 
   ConvPlan plan{.packs_input = !has_chunked_channels(problem)};
   const bool pairs_share_inputs = x.phases() % 2 == 0 && x.kernel % 2 == 0 && x.dilation == 1;
@@ -64,39 +64,40 @@ ConvPlan plan_conv(const ConvProblem& problem) {
   return plan;
 }
 
-Work work_of_direct(const ConvProblem& problem, CostClass kernel) {
-  const int64_t bundles = kernel == CostClass::kConvDirectAcrossGroups
-                              ? ceil_div(problem.groups, kDirectChannels)
-                              : problem.groups * ceil_div<int64_t>(problem.out_channels, kDirectChannels);
+Work work_of_per_output(const ConvProblem& problem, CostClass kernel) {
+  const int64_t bundles = kernel == CostClass::kConvPerOutputAcrossGroups
+                              ? ceil_div(problem.groups, kPerOutputChannels)
+                              : problem.groups * ceil_div<int64_t>(problem.out_channels, kPerOutputChannels);
   const double taps =
       static_cast<double>(problem.y.kernel) * problem.x.kernel / problem.y.phases() / problem.x.phases();
   const double channels = kernel == CostClass::kColumnSums ? 1 : problem.in_channels,
-               terms = kDirectThreads * taps * channels;
+               terms = kPerOutputThreads * taps * channels;
   const bool is_channels_last = problem.output_strides.channel == 1;
   // Neighbouring threads with other channels read other lines.
   const double lines = is_channels_last               ? std::min<int64_t>(bundles, 32)
                        : problem.input_strides.x == 1 ? 0
                                                       : 8;
-  return {.kernel = kernel,
-          .blocks = ceil_div(problem.samples * problem.y.output * problem.x.output * bundles, kDirectThreads),
-          .resident = 3,
-          .steps = most_terms(problem) / problem.in_channels * channels,
-          .products = terms,
-          .bytes = kDirectThreads * taps *
-                   (kernel == CostClass::kColumnSums
-                        ? std::min(1.0, 1.0 * problem.y.input * problem.x.input * problem.y.phases() *
-                                            problem.x.phases() / problem.y.output / problem.x.output)
-                        : 1),
-          .awkward_bytes = terms * lines,
-          .outputs = kDirectThreads,
-          .is_ragged = !is_channels_last,
-          .memory_bytes = output_bytes(problem)};
+  return {
+      .kernel = kernel,
+      .blocks = ceil_div(problem.samples * problem.y.output * problem.x.output * bundles, kPerOutputThreads),
+      .resident = 3,
+      .steps = most_terms(problem) / problem.in_channels * channels,
+      .products = terms,
+      .bytes = kPerOutputThreads * taps *
+               (kernel == CostClass::kColumnSums
+                    ? std::min(1.0, 1.0 * problem.y.input * problem.x.input * problem.y.phases() *
+                                        problem.x.phases() / problem.y.output / problem.x.output)
+                    : 1),
+      .awkward_bytes = terms * lines,
+      .outputs = kPerOutputThreads,
+      .is_ragged = !is_channels_last,
+      .memory_bytes = output_bytes(problem)};
 }
 
 static Work work_of(const ConvProblem& problem, const ConvPlan& plan, const Device& device) {
-  if (plan.is_direct)
-    return work_of_direct(
-        problem, problem.out_channels == 1 ? CostClass::kConvDirectAcrossGroups : CostClass::kConvDirect);
+  if (plan.is_per_output)
+    return work_of_per_output(problem, problem.out_channels == 1 ? CostClass::kConvPerOutputAcrossGroups
+                                                                 : CostClass::kConvPerOutput);
   const double bytes = element_bytes(problem.dtype);
   const double taps =
       static_cast<double>(problem.y.kernel) * problem.x.kernel / problem.y.phases() / problem.x.phases();

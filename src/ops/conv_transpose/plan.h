@@ -5,13 +5,13 @@
 
 namespace fusewright {
 
-inline constexpr int kDirectThreads = 256;
-inline constexpr int kDirectChannels = 4;  // of a thread
+inline constexpr int kPerOutputThreads = 256;
+inline constexpr int kPerOutputChannels = 4;  // of a thread
 
 // Each phase of the output (math/conv_phases.h) is a product: its rows are pixels, its columns output
 // channels and its K the phase's taps times the input channels.
 struct ConvPlan {
-  bool is_direct = false;  // no product: a thread for each output. The other fields are then unused.
+  bool is_per_output = false;  // no product: a thread for each output. The other fields are then unused.
   bool packs_input = false;
   sm80::TileShape tile = sm80::kLargeTile;
   // How many horizontal phases share a product. Two that read the same inputs can, and then write
@@ -37,7 +37,7 @@ ConvPlan plan_conv(const ConvProblem& problem);
 
 Estimate estimate(const ConvProblem& problem, const ConvPlan& plan, const Device& device);
 // Of the kernel that gives each pixel a thread, on the operands or on columns.
-Work work_of_direct(const ConvProblem& problem, CostClass kernel);
+Work work_of_per_output(const ConvProblem& problem, CostClass kernel);
 // The part of an estimate that packs the input.
 Estimate estimate_packing(const ConvProblem& problem, const ConvPlan& plan);
 // Of a norm that runs on its own, on the output.
@@ -49,7 +49,7 @@ struct PackedInput {
   ImageStrides strides;  // `channel` steps from one group to the next
 };
 
-void launch_direct_conv(const ConvProblem& problem, const Execution& execution);
+void launch_per_output_conv(const ConvProblem& problem, const Execution& execution);
 
 struct Packed {
   void* weight;

@@ -3,7 +3,7 @@
 // Both kernels take the convolution's adjoint, whose input is dY and whose output is x. A block sums one
 // piece of the pixels, and a split reduction adds the pieces in order. The tiled kernel is a product on the
 // portable main loop: its rows are (tap, o), gathered from the packed dY, and its columns are i. The
-// direct kernel gives a block one element, and sums in plain float32.
+// per-output kernel gives a block one element, and sums in plain float32.
 #include "block/sm80/mainloop.cuh"
 #include "block/sm80/matrix_loader.cuh"
 #include "ops/conv_transpose/weight_gradient.cuh"
@@ -83,7 +83,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm<kSize, kArithmetic>)
 
 template <class T>
 __global__ void __launch_bounds__(kThreads)
-    direct_weight_gradient_kernel(const __grid_constant__ WeightGradient gradient) {
+    per_output_weight_gradient_kernel(const __grid_constant__ WeightGradient gradient) {
   constexpr int kInFlight = 8;
   const ConvProblem& problem = gradient.adjoint;
   uint32_t group = blockIdx.x;
@@ -156,7 +156,7 @@ void launch_tiled_weight_gradient(const WeightGradient& gradient, const PackedIn
   const ConvProblem& problem = gradient.adjoint;
   dispatch_arithmetic(arithmetic_for(problem.dtype, problem.precision), [&]<Arithmetic kArithmetic>() {
     dispatch_bool(gradient.tile == sm80::kLargeTile, [&]<bool kIsLarge>() {
-      constexpr auto kSize = kIsLarge ? sm80::TileSize::kLarge : sm80::TileSize::kThin;
+      constexpr auto kSize = kIsLarge ? sm80::TileSize::kLarge : sm80::TileSize::kAxpy;
       launch<sm80::weight_gradient_kernel<kSize, kArithmetic>>(
           execution, {gradient.blocks(), sm80::kThreads, gradient.tile.shared_bytes()}, gradient, grad,
           input);
@@ -164,9 +164,10 @@ void launch_tiled_weight_gradient(const WeightGradient& gradient, const PackedIn
   });
 }
 
-void launch_direct_weight_gradient(const WeightGradient& gradient, const Execution& execution) {
+void launch_per_output_weight_gradient(const WeightGradient& gradient, const Execution& execution) {
   dispatch_type(gradient.adjoint.dtype, [&]<class T>() {
-    launch<sm80::direct_weight_gradient_kernel<T>>(execution, {gradient.blocks(), sm80::kThreads}, gradient);
+    launch<sm80::per_output_weight_gradient_kernel<T>>(execution, {gradient.blocks(), sm80::kThreads},
+                                                       gradient);
   });
 }
 

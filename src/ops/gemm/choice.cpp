@@ -14,6 +14,21 @@ Precision useful_precision(const GemmProblem& problem) {
   return is_small && !is_aligned ? Precision::kFloat32 : problem.precision;
 }
 
+std::array<GemmProblem, 2> OneAfterTheOther::products(GemmProblem problem, const SecondProduct& second,
+                                                      float* sums) {
+  GemmProblem ahead = second.in_place_of(problem);
+  Epilogue& epilogue = problem.epilogue;
+  if (second.is_term()) {
+    ahead.epilogue = {.output = sums, .row_stride = problem.n, .bias = second.bias};
+    epilogue.addend = sums, epilogue.addend_stride = problem.n;
+  } else {
+    ahead.epilogue =
+        epilogue.storing_only(second.pre_activation ? second.pre_activation : epilogue.output, second.bias);
+    epilogue.factors = ahead.epilogue.output;
+  }
+  return {ahead, problem};
+}
+
 Choice<GemmRoute> choose_gemm(const GemmProblem& given, const SecondProduct& second, const Device& device) {
   GemmProblem problem = given;
   problem.precision = useful_precision(given);
@@ -24,7 +39,9 @@ Choice<GemmRoute> choose_gemm(const GemmProblem& given, const SecondProduct& sec
 #endif
   if (second.exists()) {
     const double outputs = static_cast<double>(given.batch.count * given.m) * given.n;
-    choice.offer(OneAfterTheOther{}, estimate(second.in_place_of(given), device) + estimate(given, device) +
+    const auto [ahead, last] =
+        OneAfterTheOther::products(given, second, reinterpret_cast<float*>(kWorkspaceAlignment));
+    choice.offer(OneAfterTheOther{}, estimate(ahead, device) + estimate(last, device) +
                                          estimate_pass(CostClass::kTakeUp, 0, outputs));
   }
   return choice;

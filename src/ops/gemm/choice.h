@@ -1,13 +1,18 @@
 // The fastest way to do a product, and a second product with it.
 #pragma once
 
+#include <array>
 #include <variant>
 
 #include "ops/gemm/sm90/plan.h"
 
 namespace fusewright {
 
-struct OneAfterTheOther {};
+// The second product goes first, and leaves its result where the problem's epilogue takes it up.
+struct OneAfterTheOther {
+  // In their order. A term's sums go to `sums`.
+  static std::array<GemmProblem, 2> products(GemmProblem problem, const SecondProduct& second, float* sums);
+};
 
 using GemmRoute = std::variant<GemmPlan, sm90::Plan, OneAfterTheOther>;
 

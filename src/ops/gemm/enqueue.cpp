@@ -7,10 +7,10 @@ namespace {
 void launch_portable(const GemmLaunch& launch, const GemmPlan& plan, const SecondProduct& second,
                      const Execution& execution) {
   switch (plan.kernel) {
-    case GemmKernel::kSkinny: return launch_skinny_gemm(launch, plan, second, execution);
-    case GemmKernel::kThin: return launch_thin_gemm(launch, plan, execution);
-    case GemmKernel::kDirect: return launch_direct_gemm(launch, plan, execution);
-    case GemmKernel::kPlain: return launch_plain_gemm(launch, plan, execution);
+    case GemmKernel::kDot: return launch_dot_gemm(launch, plan, second, execution);
+    case GemmKernel::kAxpy: return launch_axpy_gemm(launch, plan, execution);
+    case GemmKernel::kRegisterFed: return launch_register_fed_gemm(launch, plan, execution);
+    case GemmKernel::kFma: return launch_fma_gemm(launch, plan, execution);
     case GemmKernel::kTiled:
       return dispatch_arithmetic(
           arithmetic_for(launch.problem.dtype, launch.problem.precision),
@@ -18,22 +18,11 @@ void launch_portable(const GemmLaunch& launch, const GemmPlan& plan, const Secon
   }
 }
 
-// The second product goes first, and leaves its result where the problem's epilogue takes it up.
-void enqueue_apart(GemmProblem problem, const SecondProduct& second, Execution& execution) {
+void enqueue_apart(const GemmProblem& problem, const SecondProduct& second, Execution& execution) {
   Execution::Scratch scratch(execution);
-  GemmProblem ahead = second.in_place_of(problem);
-  Epilogue& epilogue = problem.epilogue;
-  if (second.is_term()) {
-    float* sums = scratch.take<float>(problem.m * problem.n);
-    ahead.epilogue = {.output = sums, .row_stride = problem.n, .bias = second.bias};
-    epilogue.addend = sums, epilogue.addend_stride = problem.n;
-  } else {
-    ahead.epilogue =
-        epilogue.storing_only(second.pre_activation ? second.pre_activation : epilogue.output, second.bias);
-    epilogue.factors = ahead.epilogue.output;
-  }
-  enqueue(ahead, execution);
-  enqueue(problem, execution);
+  float* sums = second.is_term() ? scratch.take<float>(problem.m * problem.n) : nullptr;
+  for (const GemmProblem& product : OneAfterTheOther::products(problem, second, sums))
+    enqueue(product, execution);
 }
 
 }  // namespace

@@ -71,11 +71,11 @@ struct TilePlace {
   int split;
 };
 
-void launch_skinny_gemm(const GemmLaunch& launch, const GemmPlan& plan, const SecondProduct& second,
-                        const Execution& execution);
-void launch_thin_gemm(const GemmLaunch& launch, const GemmPlan& plan, const Execution& execution);
-void launch_plain_gemm(const GemmLaunch& launch, const GemmPlan& plan, const Execution& execution);
-void launch_direct_gemm(const GemmLaunch& launch, const GemmPlan& plan, const Execution& execution);
+void launch_dot_gemm(const GemmLaunch& launch, const GemmPlan& plan, const SecondProduct& second,
+                     const Execution& execution);
+void launch_axpy_gemm(const GemmLaunch& launch, const GemmPlan& plan, const Execution& execution);
+void launch_fma_gemm(const GemmLaunch& launch, const GemmPlan& plan, const Execution& execution);
+void launch_register_fed_gemm(const GemmLaunch& launch, const GemmPlan& plan, const Execution& execution);
 
 template <Arithmetic kArithmetic>
 void launch_tiled_gemm(const GemmLaunch& launch, const GemmPlan& plan, const Execution& execution);

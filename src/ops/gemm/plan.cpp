@@ -10,7 +10,7 @@
 namespace fusewright {
 namespace {
 
-constexpr int64_t kLongestPlainSum = 48;  // a longer one, added in order, makes too many roundings
+constexpr int64_t kLongestFmaSum = 48;  // a longer one, added in order, makes too many roundings
 
 // Offers each kernel that can take a problem.
 class Planner {
@@ -27,15 +27,15 @@ class Planner {
         choice_(choice) {}
 
   void offer_for_few_rows() {
-    if (problem_.m > kMostSkinnyRows) return;
-    if (b_.major == Major::kK && !second_.is_factor()) try_skinny();
-    if (b_.major == Major::kRow && problem_.b.row_stride == 1 && !second_.exists()) try_thin();
+    if (problem_.m > kMostFewRows) return;
+    if (b_.major == Major::kK && !second_.is_factor()) try_dot();
+    if (b_.major == Major::kRow && problem_.b.row_stride == 1 && !second_.exists()) try_axpy();
   }
 
   void offer_tiles() {
-    if (!is_half() && problem_.k <= kLongestPlainSum) try_plain();
+    if (!is_half() && problem_.k <= kLongestFmaSum) try_fma();
     if (needs_plain_float32(problem_)) return;
-    if (suits_direct()) try_direct();
+    if (suits_register_fed()) try_register_fed();
     try_tiles();
   }
 
@@ -76,7 +76,7 @@ class Planner {
                    });
   }
 
-  void try_skinny() {
+  void try_dot() {
     const auto has_vectors = [](const GemmProblem& term) {
       const auto is_whole = [](const OperandLayout& layout) {
         return layout.major == Major::kK && layout.in_chunks;
@@ -87,22 +87,21 @@ class Planner {
     };
     const bool in_vectors =
         has_vectors(problem_) && (!second_.exists() || has_vectors(second_.in_place_of(problem_)));
-    const int width = in_vectors ? vector_width(problem_.dtype) : kSkinnySpread,
-              sms = device_.multiprocessors;
-    GemmPlan plan = cover(GemmKernel::kSkinny, 8, kSkinnySums / 8);
+    const int width = in_vectors ? vector_width(problem_.dtype) : kDotSpread, sms = device_.multiprocessors;
+    GemmPlan plan = cover(GemmKernel::kDot, 8, kDotSums / 8);
     // Fewer rows leave room for more weights in flight, as long as every SM still gets a block.
     for (const int rows : {4, 2}) {
-      const GemmPlan wider = cover(GemmKernel::kSkinny, rows, kSkinnySums / rows);
+      const GemmPlan wider = cover(GemmKernel::kDot, rows, kDotSums / rows);
       if (problem_.m <= rows && tiles_of(wider) >= sms) plan = wider;
     }
     plan.a.in_chunks = plan.b.in_chunks = in_vectors;
     // With few blocks, latency is all: a thread for each vector. With many, each thread takes several.
     const bool is_crowded = tiles_of(plan) > 4 * sms;
     const int64_t vectors = ceil_div(problem_.k + second_.k, width * (is_crowded ? 4 : 1));
-    plan.threads = static_cast<int>(
-        std::clamp<int64_t>(round_up(vectors, 32), 32, is_crowded ? 128 : kSkinnyMaxThreads));
+    plan.threads =
+        static_cast<int>(std::clamp<int64_t>(round_up(vectors, 32), 32, is_crowded ? 128 : kDotMaxThreads));
     const int64_t pieces = std::max(2 * sms / tiles_of(plan), pieces_for_accuracy(problem_));
-    plan.grid.split_k(problem_.k, second_.exists() ? 1 : pieces, 8 * kSkinnyMaxThreads * width);
+    plan.grid.split_k(problem_.k, second_.exists() ? 1 : pieces, 8 * kDotMaxThreads * width);
     if (second_.exists() && pieces_for_accuracy(problem_) > 1) return;
     // A warp's load takes a cycle for each line of L1 that it touches.
     const auto awkwardness = [&](const Operand& operand) {
@@ -112,21 +111,20 @@ class Planner {
                  : std::min<double>(operand.k_stride * element_bytes(problem_.dtype), 128) *
                        (is_half() ? 0.33 : 0.7);
     };
-    consider(plan,
-             {by_type(CostClass::kSkinnyFloat), plan.rows, kSkinnySums / plan.rows, plan.threads * width,
-              std::min(768 / plan.threads, 16), awkwardness(problem_.a), awkwardness(problem_.b)});
+    consider(plan, {by_type(CostClass::kDotFloat), plan.rows, kDotSums / plan.rows, plan.threads * width,
+                    std::min(768 / plan.threads, 16), awkwardness(problem_.a), awkwardness(problem_.b)});
   }
 
-  void try_thin() {
+  void try_axpy() {
     const int rows = problem_.m <= 4 ? 2 : 8;
-    consider_splits(cover(GemmKernel::kThin, rows, kThinColumns),
-                    {by_type(CostClass::kThinFloat), rows, kThinColumns, kThinWarps * kThinTurn,
+    consider_splits(cover(GemmKernel::kAxpy, rows, kAxpyColumns),
+                    {by_type(CostClass::kAxpyFloat), rows, kAxpyColumns, kAxpyWarps * kAxpyTurn,
                      rows == 2 ? 3 : 2, 0, awkwardness(problem_.b, b_)},
                     true);
   }
 
-  // The direct kernel loads whole vectors only, and counts K in 32 bits.
-  bool suits_direct() const {
+  // The register-fed kernel loads whole vectors only, and counts K in 32 bits.
+  bool suits_register_fed() const {
     const auto is_in_vectors = [&](const OperandLayout& layout, int64_t rows) {
       return layout.in_chunks &&
              (layout.major == Major::kK ? problem_.k % vector_width(problem_.dtype) : rows % 4) == 0;
@@ -135,15 +133,15 @@ class Planner {
            problem_.k <= 1 << 30;
   }
 
-  void try_direct() {
-    constexpr int kMaxWarps = kDirectMaxThreads / 32;
+  void try_register_fed() {
+    constexpr int kMaxWarps = kRegisterFedMaxThreads / 32;
     const auto power_of_two = [](int64_t count, int most) {
       return static_cast<int>(std::bit_floor<uint64_t>(std::clamp<int64_t>(count, 1, most)));
     };
-    const int grain = kDirectTurnBytes / element_bytes(problem_.dtype),
-              warps_of_sm = direct_warps_per_sm(arithmetic_);
+    const int grain = kRegisterFedTurnBytes / element_bytes(problem_.dtype),
+              warps_of_sm = register_fed_warps_per_sm(arithmetic_);
     const int64_t turns = ceil_div(problem_.k, grain);
-    GemmPlan plan = cover(GemmKernel::kDirect, kDirectTile, kDirectTile);
+    GemmPlan plan = cover(GemmKernel::kRegisterFed, kRegisterFedTile, kRegisterFedTile);
     // As many warps a tile as the card holds at once, or else short blocks, which even out best.
     for (int64_t last = 0; const int fillings : {1, 4}) {
       const int64_t fitting = fillings * warps_of_sm * device_.multiprocessors / tiles_of(plan);
@@ -158,19 +156,19 @@ class Planner {
           grain);
       if (plan.in_cluster) plan.grid.splits = cluster;  // a piece past the end of K adds zeros
       if (std::exchange(last, int64_t{warps} * plan.grid.splits) == int64_t{warps} * plan.grid.splits) break;
-      consider(plan, {by_arithmetic(CostClass::kDirectSplit, arithmetic_), kDirectTile, kDirectTile,
-                      warps * grain, warps_of_sm / warps, a_.major == Major::kRow ? 1.0 : 0.0,
-                      b_.major == Major::kRow ? 1.0 : 0.0});
+      consider(plan, {by_arithmetic(CostClass::kRegisterFedSplit, arithmetic_), kRegisterFedTile,
+                      kRegisterFedTile, warps * grain, warps_of_sm / warps,
+                      a_.major == Major::kRow ? 1.0 : 0.0, b_.major == Major::kRow ? 1.0 : 0.0});
     }
   }
 
-  void try_plain() {
+  void try_fma() {
     constexpr int kFewestLaneBits = 2, kMostLaneBits = 5, kMostSharedBytes = 64 << 10;
     const auto awkwardness = [](const Operand& operand) {
       return operand.row_stride == 1 ? 0.0 : operand.k_stride == 1 ? 1.0 : 4.0;
     };
     for (const int rows_of_thread : {2, 8}) {
-      PlainTile tile{rows_of_thread, rows_of_thread == 2 ? 4 : 5};
+      FmaTile tile{rows_of_thread, rows_of_thread == 2 ? 4 : 5};
       while (tile.lane_bits < kMostLaneBits && tile.rows() >= 2 * problem_.m) ++tile.lane_bits;
       while (tile.lane_bits > kFewestLaneBits && tile.columns() >= 2 * problem_.n) --tile.lane_bits;
       // A narrower tile may leave less over at the edge, but its unaligned stores would be too short.
@@ -178,14 +176,14 @@ class Planner {
            tile.lane_bits >= last; --tile.lane_bits) {
         const int bytes = tile.shared_bytes(problem_.k);
         if (bytes > kMostSharedBytes) continue;
-        GemmPlan plan = cover(GemmKernel::kPlain, tile.rows(), tile.columns());
-        plan.plain_tile = tile;
+        GemmPlan plan = cover(GemmKernel::kFma, tile.rows(), tile.columns());
+        plan.fma_tile = tile;
         plan.grid.split_k(problem_.k, 1, 4);
-        consider(plan, {rows_of_thread == 2 ? CostClass::kPlainSmall : CostClass::kPlainLarge, tile.rows(),
-                        tile.columns(), 16,
-                        std::min(plain_blocks_per_sm(rows_of_thread),
-                                 device_.shared_bytes_per_block / (bytes + 1024)),
-                        awkwardness(problem_.a), awkwardness(problem_.b)});
+        consider(
+            plan,
+            {rows_of_thread == 2 ? CostClass::kFmaSmall : CostClass::kFmaLarge, tile.rows(), tile.columns(),
+             16, std::min(fma_blocks_per_sm(rows_of_thread), device_.shared_bytes_per_block / (bytes + 1024)),
+             awkwardness(problem_.a), awkwardness(problem_.b)});
       }
     }
   }
@@ -268,13 +266,14 @@ Work work_of(const GemmProblem& problem, const SecondProduct& second, const Gemm
   const double m = problem.m, n = problem.n, rows_of_b = second.is_factor() ? 2 * n : n,
                matrices = problem.batch.count;
   const double rows = std::min<double>(m, tiling.rows), columns = std::min<double>(rows_of_b, tiling.columns);
+  const int grain = std::min(tiling.step, 64);
   const bool has_partials = grid.splits > 1 && !in_cluster;
   return {.kernel = tiling.kernel,
           .blocks = grid.units(problem.batch.count),
           .resident = tiling.resident,
           .cluster = in_cluster ? grid.splits : 1,
           .steps = std::ceil(depth / tiling.step),
-          .products = tiling.rows * tiling.columns * depth,
+          .products = tiling.rows * tiling.columns * std::ceil(depth / grain) * grain,
           .bytes = (rows + columns) * depth * bytes,
           .awkward_bytes = (rows * tiling.awkwardness_a + columns * tiling.awkwardness_b) * depth * bytes,
           .outputs = rows * columns / (in_cluster ? grid.splits : 1),
@@ -305,11 +304,11 @@ const char* GemmPlan::name() const {
   const auto of = [&](const char* whole, const char* cluster, const char* split) {
     return in_cluster ? cluster : grid.splits > 1 ? split : whole;
   };
-  if (kernel == GemmKernel::kSkinny) return of("gemm_skinny", nullptr, "gemm_skinny_split");
-  if (kernel == GemmKernel::kThin) return of("gemm_thin", "gemm_thin_cluster", "gemm_thin_split");
-  if (kernel == GemmKernel::kDirect) return of("gemm_direct", "gemm_direct_cluster", "gemm_direct_split");
-  if (kernel == GemmKernel::kPlain)
-    return plain_tile.rows_of_thread == 2 ? "gemm_plain_small" : "gemm_plain_large";
+  if (kernel == GemmKernel::kDot) return of("gemm_dot", nullptr, "gemm_dot_split");
+  if (kernel == GemmKernel::kAxpy) return of("gemm_axpy", "gemm_axpy_cluster", "gemm_axpy_split");
+  if (kernel == GemmKernel::kRegisterFed)
+    return of("gemm_register_fed", "gemm_register_fed_cluster", "gemm_register_fed_split");
+  if (kernel == GemmKernel::kFma) return fma_tile.rows_of_thread == 2 ? "gemm_fma_small" : "gemm_fma_large";
   if (tile == sm80::kLargeTile) return of("gemm_sm80_128x128", nullptr, "gemm_sm80_128x128_split");
   return of("gemm_sm80_64x64", "gemm_sm80_64x64_cluster", "gemm_sm80_64x64_split");
 }

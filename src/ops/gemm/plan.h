@@ -9,11 +9,11 @@
 namespace fusewright {
 
 enum class GemmKernel {
-  kSkinny,  // a few rows by a K-major B, on the ordinary float32 units
-  kThin,    // the same by a row-major B
-  kDirect,  // small or thin products: tensor cores fed straight from device memory
-  kTiled,   // the portable tensor-core main loop
-  kPlain,   // a short K in float32, on the ordinary units
+  kDot,          // a few rows by a K-major B, on the ordinary float32 units
+  kAxpy,         // the same by a row-major B
+  kRegisterFed,  // small or thin products: tensor cores fed straight from device memory
+  kTiled,        // the portable tensor-core main loop
+  kFma,          // a short K in float32, on the ordinary units
 };
 
 struct OperandLayout {
@@ -22,40 +22,39 @@ struct OperandLayout {
   bool in_words = false;   // or is at least whole, aligned 4-byte words
 };
 
-inline constexpr int kMostSkinnyRows = 32;  // also for the thin kernel
+inline constexpr int kMostFewRows = 32;  // also for the axpy kernel
 
-// The skinny kernel's block covers this many outputs: 2, 4 or 8 rows of them.
-inline constexpr int kSkinnySums = 16;
-inline constexpr int kSkinnyMaxThreads = 512;
-inline constexpr int kSkinnySpread =
-    4;  // elements that a thread loads at once, where vectors are not aligned
+// The dot kernel's block covers this many outputs: 2, 4 or 8 rows of them.
+inline constexpr int kDotSums = 16;
+inline constexpr int kDotMaxThreads = 512;
+inline constexpr int kDotSpread = 4;  // elements that a thread loads at once, where vectors are not aligned
 
-// The thin kernel's tile has 2 or 8 rows. Its warps take turns along K.
-inline constexpr int kThinColumns = 128;
-inline constexpr int kThinWarps = 8;
-inline constexpr int kThinTurn = 8;
+// The axpy kernel's tile has 2 or 8 rows. Its warps take turns along K.
+inline constexpr int kAxpyColumns = 128;
+inline constexpr int kAxpyWarps = 8;
+inline constexpr int kAxpyTurn = 8;
 
-// The direct kernel's tile is square. Its warps take turns of this many bytes along K.
-inline constexpr int kDirectTile = 32;
-inline constexpr int kDirectTurnBytes = 128;
-inline constexpr int kDirectMaxThreads = 256;
+// The register-fed kernel's tile is square. Its warps take turns of this many bytes along K.
+inline constexpr int kRegisterFedTile = 32;
+inline constexpr int kRegisterFedTurnBytes = 128;
+inline constexpr int kRegisterFedMaxThreads = 256;
 
 // As many as its registers allow.
-constexpr int direct_warps_per_sm(Arithmetic arithmetic) {
+constexpr int register_fed_warps_per_sm(Arithmetic arithmetic) {
   return arithmetic == Arithmetic::kSplitFloat32 || arithmetic == Arithmetic::kTf32 ? 8 : 16;
 }
 
-inline constexpr int kPlainThreads = 256;
+inline constexpr int kFmaThreads = 256;
 
-constexpr int plain_blocks_per_sm(int rows_of_thread) { return rows_of_thread == 2 ? 5 : 3; }
+constexpr int fma_blocks_per_sm(int rows_of_thread) { return rows_of_thread == 2 ? 5 : 3; }
 
-// The plain kernel's threads form lines of `lanes()`, and each takes four columns of a few rows.
-struct PlainTile {
+// The FMA kernel's threads form lines of `lanes()`, and each takes four columns of a few rows.
+struct FmaTile {
   int rows_of_thread;  // 2 or 8
   int lane_bits;
 
   FUSEWRIGHT_HOST_DEVICE int lanes() const { return 1 << lane_bits; }
-  FUSEWRIGHT_HOST_DEVICE int rows() const { return (kPlainThreads >> lane_bits) * rows_of_thread; }
+  FUSEWRIGHT_HOST_DEVICE int rows() const { return (kFmaThreads >> lane_bits) * rows_of_thread; }
   FUSEWRIGHT_HOST_DEVICE int columns() const { return 4 * lanes(); }
 
   // Shared memory has a line of both operands' rows for each of K, padded against bank conflicts.
@@ -137,9 +136,9 @@ void for_each_split(const GemmProblem& problem, GemmGrid grid, int64_t steps, in
 struct GemmPlan {
   GemmKernel kernel = GemmKernel::kTiled;
   sm80::TileShape tile = sm80::kSmallTile;  // of the tiled kernel
-  PlainTile plain_tile = {};
-  int threads = 0;  // of the skinny and the direct kernel
-  int rows = 8;     // of the skinny and the thin kernel
+  FmaTile fma_tile = {};
+  int threads = 0;  // of the dot and the register-fed kernel
+  int rows = 8;     // of the dot and the axpy kernel
   OperandLayout a;
   OperandLayout b;
   GemmGrid grid;
@@ -151,7 +150,7 @@ struct GemmPlan {
   const char* name() const;
 };
 
-// Only the skinny kernel takes a second product.
+// Only the dot kernel takes a second product.
 Choice<GemmPlan> plan_gemm(const GemmProblem& problem, const Device& device,
                            const SecondProduct& second = {});
 

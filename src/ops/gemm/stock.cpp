@@ -62,8 +62,7 @@ Stock stock_of(const GemmProblem& problem, const SecondProduct& second, const De
     const double products =
         static_cast<double>(problem.batch.count * problem.m) * problem.n * (problem.k + second.k);
     const bool is_exact = arithmetic_for(problem.dtype, problem.precision) == Arithmetic::kSplitFloat32;
-    if (products >= kLatencyBoundProducts && problem.m > kMostSkinnyRows &&
-        !(is_exact && has_fast_tf32(device)))
+    if (products >= kLatencyBoundProducts && problem.m > kMostFewRows && !(is_exact && has_fast_tf32(device)))
       return stock_in_any_case("our portable kernels are not expected to beat cuBLAS on this product");
   }
   if (problem.dtype != DType::kFloat32 && passes == 0 && !second.exists())

@@ -65,11 +65,12 @@ void enqueue_halves(const GemmProblem& problem, const Plan& plan, Execution& exe
 }
 
 const char* route_name(const GemmProblem& problem, const Plan& plan, bool is_gated) {
-  if (plan.kernel == Kernel::kCompact)
-    return is_gated           ? "gemm_sm90_compact_gated"
-           : plan.cluster > 1 ? "gemm_sm90_compact_cluster"
-                              : "gemm_sm90_compact";
-  if (plan.kernel == Kernel::kShort) return plan.cluster > 1 ? "gemm_sm90_short_cluster" : "gemm_sm90_short";
+  if (plan.kernel == Kernel::kSingleTile)
+    return is_gated           ? "gemm_sm90_single_tile_gated"
+           : plan.cluster > 1 ? "gemm_sm90_single_tile_cluster"
+                              : "gemm_sm90_single_tile";
+  if (plan.kernel == Kernel::kInlineSplit)
+    return plan.cluster > 1 ? "gemm_sm90_inline_split_cluster" : "gemm_sm90_inline_split";
   if (problem.dtype == DType::kFloat32) {
     if (plan.precision == Precision::kTf32) return "gemm_sm90_tf32";
     return plan.a == plan.b ? "gemm_sm90_float32" : "gemm_sm90_float32_streaming";
@@ -91,8 +92,8 @@ void enqueue(const GemmProblem& given, const Plan& plan, const SecondProduct& gi
   enqueue_copies(problem, second, plan, scratch, execution);
 
   enqueue_split_k(problem, plan.grid, plan.needs_partials(), execution, [&](GemmLaunch launch) {
-    if (plan.kernel == Kernel::kCompact) return launch_compact_gemm(launch, plan, second, execution);
-    if (plan.kernel == Kernel::kShort) return launch_short_gemm(launch, plan, execution);
+    if (plan.kernel == Kernel::kSingleTile) return launch_single_tile_gemm(launch, plan, second, execution);
+    if (plan.kernel == Kernel::kInlineSplit) return launch_inline_split_gemm(launch, plan, execution);
     if (problem.dtype == DType::kFloat16) return launch_float16_gemm(launch, plan, second, execution);
     if (problem.dtype == DType::kBFloat16) return launch_bfloat16_gemm(launch, plan, second, execution);
     if (plan.swaps_operands()) launch.problem = with_operands_swapped(launch.problem);

@@ -1,7 +1,7 @@
 #include "ops/gemm/sm90/plan.h"
 
 #include <algorithm>
-#include <tuple>
+#include <utility>
 
 #include "planner/cost_class.h"
 
@@ -14,7 +14,8 @@ constexpr int64_t kMaxStride = int64_t{1} << 37;
 // Below this K, plain float32 makes so few roundings that truncation over a whole stage can double its error.
 constexpr int kShortK = 256;
 
-constexpr int kLongestShortSum = 2048;  // in one block of the short kernel, which adds its stages in order
+constexpr int kLongestInlineSum =
+    2048;  // in one block of the kernel that splits inline, which adds its stages in order
 
 bool tma_can_read(const GemmProblem& problem, const Operand& operand, int64_t rows,
                   int64_t BatchOffsets::* side) {
@@ -42,14 +43,14 @@ class Planner {
   Choice<Plan> plan() {
     constexpr Precision kExact = Precision::kFloat32;
     const bool is_half = problem_.dtype != DType::kFloat32;
-    if (is_half || problem_.precision == Precision::kTf32) try_compact();
-    if (!is_half && !second_.exists()) try_short();
+    if (is_half || problem_.precision == Precision::kTf32) try_single_tile();
+    if (!is_half && !second_.exists()) try_inline_split();
     if (second_.is_term() || (second_.is_factor() && !(is_half && writes_whole_vectors(problem_) &&
                                                        is_aligned(second_.pre_activation, 16))))
       return choice_;
     if (is_half) {
       // The wide tile moves less data for its work, but its epilogue is not hidden.
-      try_persistent(CostClass::kNarrow, kExact), try_persistent(CostClass::kWide, kExact);
+      try_persistent(CostClass::kPersistent128, kExact), try_persistent(CostClass::kPersistent256, kExact);
     } else if (problem_.precision == kExact && problem_.k < kShortK) {
       try_persistent(CostClass::kRecordsSummedTwice, kExact);
     } else {
@@ -114,10 +115,9 @@ class Planner {
                                      estimate_pass(CostClass::kSplit, prepared.split_bytes));
   }
 
-  void try_compact() {
+  void try_single_tile() {
     const bool is_tf32 = problem_.dtype == DType::kFloat32;  // which wgmma reads only K-major
-    const CostClass cost = is_tf32 ? CostClass::kCompactTf32 : CostClass::kCompactHalf;
-    auto prepared = prepare({.kernel = Kernel::kCompact,
+    auto prepared = prepare({.kernel = Kernel::kSingleTile,
                              .major_a = is_tf32 ? Major::kK : major_of(problem_.a),
                              .major_b = is_tf32 ? Major::kK : major_of(problem_.b),
                              .precision = problem_.precision},
@@ -130,6 +130,9 @@ class Planner {
       const int written = second_.is_factor() ? columns / 2 : columns;
       if (written < 64 || (rows > 64 && problem_.m <= 64) || (written > 64 && problem_.n <= 64)) continue;
       plan.tile_m = rows, plan.tile_n = columns;
+      const CostClass cost = is_tf32                     ? CostClass::kSingleTileTf32
+                             : rows * columns == 64 * 64 ? CostClass::kSingleTileHalf64
+                                                         : CostClass::kSingleTileHalf128;
       for_each_split(
           problem_, {ceil_div(problem_.m, rows), ceil_div(problem_.n, written)}, steps, step, true, device_,
           [&](const GemmGrid& grid, bool in_cluster) {
@@ -141,7 +144,7 @@ class Planner {
             const int slot_bytes = (rows + columns) * 128, resident = of_sm == 1 && own_steps > 12 ? 1 : 2;
             plan.slots = clamp_to(
                 std::min<int64_t>(own_steps, (device_.shared_bytes_per_block / resident - 2048) / slot_bytes),
-                kMostCompactSlots);
+                kMostSingleTileSlots);
             if (second_.exists() && plan.needs_partials()) return;
             consider(*prepared, work_of(problem_, second_, grid, in_cluster,
                                         {cost, rows, columns, step, resident,
@@ -151,7 +154,7 @@ class Planner {
     }
   }
 
-  void try_short() {
+  void try_inline_split() {
     const auto awkwardness = [&](const Operand& operand, int64_t rows, int64_t BatchOffsets::* side) {
       const OperandLayout layout = layout_of(problem_, operand, rows, side);
       return operand.k_stride != 1 && operand.row_stride != 1 ? 4
@@ -161,35 +164,27 @@ class Planner {
     };
     const double of_a = awkwardness(problem_.a, problem_.m, &BatchOffsets::a),
                  of_b = awkwardness(problem_.b, problem_.n, &BatchOffsets::b);
-    for (const auto& [cost, rows, columns] : {std::tuple{CostClass::kShortSquare, 64, 64},
-                                              {CostClass::kShortNarrow, 128, 32},
-                                              {CostClass::kShortWide, 128, 64},
-                                              {CostClass::kShortWide, 64, 128}}) {
-      for_each_split(
-          problem_, {ceil_div(problem_.m, rows), ceil_div(problem_.n, columns)},
-          ceil_div(problem_.k, kShortStageDepth), kShortStageDepth, true, device_,
-          [&](const GemmGrid& grid, bool in_cluster) {
-            if (grid.split_depth > kLongestShortSum) return;
-            const Plan plan{.kernel = Kernel::kShort,
-                            .grid = grid,
-                            .cluster = in_cluster ? grid.splits : 1,
-                            .tile_m = rows,
-                            .tile_n = columns,
-                            .slots = grid.split_depth > kShortStageDepth ? 2 : 1};
-            const int resident = rows * columns > 64 * 64
-                                     ? 2
-                                     : std::min(device_.shared_bytes_per_block /
-                                                    (plan.slots * short_slot_bytes(rows, columns) + 2048),
-                                                3);
-            consider({plan}, work_of(problem_, second_, grid, in_cluster,
-                                     {cost, rows, columns, kShortStageDepth, resident, of_a, of_b}));
-          });
+    for (const auto& [rows, columns] : {std::pair{128, 64}, {64, 128}}) {
+      for_each_split(problem_, {ceil_div(problem_.m, rows), ceil_div(problem_.n, columns)},
+                     ceil_div(problem_.k, kInlineStageDepth), kInlineStageDepth, true, device_,
+                     [&](const GemmGrid& grid, bool in_cluster) {
+                       if (grid.split_depth > kLongestInlineSum) return;
+                       const Plan plan{.kernel = Kernel::kInlineSplit,
+                                       .grid = grid,
+                                       .cluster = in_cluster ? grid.splits : 1,
+                                       .tile_m = rows,
+                                       .tile_n = columns,
+                                       .slots = grid.split_depth > kInlineStageDepth ? 2 : 1};
+                       consider({plan}, work_of(problem_, second_, grid, in_cluster,
+                                                {CostClass::kInlineSplit, rows, columns, kInlineStageDepth, 2,
+                                                 of_a, of_b}));
+                     });
     }
   }
 
   void try_persistent(CostClass cost, Precision precision) {
     const bool splits = problem_.dtype == DType::kFloat32;
-    auto prepared = prepare({.tile_n = cost == CostClass::kWide ? 256 : 128,
+    auto prepared = prepare({.tile_n = cost == CostClass::kPersistent256 ? 256 : 128,
                              .major_a = major_of(problem_.a),
                              .major_b = major_of(problem_.b),
                              .precision = precision,
@@ -200,7 +195,8 @@ class Planner {
     const GemmProblem worked = plan.swaps_operands() ? with_operands_swapped(problem_) : problem_;
     const int step = splits ? record_depth(precision) : kStageDepth;
     const int64_t rows = ceil_div(worked.m, kTileM), fewest = pieces_for_accuracy(problem_);
-    Tiling tiling{cost,
+    Tiling tiling{second_.is_factor() ? CostClass(static_cast<int>(cost) + 1) : cost,  // its gated twin
+
                   kTileM,
                   plan.tile_n,
                   step,

@@ -34,19 +34,19 @@ struct Record {
 // What happens to an operand before the product. One that TMA cannot read is copied to aligned rows.
 enum class Preparation { kNone, kCopy, kSplit };
 
-inline constexpr int kMostCompactSlots = 12;
+inline constexpr int kMostSingleTileSlots = 12;
 
-inline constexpr int kShortStageDepth = 32;
-constexpr int short_slot_bytes(int rows, int columns) {
-  return 2 * (rows + columns) * kShortStageDepth * sizeof(float);
+inline constexpr int kInlineStageDepth = 32;
+constexpr int inline_slot_bytes(int rows, int columns) {
+  return 2 * (rows + columns) * kInlineStageDepth * sizeof(float);
 }
 
 enum class Kernel {
   // Two blocks of a cluster take neighbouring tile rows and share their B, so `grid.tiles_m` counts clusters.
   kPersistent,
   // These give each unit a block, and a cluster has the pieces of one tile's K.
-  kCompact,
-  kShort,
+  kSingleTile,
+  kInlineSplit,
 };
 
 struct Plan {
@@ -120,10 +120,10 @@ FUSEWRIGHT_HOST_DEVICE inline UnitLines lines_of(const GemmProblem& problem, con
 
 void enqueue(const GemmProblem& problem, const Plan& plan, const SecondProduct& second, Execution& execution);
 
-void launch_compact_gemm(const GemmLaunch& launch, const Plan& plan, const SecondProduct& second,
-                         const Execution& execution);
+void launch_single_tile_gemm(const GemmLaunch& launch, const Plan& plan, const SecondProduct& second,
+                             const Execution& execution);
 
-void launch_short_gemm(const GemmLaunch& launch, const Plan& plan, const Execution& execution);
+void launch_inline_split_gemm(const GemmLaunch& launch, const Plan& plan, const Execution& execution);
 
 void launch_float16_gemm(const GemmLaunch& launch, const Plan& plan, const SecondProduct& up,
                          const Execution& execution);

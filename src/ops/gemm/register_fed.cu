@@ -20,8 +20,8 @@
 namespace fusewright {
 namespace {
 
-constexpr int kPatchesPerTurn = kDirectTurnBytes / 64;
-constexpr int kTileVectors = kDirectTile * kDirectTile / 4;
+constexpr int kPatchesPerTurn = kRegisterFedTurnBytes / 64;
+constexpr int kTileVectors = kRegisterFedTile * kRegisterFedTile / 4;
 
 using Quad = Vector<float, 4>;
 
@@ -149,7 +149,7 @@ struct TileOperands {
   int columns;
   int depth;
 
-  static constexpr int kTurn = kDirectTurnBytes / sizeof(T);
+  static constexpr int kTurn = kRegisterFedTurnBytes / sizeof(T);
   __device__ __forceinline__ int first_turn() const { return uniform_warp_index() * kTurn; }
   __device__ __forceinline__ int round() const { return blockDim.x / kWarpSize * kTurn; }
 };
@@ -239,12 +239,12 @@ constexpr int blocks_per_sm(Arithmetic arithmetic, [[maybe_unused]] bool turns_b
 #if __CUDA_ARCH__ != 900
   if (turns_both_operands) return 1;  // with two, it spills
 #endif
-  return direct_warps_per_sm(arithmetic) * kWarpSize / kDirectMaxThreads;
+  return register_fed_warps_per_sm(arithmetic) * kWarpSize / kRegisterFedMaxThreads;
 }
 
 template <Arithmetic kArithmetic, bool kKMajorA, bool kKMajorB>
-__global__ void __launch_bounds__(kDirectMaxThreads, blocks_per_sm(kArithmetic, !kKMajorA && !kKMajorB))
-    direct_gemm_kernel(const __grid_constant__ GemmLaunch launch, bool in_cluster) {
+__global__ void __launch_bounds__(kRegisterFedMaxThreads, blocks_per_sm(kArithmetic, !kKMajorA && !kKMajorB))
+    register_fed_gemm_kernel(const __grid_constant__ GemmLaunch launch, bool in_cluster) {
   using T = ElementOf<kArithmetic>;
   extern __shared__ __align__(16) char memory[];
   __shared__ Mailbox mailbox;
@@ -256,12 +256,12 @@ __global__ void __launch_bounds__(kDirectMaxThreads, blocks_per_sm(kArithmetic, 
 
   const GemmProblem& problem = launch.problem;
   const GemmWork work = work_of_unit(launch, blockIdx.x);
-  const int64_t row = work.tile_m * kDirectTile, column = work.tile_n * kDirectTile;
+  const int64_t row = work.tile_m * kRegisterFedTile, column = work.tile_n * kRegisterFedTile;
   const TileOperands<T> tile{problem,
                              corner_of<T>(problem.a, work.offsets.a, row, work.k),
                              corner_of<T>(problem.b, work.offsets.b, column, work.k),
-                             clamp_to(problem.m - row, kDirectTile),
-                             clamp_to(problem.n - column, kDirectTile),
+                             clamp_to(problem.m - row, kRegisterFedTile),
+                             clamp_to(problem.n - column, kRegisterFedTile),
                              static_cast<int>(work.depth)};
   if (threadIdx.x == 0) shared_place = {work.offsets.output, row, column, work.split};
   wait_for_previous_kernel();
@@ -303,7 +303,7 @@ __global__ void __launch_bounds__(kDirectMaxThreads, blocks_per_sm(kArithmetic, 
 
 }  // namespace
 
-void launch_direct_gemm(const GemmLaunch& gemm, const GemmPlan& plan, const Execution& execution) {
+void launch_register_fed_gemm(const GemmLaunch& gemm, const GemmPlan& plan, const Execution& execution) {
   const int tiles_in_memory = plan.threads / kWarpSize + plan.in_cluster;
   const LaunchShape shape{gemm.units(), dim3(plan.threads),
                           tiles_in_memory * kTileVectors * int{sizeof(Quad)},
@@ -312,7 +312,7 @@ void launch_direct_gemm(const GemmLaunch& gemm, const GemmPlan& plan, const Exec
                       [&]<Arithmetic kArithmetic>() {
                         dispatch_bool(plan.a.major == Major::kK, [&]<bool kKMajorA>() {
                           dispatch_bool(plan.b.major == Major::kK, [&]<bool kKMajorB>() {
-                            launch<direct_gemm_kernel<kArithmetic, kKMajorA, kKMajorB>>(
+                            launch<register_fed_gemm_kernel<kArithmetic, kKMajorA, kKMajorB>>(
                                 execution, shape, gemm, plan.in_cluster);
                           });
                         });

@@ -11,7 +11,7 @@
 namespace fusewright::sm90 {
 namespace {
 
-struct CompactGemm {
+struct SingleTileGemm {
   CUtensorMap maps_a[2];  // of each product
   CUtensorMap maps_b[2];
   GemmLaunch launch;
@@ -27,16 +27,16 @@ struct CompactGemm {
 };
 
 struct Barriers {
-  uint64_t full[kMostCompactSlots];
-  uint64_t empty[kMostCompactSlots];
+  uint64_t full[kMostSingleTileSlots];
+  uint64_t empty[kMostSingleTileSlots];
 };
 
 template <class T, int kTileN>
-struct CompactBlock {
+struct SingleTileBlock {
   static constexpr int kDepth = 128 / sizeof(T), kBlocksB = kTileN / 64;
   using Sums = float[kTileN / 2];
 
-  const CompactGemm& gemm;
+  const SingleTileGemm& gemm;
   const GemmWork& work;
   char* ring;
   Barriers& barriers;
@@ -125,12 +125,12 @@ struct CompactBlock {
 
 template <class T, int kTileN>
 __global__ void __launch_bounds__(kWriterThreads + kWarpSize, 2)
-    compact_gemm_kernel(const __grid_constant__ CompactGemm gemm) {
+    single_tile_gemm_kernel(const __grid_constant__ SingleTileGemm gemm) {
   extern __shared__ __align__(1024) char ring[];
   __shared__ Barriers barriers;
   __shared__ TilePlace place;
   const GemmWork work = work_of_unit(gemm.launch, blockIdx.x);
-  const CompactBlock<T, kTileN> block{gemm, work, ring, barriers};
+  const SingleTileBlock<T, kTileN> block{gemm, work, ring, barriers};
   const int warpgroup = warpgroup_index();
   if (threadIdx.x < gemm.slots) {
     ptx::mbarrier_init(barriers.full + threadIdx.x, 1);
@@ -163,23 +163,23 @@ __global__ void __launch_bounds__(kWriterThreads + kWarpSize, 2)
 
 }  // namespace
 
-void launch_compact_gemm(const GemmLaunch& described, const Plan& plan, const SecondProduct& second,
-                         const Execution& execution) {
+void launch_single_tile_gemm(const GemmLaunch& described, const Plan& plan, const SecondProduct& second,
+                             const Execution& execution) {
   if (!execution.is_live()) return;  // a rehearsal has no addresses to put into tensor maps
   const GemmProblem& problem = described.problem;
   const int depth = 128 / element_bytes(problem.dtype),
             stages_of_first = static_cast<int>(ceil_div(problem.k, depth));
   const bool k_major_a = plan.major_a == Major::kK, k_major_b = plan.major_b == Major::kK;
-  CompactGemm gemm{.launch = described,
-                   .second = {second.role, problem.epilogue.storing_only(nullptr, second.bias)},
-                   .k_major_a = k_major_a,
-                   .k_major_b = k_major_b,
-                   .in_cluster = plan.cluster > 1,
-                   .box_rows_a = k_major_a ? clamp_to(problem.m, 64) : 64,
-                   .box_rows_b = k_major_b ? clamp_to(problem.n, 64) : 64,
-                   .slots = plan.slots,
-                   .stages_of_first = stages_of_first,
-                   .stages = stages_of_first + static_cast<int>(ceil_div(second.k, depth))};
+  SingleTileGemm gemm{.launch = described,
+                      .second = {second.role, problem.epilogue.storing_only(nullptr, second.bias)},
+                      .k_major_a = k_major_a,
+                      .k_major_b = k_major_b,
+                      .in_cluster = plan.cluster > 1,
+                      .box_rows_a = k_major_a ? clamp_to(problem.m, 64) : 64,
+                      .box_rows_b = k_major_b ? clamp_to(problem.n, 64) : 64,
+                      .slots = plan.slots,
+                      .stages_of_first = stages_of_first,
+                      .stages = stages_of_first + static_cast<int>(ceil_div(second.k, depth))};
   gemm.second.epilogue.pre_activation = second.pre_activation;
   for (int i = 0; i <= second.exists(); ++i) {
     const GemmProblem product = i == 0 ? problem : second.in_place_of(problem);
@@ -192,7 +192,7 @@ void launch_compact_gemm(const GemmLaunch& described, const Plan& plan, const Se
     dispatch_among<64, 128>(plan.tile_n, [&]<int kTileN>() {
       const int bytes =
           std::max(plan.slots * (plan.tile_m + kTileN) * 128, SumTile<kTileN>::bytes(plan.tile_m));
-      launch<compact_gemm_kernel<T, kTileN>>(
+      launch<single_tile_gemm_kernel<T, kTileN>>(
           execution,
           {described.units(), dim3(kWriterThreads + (plan.tile_m > 64) * kWarpSize), bytes, plan.cluster},
           gemm);

@@ -11,28 +11,28 @@
 namespace fusewright {
 namespace {
 
-constexpr int kOwnColumns = kThinColumns / kWarpSize;
+constexpr int kOwnColumns = kAxpyColumns / kWarpSize;
 constexpr int kStretch =
-    8 * kThinWarps * kThinTurn;  // of K, summed from zero so that roundings do not pile up
+    8 * kAxpyWarps * kAxpyTurn;  // of K, summed from zero so that roundings do not pile up
 
 template <class T, int kRows>
 __device__ __forceinline__ void add_warp_sums(float (&sums)[kRows][kOwnColumns], const GemmProblem& problem,
                                               const GemmWork& work, int64_t start) {
-  constexpr int kOfA = kThinTurn * kRows;
-  __shared__ __align__(16) float of_a[kThinWarps][kOfA];
+  constexpr int kOfA = kAxpyTurn * kRows;
+  __shared__ __align__(16) float of_a[kAxpyWarps][kOfA];
   float* staged = of_a[warp_index()];
   const int64_t row = work.tile_m * kRows + lane_index() % kRows,
-                column = work.tile_n * kThinColumns + lane_index();
-  const int columns = clamp_to(problem.n - column, kThinColumns);
+                column = work.tile_n * kAxpyColumns + lane_index();
+  const int columns = clamp_to(problem.n - column, kAxpyColumns);
 
 #pragma unroll 1
-  for (int64_t k = start + warp_index() * kThinTurn; k < min(start + kStretch, work.depth);
-       k += kThinWarps * kThinTurn) {
-    const int depth = clamp_to(work.depth - k, kThinTurn);
-    T left[ceil_div(kOfA, kWarpSize)], right[kThinTurn][kOwnColumns];
+  for (int64_t k = start + warp_index() * kAxpyTurn; k < min(start + kStretch, work.depth);
+       k += kAxpyWarps * kAxpyTurn) {
+    const int depth = clamp_to(work.depth - k, kAxpyTurn);
+    T left[ceil_div(kOfA, kWarpSize)], right[kAxpyTurn][kOwnColumns];
     const T* b = corner_of<T>(problem.b, work.offsets.b, column, work.k + k);
 #pragma unroll
-    for (int i = 0; i < kThinTurn; ++i, b += problem.b.k_stride) {
+    for (int i = 0; i < kAxpyTurn; ++i, b += problem.b.k_stride) {
 #pragma unroll
       for (int j = 0; j < kOwnColumns; ++j)
         right[i][j] = i < depth && j * kWarpSize < columns ? b[j * kWarpSize] : T(0.0f);
@@ -51,7 +51,7 @@ __device__ __forceinline__ void add_warp_sums(float (&sums)[kRows][kOwnColumns],
     }
     __syncwarp();
 #pragma unroll
-    for (int i = 0; i < kThinTurn; ++i) {
+    for (int i = 0; i < kAxpyTurn; ++i) {
       const auto rows = Vector<float, kRows>::load(staged + i * kRows);
 #pragma unroll
       for (int j = 0; j < kRows * kOwnColumns; ++j) {
@@ -63,15 +63,15 @@ __device__ __forceinline__ void add_warp_sums(float (&sums)[kRows][kOwnColumns],
 }
 
 template <class T, int kRows>
-__global__ void __launch_bounds__(kThinWarps* kWarpSize, kRows == 2 ? 3 : 2)
-    thin_gemm_kernel(const __grid_constant__ GemmLaunch launch, bool in_cluster) {
-  using Tile = SumTile<kThinColumns>;
-  __shared__ __align__(16) float memory[kThinWarps * kRows * Tile::kStride];
+__global__ void __launch_bounds__(kAxpyWarps* kWarpSize, kRows == 2 ? 3 : 2)
+    axpy_gemm_kernel(const __grid_constant__ GemmLaunch launch, bool in_cluster) {
+  using Tile = SumTile<kAxpyColumns>;
+  __shared__ __align__(16) float memory[kAxpyWarps * kRows * Tile::kStride];
   const Tile tile{memory};  // the rows of each warp in turn
   const GemmWork work = work_of_unit(launch, blockIdx.x);
-  const TilePlace place{work.offsets.output, work.tile_m * kRows, work.tile_n * kThinColumns, work.split};
+  const TilePlace place{work.offsets.output, work.tile_m * kRows, work.tile_n * kAxpyColumns, work.split};
   wait_for_previous_kernel();
-  prefetch_bias<T>(launch.problem.epilogue, place.column + threadIdx.x % kThinColumns, launch.problem.n);
+  prefetch_bias<T>(launch.problem.epilogue, place.column + threadIdx.x % kAxpyColumns, launch.problem.n);
 
 #pragma unroll 1
   for (int64_t start = 0; start == 0 || start < work.depth; start += kStretch) {
@@ -86,25 +86,25 @@ __global__ void __launch_bounds__(kThinWarps* kWarpSize, kRows == 2 ? 3 : 2)
   }
   __syncthreads();
 #pragma unroll
-  for (int first = 0; first < kRows * kThinColumns; first += kThinWarps * kWarpSize) {
-    const int row = (first + threadIdx.x) / kThinColumns, column = threadIdx.x % kThinColumns;
+  for (int first = 0; first < kRows * kAxpyColumns; first += kAxpyWarps * kWarpSize) {
+    const int row = (first + threadIdx.x) / kAxpyColumns, column = threadIdx.x % kAxpyColumns;
     float total = 0.0f;
 #pragma unroll
-    for (int warp = 0; warp < kThinWarps; ++warp) total += *tile.at(warp * kRows + row, column);
+    for (int warp = 0; warp < kAxpyWarps; ++warp) total += *tile.at(warp * kRows + row, column);
     *tile.at(row, column) = total;
   }
   __syncthreads();
-  const TileWriter<T, kThinColumns> writer{launch, place, tile, kRows};
+  const TileWriter<T, kAxpyColumns> writer{launch, place, tile, kRows};
   in_cluster ? writer.write_in_cluster() : writer.template write_rows<4, 1, false>(0, writer.rows());
 }
 
 }  // namespace
 
-void launch_thin_gemm(const GemmLaunch& gemm, const GemmPlan& plan, const Execution& execution) {
-  const LaunchShape shape{gemm.units(), kThinWarps * kWarpSize, 0, plan.in_cluster ? plan.grid.splits : 1};
+void launch_axpy_gemm(const GemmLaunch& gemm, const GemmPlan& plan, const Execution& execution) {
+  const LaunchShape shape{gemm.units(), kAxpyWarps * kWarpSize, 0, plan.in_cluster ? plan.grid.splits : 1};
   dispatch_type(gemm.problem.dtype, [&]<class T>() {
     dispatch_among<2, 8>(plan.rows, [&]<int kRows>() {
-      launch<thin_gemm_kernel<T, kRows>>(execution, shape, gemm, plan.in_cluster);
+      launch<axpy_gemm_kernel<T, kRows>>(execution, shape, gemm, plan.in_cluster);
     });
   });
 }

@@ -17,7 +17,7 @@ namespace {
 __device__ __forceinline__ void copy_tile(float* tile, int stride, const Operand& operand,
                                           const float* corner, int rows, int depth) {
   constexpr int kSide = 16;
-  static_assert(kSide * kSide == kPlainThreads);
+  static_assert(kSide * kSide == kFmaThreads);
   const bool is_k_major = major_of(operand) == Major::kK;
   const int first_row = is_k_major ? threadIdx.x / kSide : threadIdx.x % kSide;
 #pragma unroll 1
@@ -30,8 +30,8 @@ __device__ __forceinline__ void copy_tile(float* tile, int stride, const Operand
 }
 
 template <int kRows, bool kAdjacent>
-__global__ void __launch_bounds__(kPlainThreads, plain_blocks_per_sm(kRows))
-    plain_gemm_kernel(const __grid_constant__ GemmLaunch launch, PlainTile tile) {
+__global__ void __launch_bounds__(kFmaThreads, fma_blocks_per_sm(kRows))
+    fma_gemm_kernel(const __grid_constant__ GemmLaunch launch, FmaTile tile) {
   extern __shared__ __align__(16) float tile_a[];
   const GemmProblem& problem = launch.problem;
   const GemmWork work = work_of_unit(launch, blockIdx.x);
@@ -89,12 +89,12 @@ __global__ void __launch_bounds__(kPlainThreads, plain_blocks_per_sm(kRows))
 
 }  // namespace
 
-void launch_plain_gemm(const GemmLaunch& gemm, const GemmPlan& plan, const Execution& execution) {
-  const LaunchShape shape{gemm.units(), kPlainThreads, plan.plain_tile.shared_bytes(gemm.problem.k)};
-  const PlainTile tile = plan.plain_tile;
-  if (tile.rows_of_thread == 2) return launch<plain_gemm_kernel<2, true>>(execution, shape, gemm, tile);
+void launch_fma_gemm(const GemmLaunch& gemm, const GemmPlan& plan, const Execution& execution) {
+  const LaunchShape shape{gemm.units(), kFmaThreads, plan.fma_tile.shared_bytes(gemm.problem.k)};
+  const FmaTile tile = plan.fma_tile;
+  if (tile.rows_of_thread == 2) return launch<fma_gemm_kernel<2, true>>(execution, shape, gemm, tile);
   dispatch_bool(gemm.has_aligned_rows, [&]<bool kAdjacent>() {
-    launch<plain_gemm_kernel<8, kAdjacent>>(execution, shape, gemm, tile);
+    launch<fma_gemm_kernel<8, kAdjacent>>(execution, shape, gemm, tile);
   });
 }
 

@@ -25,10 +25,10 @@ __device__ __forceinline__ void prefetch(const Lines& lines, int depth) {
 }
 
 template <int kRows, int kColumns>
-__global__ void __launch_bounds__(kWriterThreads, kRows* kColumns > 64 * 64 ? 2 : 3)
-    short_gemm_kernel(const __grid_constant__ GemmLaunch launch, VectorReads reads, bool in_cluster) {
+__global__ void __launch_bounds__(kWriterThreads, 2)
+    inline_split_gemm_kernel(const __grid_constant__ GemmLaunch launch, VectorReads reads, bool in_cluster) {
   using Product = Tf32Product<kRows, kColumns>;
-  static_assert(kFeeders == kWriterThreads && Product::kSlotBytes == short_slot_bytes(kRows, kColumns));
+  static_assert(kFeeders == kWriterThreads && Product::kSlotBytes == inline_slot_bytes(kRows, kColumns));
   extern __shared__ __align__(1024) char slots[];
   __shared__ TilePlace place;
   const GemmProblem& problem = launch.problem;
@@ -66,17 +66,17 @@ __global__ void __launch_bounds__(kWriterThreads, kRows* kColumns > 64 * 64 ? 2 
 
 }  // namespace
 
-void launch_short_gemm(const GemmLaunch& gemm, const Plan& plan, const Execution& execution) {
+void launch_inline_split_gemm(const GemmLaunch& gemm, const Plan& plan, const Execution& execution) {
   const int least_bytes = plan.needs_partials() ? bytes_that_spread(gemm.units(), 1, execution.device()) : 0;
   const auto launch_as = [&]<int kRows, int kColumns>() {
     if (plan.tile_m != kRows || plan.tile_n != kColumns) return;
-    static_assert(SumTile<kColumns>::bytes(kRows) <= short_slot_bytes(kRows, kColumns));
-    const int bytes = std::max(plan.slots * short_slot_bytes(kRows, kColumns), least_bytes);
-    launch<short_gemm_kernel<kRows, kColumns>>(execution, {gemm.units(), kWriterThreads, bytes, plan.cluster},
-                                               gemm, vector_reads(gemm.problem), plan.cluster > 1);
+    static_assert(SumTile<kColumns>::bytes(kRows) <= inline_slot_bytes(kRows, kColumns));
+    const int bytes = std::max(plan.slots * inline_slot_bytes(kRows, kColumns), least_bytes);
+    launch<inline_split_gemm_kernel<kRows, kColumns>>(execution,
+                                                      {gemm.units(), kWriterThreads, bytes, plan.cluster},
+                                                      gemm, vector_reads(gemm.problem), plan.cluster > 1);
   };
-  launch_as.operator()<64, 64>(), launch_as.operator()<128, 32>(), launch_as.operator()<128, 64>(),
-      launch_as.operator()<64, 128>();
+  launch_as.operator()<128, 64>(), launch_as.operator()<64, 128>();
 }
 
 }  // namespace fusewright::sm90

@@ -26,9 +26,9 @@ struct OutputTaps {
 // Of up to kChannels neighbouring channels, without their biases. `channel` counts within the group.
 // With kAcrossGroups, each is a group of its own.
 template <class T, bool kAcrossGroups = false, int kChannels>
-__device__ __forceinline__ void add_direct_sums(float (&sums)[kChannels], const ConvProblem& problem,
-                                                int64_t sample, int group, int channel, int output_y,
-                                                int output_x) {
+__device__ __forceinline__ void add_products(float (&sums)[kChannels], const ConvProblem& problem,
+                                             int64_t sample, int group, int channel, int output_y,
+                                             int output_x) {
   const ImageStrides &of_input = problem.input_strides, &of_weight = problem.weight_strides;
   const int64_t first_in_channel = int64_t{group} * problem.in_channels;
   const T* input =
@@ -116,7 +116,7 @@ enum class Source { kGroup, kAcrossGroups, kColumns };
 
 // How the threads cover the output. Channels are bundled within a range: a group, or all groups of one
 // channel.
-struct DirectGrid {
+struct ThreadGrid {
   int range_channels;
   Divisor bundles_of_range;
   Divisor bundles;
@@ -125,10 +125,10 @@ struct DirectGrid {
 };
 
 template <class T, Source kSource>
-__global__ void __launch_bounds__(kDirectThreads, 3)
-    direct_conv_kernel(const __grid_constant__ ConvProblem problem, Columns columns, DirectGrid grid) {
+__global__ void __launch_bounds__(kPerOutputThreads, 3)
+    per_output_conv_kernel(const __grid_constant__ ConvProblem problem, Columns columns, ThreadGrid grid) {
   const bool channels_last = problem.output_strides.channel < problem.output_strides.x;
-  uint64_t sample = uint64_t{blockIdx.x} * kDirectThreads + threadIdx.x;
+  uint64_t sample = uint64_t{blockIdx.x} * kPerOutputThreads + threadIdx.x;
   const auto take = [&](const Divisor& extent) -> uint32_t {
     if (sample > INT32_MAX) return peel(sample, extent.value());
     uint32_t rest = sample;
@@ -138,20 +138,20 @@ __global__ void __launch_bounds__(kDirectThreads, 3)
   uint32_t range = channels_last ? take(grid.bundles) : 0;
   const int x = take(grid.width), y = take(grid.height);
   if (!channels_last) range = take(grid.bundles);
-  const int channel = peel(range, grid.bundles_of_range) * kDirectChannels,
+  const int channel = peel(range, grid.bundles_of_range) * kPerOutputChannels,
             first = range * grid.range_channels;
   wait_for_previous_kernel();
   if (sample >= problem.samples) return;
 
-  const ColumnWriter<T, kDirectChannels> writer(problem.epilogue, first + channel,
-                                                first + grid.range_channels);
-  float sums[kDirectChannels] = {};
+  const ColumnWriter<T, kPerOutputChannels> writer(problem.epilogue, first + channel,
+                                                   first + grid.range_channels);
+  float sums[kPerOutputChannels] = {};
   if constexpr (kSource == Source::kColumns) {
     add_columns(sums, problem, columns, sample, channel, y, x);
   } else if constexpr (kSource == Source::kAcrossGroups) {
-    add_direct_sums<T, true>(sums, problem, sample, channel, 0, y, x);
+    add_products<T, true>(sums, problem, sample, channel, 0, y, x);
   } else {
-    add_direct_sums<T>(sums, problem, sample, range, channel, y, x);
+    add_products<T>(sums, problem, sample, range, channel, y, x);
   }
   writer.write({problem.output_offset(sample, y, x), 0, 1}, sums);
 }
@@ -159,19 +159,19 @@ __global__ void __launch_bounds__(kDirectThreads, 3)
 template <Source kSource>
 void launch_from(const ConvProblem& problem, const Columns& columns, const Execution& execution) {
   const int channels = kSource == Source::kAcrossGroups ? problem.groups : problem.out_channels;
-  const int of_range = ceil_div(channels, kDirectChannels),
+  const int of_range = ceil_div(channels, kPerOutputChannels),
             bundles = kSource == Source::kAcrossGroups ? of_range : problem.groups * of_range;
-  const DirectGrid grid{channels, of_range, bundles, problem.x.output, problem.y.output};
+  const ThreadGrid grid{channels, of_range, bundles, problem.x.output, problem.y.output};
   const int64_t threads = problem.samples * bundles * problem.y.output * problem.x.output;
   dispatch_type(problem.dtype, [&]<class T>() {
-    launch<direct_conv_kernel<T, kSource>>(execution, {ceil_div(threads, kDirectThreads), kDirectThreads},
-                                           problem, columns, grid);
+    launch<per_output_conv_kernel<T, kSource>>(
+        execution, {ceil_div(threads, kPerOutputThreads), kPerOutputThreads}, problem, columns, grid);
   });
 }
 
 }  // namespace
 
-void launch_direct_conv(const ConvProblem& problem, const Execution& execution) {
+void launch_per_output_conv(const ConvProblem& problem, const Execution& execution) {
   problem.out_channels == 1 ? launch_from<Source::kAcrossGroups>(problem, {}, execution)
                             : launch_from<Source::kGroup>(problem, {}, execution);
 }

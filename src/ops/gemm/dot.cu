@@ -15,7 +15,7 @@ namespace {
 // What a thread loads of one row: a 16-byte vector or, where those are not aligned, elements a warp apart.
 template <class T, bool kInVectors>
 struct alignas(16) Portion {
-  static constexpr int kWidth = kInVectors ? kVectorWidth<T> : kSkinnySpread;
+  static constexpr int kWidth = kInVectors ? kVectorWidth<T> : kDotSpread;
 
   // Whole words, or the compiler would take a 16-bit load apart, and so wait for it, before it issues the
   // next.
@@ -59,25 +59,24 @@ __device__ __forceinline__ void load_rows(Portion<T, kInVectors> (&portions)[kRo
 }
 
 template <class T, bool kInVectors, int kRows>
-__global__ void __launch_bounds__(kSkinnyMaxThreads, 1)
-    skinny_gemm_kernel(const __grid_constant__ GemmLaunch launch,
-                       const __grid_constant__ SecondProduct extra) {
+__global__ void __launch_bounds__(kDotMaxThreads, 1)
+    dot_gemm_kernel(const __grid_constant__ GemmLaunch launch, const __grid_constant__ SecondProduct extra) {
   using Loaded = Portion<T, kInVectors>;
-  constexpr int kColumns = kSkinnySums / kRows, kWidth = Loaded::kWidth;
-  __shared__ float of_warp[kSkinnyMaxThreads / kWarpSize][kSkinnySums];
+  constexpr int kColumns = kDotSums / kRows, kWidth = Loaded::kWidth;
+  __shared__ float of_warp[kDotMaxThreads / kWarpSize][kDotSums];
   const GemmProblem& problem = launch.problem;
   const GemmWork work = work_of_unit(launch, blockIdx.x);
   const int64_t first_row = work.tile_m * kRows, first_column = work.tile_n * kColumns;
   const int rows = clamp_to(problem.m - first_row, kRows);
   const int columns = clamp_to(problem.n - first_column, kColumns);
-  const int own_row = threadIdx.x / kColumns;  // the first kSkinnySums threads each finish one output
+  const int own_row = threadIdx.x / kColumns;  // the first kDotSums threads each finish one output
   const int64_t own_column = first_column + threadIdx.x % kColumns;
   wait_for_previous_kernel();
 
   const ColumnWriter<T, 1> writer(problem.epilogue, own_column, own_row < rows ? problem.n : 0);
   float total[1] = {writer.is_empty() ? 0.0f : load_channel<T>(extra.bias, own_column, 0.0f)};
 
-  float sums[kSkinnySums] = {};
+  float sums[kDotSums] = {};
   const int64_t extra_start = kInVectors ? work.depth : round_up(work.depth, kWidth * kWarpSize);
   for (int64_t position = Loaded::first_position(); position < extra_start + extra.k;
        position += blockDim.x * kWidth) {
@@ -102,13 +101,13 @@ __global__ void __launch_bounds__(kSkinnyMaxThreads, 1)
     }
   }
 
-  constexpr int kLanesPerSum = kWarpSize / kSkinnySums;
+  constexpr int kLanesPerSum = kWarpSize / kDotSums;
   const float sum = warp_sum_each(sums);
   if (lane_index() % kLanesPerSum == 0) of_warp[warp_index()][lane_index() / kLanesPerSum] = sum;
   __syncthreads();
   if (writer.is_empty()) return;
 #pragma unroll
-  for (int warp = 0; warp < kSkinnyMaxThreads / kWarpSize; ++warp) {
+  for (int warp = 0; warp < kDotMaxThreads / kWarpSize; ++warp) {
     if (warp * kWarpSize < blockDim.x) total[0] += of_warp[warp][threadIdx.x];
   }
   writer.write_row(work.offsets.output, first_row + own_row, total);
@@ -116,13 +115,13 @@ __global__ void __launch_bounds__(kSkinnyMaxThreads, 1)
 
 }  // namespace
 
-void launch_skinny_gemm(const GemmLaunch& gemm, const GemmPlan& plan, const SecondProduct& second,
-                        const Execution& execution) {
+void launch_dot_gemm(const GemmLaunch& gemm, const GemmPlan& plan, const SecondProduct& second,
+                     const Execution& execution) {
   dispatch_type(gemm.problem.dtype, [&]<class T>() {
     dispatch_bool(plan.a.in_chunks, [&]<bool kInVectors>() {
       dispatch_among<2, 4, 8>(plan.rows, [&]<int kRows>() {
-        launch<skinny_gemm_kernel<T, kInVectors, kRows>>(execution, {gemm.units(), dim3(plan.threads)}, gemm,
-                                                         second);
+        launch<dot_gemm_kernel<T, kInVectors, kRows>>(execution, {gemm.units(), dim3(plan.threads)}, gemm,
+                                                      second);
       });
     });
   });
