@@ -115,7 +115,7 @@ class Model:
 
 
 def fit(names, start, observed, evaluations=100):
-    """Returns the figures, and the logarithm of each estimate over its time. What nothing measures is kept."""
+    """Returns the figures, and the logarithm of each estimate over its time. Unmeasured figures stay."""
     sums, measured, weights = zip(*observed, strict=True)
     model, measured, weights = Model(names, sums), np.array(measured), np.array(weights)
 
@@ -130,7 +130,8 @@ def fit(names, start, observed, evaluations=100):
     reach = abs(errors_and_slopes(additive)[1]).max(0).toarray().ravel()
     is_free = (reach > 0) & (is_kernel | (floor == 0))
     least = np.where(floor, 0.05, NEGLIGIBLE / np.where(is_free, reach, 1))[is_free]
-    first = np.log(np.maximum((start.ravel() - floor)[is_free], least))
+    highest = np.where(floor, np.log(MOST_OVERLAP - 1), np.inf)[is_free]
+    first = np.minimum(np.log(np.maximum((start.ravel() - floor)[is_free], least)), highest)
 
     def figures_of(unknowns):
         figures = start.flatten()
@@ -150,7 +151,6 @@ def fit(names, start, observed, evaluations=100):
             [sparse.diags_array(weights) @ of_errors, INERTIA * sparse.eye_array(len(first))]
         )
 
-    highest = np.where(floor, np.log(MOST_OVERLAP - 1 + 1e-9), np.inf)[is_free]
     found = least_squares(
         residuals, first, slopes, (-np.inf, highest), loss="soft_l1", f_scale=0.1, max_nfev=evaluations
     )
@@ -171,8 +171,9 @@ def main():
     (names, start), (heading, calls) = read_costs(), read_timings()
     figures, errors = fit(names, start, list(observations(heading, calls)))
     write_costs(names, figures, heading)
+    half, most = np.quantile(abs(errors), (0.5, 0.9))
     print(
-        f"{len(errors)} timings. Half are estimated within {np.median(abs(errors)):.0%}, nine in ten within {np.quantile(abs(errors), 0.9):.0%}."
+        f"Of {len(errors)} timings, half are estimated within {half:.0%} and nine in ten within {most:.0%}."
     )
 
 

@@ -7,6 +7,7 @@ import math
 import random
 import time
 from contextlib import ExitStack
+from dataclasses import replace
 from unittest import mock
 
 import fusewright as fw
@@ -14,6 +15,7 @@ import torch
 from fusewright._accuracy import tf32_flags
 from fusewright._steering import described_card, forced_candidate, listed_candidates
 from fusewright.ops import _conv_transpose, _gated_linear, _linear, _matmul, _rnn, _rnn_layer
+from fusewright_bench import _builders as build
 from fusewright_bench._measure import Measurement
 from fusewright_bench._shapes import random_rows
 from fusewright_bench._timing import ROTATION_BYTES, Replay, flushed_gpu_times
@@ -74,13 +76,43 @@ def calls_of(workload, card):
     return calls
 
 
+def common_row(dice):
+    """The round sizes that models have, which the sweep seldom draws together."""
+    widths, rows = (512, 768, 1024, 1536, 2048, 3072, 4096, 8192), 2 ** dice.randrange(15)
+    image = 2 ** dice.randrange(2, 8), 2 ** dice.randrange(4, 8), *(dice.choice((8, 16, 24, 32, 48, 64)),) * 2
+    convolution = image, 2 ** dice.randrange(4, 8), dice.choice((3, 4))
+    layer = (
+        2 ** dice.randrange(4, 9),
+        dice.choice((4, 8, 12, 16, 32, 64, 128)),
+        *(dice.choice((128, 192, 256, 384, 512)) for _ in "IH"),
+    )
+    row = dice.choice(
+        [
+            *(
+                build.linear("product", rows, *dice.choices(widths, k=2), name)
+                for name in ("gelu_tanh", "silu", "gelu")
+            ),
+            build.swiglu("product", rows, *dice.choices(widths, k=2)),
+            build.matmul_tn("product", *dice.choices(widths, k=3)),
+            *(replace(build.convt_gelu_gn(*convolution), name="convolution"),) * 2,
+            build.convt("convolution", *convolution, 2, 1),
+            build.rnn("recurrence", *layer),
+        ]
+    )
+    dtype = dice.choice([torch.float32, torch.float32, torch.float16, torch.bfloat16])
+    return replace(row, dtype=dtype, matmul_tf32=dice.random() < 0.25, convolution_tf32=dice.random() < 0.6)
+
+
 def random_calls(count, card):
     """It has more gradients than the sweep, and fewer plain 16-bit products, which stock takes."""
     dice = random.Random(SEED)
-    for row in random_rows(count, SEED):
+    common = random.Random(SEED)
+    for index, row in enumerate(random_rows(count, SEED)):
+        if index % 7 == 0:
+            yield from calls_of(common_row(common), card)
         if row.name not in ("activation", "group_norm"):
             trains = row.trains or (row.name == "convolution" and dice.random() < 0.4)
-            for call in calls_of(type(row)(**vars(row) | {"trains": trains}), card):
+            for call in calls_of(replace(row, trains=trains), card):
                 if (
                     call["operator"] != "matmul"
                     or call["arguments"][0]["dtype"] == "float32"

@@ -103,7 +103,7 @@ def operator_observer() -> str | None:
 
 def observer() -> str | None:
     """What would miss a call that ran on our kernels."""
-    if not is_dynamo_compiling() and extension.is_quiet():
+    if not is_dynamo_compiling() and extension.is_unobserved():
         return None
     if _has_function_modes() and _has_foreign_function_mode():
         return "a function mode is active"

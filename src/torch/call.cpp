@@ -217,15 +217,16 @@ Outcome run(const Operator& op, const Value* arguments, Routing routing, Caller&
   }
 }
 
-bool suits_kernels(Handle tensor) { return !obstacle_in(tensor, false); }
+bool suits_kernels(Handle tensor, bool takes_meta) { return !obstacle_in(tensor, takes_meta); }
 
 bool is_float32(Handle tensor) { return read(aoti_torch_get_dtype, tensor) == kTypes[0]; }
 
 bool is_brief(Handle x, Handle weight) {
   const double elements = read(aoti_torch_get_numel, x),
                of_weight = weight ? read(aoti_torch_get_numel, weight) : 0;
-  const Tensor layout = layout_of(x);
-  const double rows = elements / std::max<int64_t>(layout.sizes[std::max(layout.rank - 1, 0)], 1);
+  int64_t depth = 1;
+  if (read(aoti_torch_get_dim, x) > 0) aoti_torch_get_size(x, -1, &depth);
+  const double rows = elements / std::max<int64_t>(depth, 1);
   const int32_t type = read(aoti_torch_get_dtype, x);
   return is_brief_on_stock((2 * elements + of_weight) * aoti_torch_dtype_element_size(type), rows * of_weight,
                            type == kTypes[0]);

@@ -127,7 +127,7 @@ FUSEWRIGHT_API Outcome run(const Operator& op, const Value* arguments, Routing r
                            Caller& caller) noexcept;
 
 // Whether it is on a CUDA device, and has a type and a rank that the kernels take.
-FUSEWRIGHT_API bool suits_kernels(Handle tensor);
+FUSEWRIGHT_API bool suits_kernels(Handle tensor, bool takes_meta);
 
 FUSEWRIGHT_API bool is_float32(Handle tensor);
 

@@ -10,7 +10,7 @@ import torch
 from emulation import emulate_kernels, operations
 from fusewright import _reference
 from fusewright._accuracy import as_tuple, map_tensors
-from support import ELEMENTWISE, OPERATIONS, sample_call, tensors_in, verify_gradients
+from support import ELEMENTWISE, OPERATIONS, randn, sample_call, tensors_in, verify_gradients
 from swap_models import everything
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.export.passes import move_to_device_pass
@@ -73,7 +73,7 @@ def test_inductor_under_autocast_matches_eager():
 
 @pytest.mark.gpu
 def test_a_compiled_function_reads_the_precision_flag_at_run_time():
-    (a, b), _ = sample_call("matmul", batch=400)
+    a, b = randn(2, 1024, 1024)
     compiled = torch.compile(fw.matmul, fullgraph=True, backend="aot_eager")
     exact = compiled(a, b)
     with fw._accuracy.tf32_flags(matmul=True, convolution=True):

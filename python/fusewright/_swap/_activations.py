@@ -113,6 +113,14 @@ def activation_of(step: Any) -> Activation | None:
     return Activation(mark["activation"], in_place or finding.in_place, finding.widens)
 
 
+def stock_class_of(kind: type) -> type[nn.Module] | None:
+    """For a class that a run may have: the one whose `forward` the run replaces."""
+    derivation = derivation_of(kind)
+    return (
+        _STOCK_CLASSES.get(kind) if derivation is None or derivation.role == "parent" else derivation.original
+    )
+
+
 def is_ready(step: Any) -> bool:
     """Whether a step that `swap` has taken may be computed without calling it."""
     kind = type(step)

@@ -6,7 +6,7 @@ from types import CodeType
 from typing import Any
 
 from torch import Tensor, nn
-from torch.compiler import is_compiling, is_dynamo_compiling
+from torch.compiler import is_compiling
 
 from fusewright import _routing
 from fusewright import nn as ours
@@ -89,14 +89,6 @@ def may_fuse(*weights: Tensor | None) -> bool:
         if weight is not None and not (type(weight) in _routing.PLAIN_TYPES and suits_kernels(weight)):
             return False
     return not (observer() or are_saves_hooked())
-
-
-def weight_of(layer: Any) -> Any:
-    """Without the failed search that comes before a module's `__getattr__`."""
-    if is_dynamo_compiling() or "weight" in layer.__dict__:
-        return layer.weight
-    weight = layer._parameters.get("weight")
-    return layer.weight if weight is None else weight
 
 
 def _norm_then_activation(module: Any, x: Tensor) -> Any:

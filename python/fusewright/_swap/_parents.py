@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from fusewright._swap import _runs
+from fusewright._swap import _decisions, _runs
 from fusewright._swap._activations import activation_of
 from fusewright._swap._classes import derive, obstacle_to_deriving
 from fusewright._swap._decorators import innermost
@@ -20,8 +20,8 @@ from fusewright.nn._drop_in import SWAP_MARK
 from fusewright.nn._patches import is_patched
 
 _HELPERS = {
-    "_fusewright_chain": staticmethod(_runs.fuse_chain),
-    "_fusewright_gated": staticmethod(_runs.fuse_gated),
+    "_fusewright_chain": staticmethod(_decisions.fuse_chain),
+    "_fusewright_gated": staticmethod(_decisions.fuse_gated),
     "_fusewright_partial": staticmethod(functools.partial),
 }
 _trees_lock = threading.Lock()  # compiling changes a shared syntax tree for a moment
@@ -85,7 +85,7 @@ def _derived(kind: Any, methods: tuple[_Method, ...], wanted: frozenset[str]) ->
 
 @functools.cache
 def _derived_sequence(kind: Any) -> type[nn.Module]:
-    return derive(kind, "parent", {"forward": _runs.run_sequence})
+    return derive(kind, "parent", {"forward": _decisions.run_sequence})
 
 
 def parent_class(kind: Any, sites: frozenset[str]) -> type[nn.Module] | None:
@@ -108,8 +108,8 @@ def _resolve(step: Step, parent: nn.Module, method: FunctionType) -> Any:
 
 def _fits(site: Site, parent: nn.Module, method: FunctionType) -> bool:
     steps = [_resolve(step, parent, method) for step in site.steps]
-    run = _runs.gated_run(*steps) if site.is_gated else _runs.longest_run(steps)
-    return run is not None and run[0] == len(steps)
+    run = _runs.gated_run(steps) if site.is_gated else _runs.longest_run(steps)
+    return run is not None and run.length == len(steps)
 
 
 def _runs_of_sequence(sequence: nn.Module) -> Iterator[str]:
@@ -117,8 +117,8 @@ def _runs_of_sequence(sequence: nn.Module) -> Iterator[str]:
     while start < len(steps):
         run = _runs.longest_run(steps[start : start + _runs.LONGEST_RUN])
         if run is not None:
-            yield " -> ".join(names[start : start + run[0]])
-        start += 1 if run is None else run[0]
+            yield " -> ".join(names[start : start + run.length])
+        start += 1 if run is None else run.length
 
 
 def _sites_in_methods(parent: nn.Module) -> Iterator[str]:

@@ -25,6 +25,14 @@ _STOCK_FORWARDS: dict[type, Any] = {
 }
 
 
+GLOBAL_HOOKS = (
+    module_internals._global_forward_hooks,
+    module_internals._global_forward_pre_hooks,
+    module_internals._global_backward_hooks,
+    module_internals._global_backward_pre_hooks,
+)
+
+
 def is_patched(kind: type[nn.Module]) -> bool:
     """Whether one of torch's classes has been given another `forward`, as some LoRA loaders do."""
     return kind.forward is not _STOCK_FORWARDS[kind]

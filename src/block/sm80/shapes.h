@@ -35,12 +35,12 @@ inline constexpr TileShape kThinTile{128, 32, 4, 4};
 inline constexpr TileShape kSmallTile{64, 64, 2, 5};
 
 // Kernels name their tile by this, because nvcc cannot give a __global__ template a struct argument.
-enum class TileSize { kLarge, kPersistent128, kAxpy, kSmall };
+enum class TileSize { kLarge, kNarrow, kThin, kSmall };
 
 template <TileSize kSize>
 inline constexpr TileShape kTileShape = kSize == TileSize::kLarge    ? kLargeTile
                                         : kSize == TileSize::kNarrow ? kNarrowTile
-                                        : kSize == TileSize::kAxpy   ? kThinTile
+                                        : kSize == TileSize::kThin   ? kThinTile
                                                                      : kSmallTile;
 
 }  // namespace fusewright::sm80

@@ -291,7 +291,7 @@ void launch_tiled_conv(const ConvProblem& problem, const ConvPlan& plan, const v
     };
     launch_with.template operator()<sm80::TileSize::kLarge>();
     launch_with.template operator()<sm80::TileSize::kNarrow>();
-    launch_with.template operator()<sm80::TileSize::kAxpy>();
+    launch_with.template operator()<sm80::TileSize::kThin>();
   });
 }
 

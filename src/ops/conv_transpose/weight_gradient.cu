@@ -156,7 +156,7 @@ void launch_tiled_weight_gradient(const WeightGradient& gradient, const PackedIn
   const ConvProblem& problem = gradient.adjoint;
   dispatch_arithmetic(arithmetic_for(problem.dtype, problem.precision), [&]<Arithmetic kArithmetic>() {
     dispatch_bool(gradient.tile == sm80::kLargeTile, [&]<bool kIsLarge>() {
-      constexpr auto kSize = kIsLarge ? sm80::TileSize::kLarge : sm80::TileSize::kAxpy;
+      constexpr auto kSize = kIsLarge ? sm80::TileSize::kLarge : sm80::TileSize::kThin;
       launch<sm80::weight_gradient_kernel<kSize, kArithmetic>>(
           execution, {gradient.blocks(), sm80::kThreads, gradient.tile.shared_bytes()}, gradient, grad,
           input);

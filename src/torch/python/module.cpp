@@ -1,6 +1,6 @@
 // The extension module: the way into the operators, build facts and test switches.
 #include "torch/python/entry.h"
-#include "torch/python/host_bound.h"
+#include "torch/python/guard.h"
 
 namespace fusewright::python {
 namespace {
@@ -35,6 +35,17 @@ void define_entry(py::module_& module) {
       });
 }
 
+void define_guard(py::module_& module) {
+  py::class_<Guard::Step>(module, "Step")
+      .def(py::init<py::object, decltype(Guard::Step::settings), py::object, bool>());
+  module.def("guard", [](std::vector<Guard::Step> steps, std::vector<py::dict> global_hooks,
+                         py::object are_saves_hooked) {
+    return py::cpp_function(
+        [guard = Guard(std::move(steps), std::move(global_hooks), std::move(are_saves_hooked))](
+            const py::tuple& given) { return guard.holds_for(given); });
+  });
+}
+
 // Each returns the value before.
 void define_switches(py::module_& module) {
   const auto define = [&]<class T>(const char* name, T State::* field) {
@@ -61,6 +72,7 @@ void define_switches(py::module_& module) {
 PYBIND11_MODULE(_C, module) {
   Tensors::get();
   define_entry(module);
+  define_guard(module);
   define_switches(module);
   module.def("set_screen", [](std::vector<py::object> alarms, std::vector<Screen::Entry> entries,
                               Screen::Entry strict, Screen::Entry recorded) {
@@ -69,7 +81,7 @@ PYBIND11_MODULE(_C, module) {
   });
   module.def("set_flag_readers",
              [](std::vector<py::object> readers) { State::get().flag_readers = std::move(readers); });
-  module.def("is_quiet", [] { return State::get().screen->is_quiet(); });
+  module.def("is_unobserved", [] { return State::get().screen->is_unobserved(); });
   module.def("let_pass", [](const py::tuple& tensors) { return State::get().screen->let_pass(tensors); });
   module.def("is_brief", is_brief);
   module.def("stock_operands", stock_operands);

@@ -22,24 +22,25 @@ class Screen {
         strict_(std::move(strict)),
         recorded_(std::move(recorded)) {}
 
-  bool is_quiet() const {
-    return !is_recorded() && std::ranges::all_of(entries_, is_usual) &&
+  bool is_unobserved() const {
+    return std::ranges::all_of(entries_, is_usual) &&
            std::ranges::none_of(
                alarms_, [](const py::object& alarm) { return is_true(PyObject_CallNoArgs(alarm.ptr())); });
   }
 
+  bool is_quiet() const { return !is_recorded() && is_unobserved(); }
   bool is_recorded() const { return !is_usual(recorded_); }
   bool is_strict() const { return !is_usual(strict_); }
 
   // Whether a tensor requires a gradient, or nothing if the call needs a closer look.
   std::optional<bool> let_pass(const py::tuple& given) const {
-    if (!is_quiet()) return std::nullopt;
+    if (!is_unobserved()) return std::nullopt;
     const Tensors& tensors = Tensors::get();
     bool requires_grad = false;
     for (const py::handle tensor : given) {
       if (tensor.is_none()) continue;
       if (!tensors.has_plain_type(tensor) || !tensors.has_strided_memory(tensor) ||
-          !operators::suits_kernels(tensors.share(tensor).get()))
+          !operators::suits_kernels(tensors.share(tensor).get(), false))
         return std::nullopt;
       requires_grad = requires_grad || tensors.requires_grad(tensor);
     }
@@ -49,7 +50,7 @@ class Screen {
  private:
   static bool is_usual(const Entry& entry) {
     const auto& [names, name, usual] = entry;
-    return PyDict_GetItem(names.ptr(), name.ptr()) == usual.ptr();
+    return PyDict_GetItemWithError(names.ptr(), name.ptr()) == usual.ptr();
   }
 
   std::vector<py::object> alarms_;

@@ -21,6 +21,8 @@ inline py::object checked(PyObject* result) {
 
 inline bool is_true(PyObject* result) { return py::bool_(checked(result)); }
 
+inline py::object interned(const char* name) { return checked(PyUnicode_InternFromString(name)); }
+
 using Shared = std::unique_ptr<AtenTensorOpaque, decltype([](Handle tensor) { operators::release(tensor); })>;
 
 // torch converts from 2.14. In the four releases before, a tensor's object starts with what a handle points
@@ -57,7 +59,11 @@ class Tensors {
   bool has_strided_memory(py::handle tensor) const {
     PyObject* address = PyObject_CallOneArg(data_ptr_.ptr(), tensor.ptr());
     address ? Py_DECREF(address) : PyErr_Clear();
-    return address && !is_true(PyObject_GetAttr(tensor.ptr(), is_nested_.ptr()));
+    return address && !is_nested(tensor);
+  }
+
+  bool is_nested(py::handle tensor) const {
+    return is_true(PyObject_GetAttr(tensor.ptr(), is_nested_.ptr()));
   }
 
   // torch negates some tensors lazily, and keeps no memory for some zeros.
@@ -94,8 +100,8 @@ class Tensors {
   }
 
   py::object tensor_, parameter_, data_ptr_, is_neg_, is_zero_, is_grad_enabled_, is_autocast_enabled_;
-  py::object is_nested_ = checked(PyUnicode_InternFromString("is_nested"));
-  py::object requires_grad_ = checked(PyUnicode_InternFromString("requires_grad"));
+  py::object is_nested_ = interned("is_nested");
+  py::object requires_grad_ = interned("requires_grad");
   int32_t (*from_object_)(void*, Handle*) = nullptr;
   int32_t (*to_object_)(Handle, void*, PyObject**) = nullptr;
   int32_t (*new_handle_)(Handle, Handle*) = nullptr;
