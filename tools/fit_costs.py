@@ -36,6 +36,7 @@ FIGURES = [
 LATENCY, THROUGHPUT, OVERLAP = slice(2, 4), slice(4, 10), 10
 BYTES = FIGURES.index("bytes")
 MOST_OVERLAP = 8
+FORGIVEN = 0.7
 NEGLIGIBLE = 0.01  # the share of an estimate that a figure must reach somewhere
 INERTIA = 0.01  # holds figures that the timings cannot tell apart
 
@@ -67,15 +68,20 @@ def read_timings():
 
 
 def observations(heading, calls):
-    """Terms, microseconds and a weight. Stock's terms are asked anew, so that its model can change."""
-    for call in calls:
+    """The call's number, terms, microseconds and a weight. Stock's terms are asked anew, so that its model can change."""
+    for number, call in enumerate(calls):
         best = min(candidate["microseconds"] for candidate in call["candidates"])
         for candidate in call["candidates"]:  # one that is far behind needs no close estimate
-            yield candidate["terms"], candidate["microseconds"], max(best / candidate["microseconds"], 0.2)
+            yield (
+                number,
+                candidate["terms"],
+                candidate["microseconds"],
+                max(best / candidate["microseconds"], 0.2),
+            )
         if call["stock"]:
             listed = time_candidates.candidates_of(call, heading["card"])
             yield from (
-                (c.terms, call["stock"], min(1, 1.5 * best / call["stock"]))
+                (number, c.terms, call["stock"], min(1, 1.5 * best / call["stock"]))
                 for c in listed
                 if c.route == "stock" and c.terms
             )
@@ -114,10 +120,26 @@ class Model:
         return times, sparse.csr_array((values.ravel(), places), (self.size, figures.size))
 
 
-def fit(names, start, observed, evaluations=100):
+def weighing_of(numbers, weights):
+    """An error that all of a call's candidates share changes no choice, so most of their mean is forgiven."""
+    members = sparse.csr_array((np.ones(len(numbers)), (np.arange(len(numbers)), numbers)))
+    means = (
+        members
+        @ sparse.diags_array(1 / (members.T @ weights**2))
+        @ members.T
+        @ sparse.diags_array(weights**2)
+    )
+    return sparse.diags_array(weights) @ (sparse.eye_array(len(numbers)) - FORGIVEN * means)
+
+
+def fit(names, start, observed, evaluations=60):
     """Returns the figures, and the logarithm of each estimate over its time. Unmeasured figures stay."""
-    sums, measured, weights = zip(*observed, strict=True)
-    model, measured, weights = Model(names, sums), np.array(measured), np.array(weights)
+    numbers, sums, measured, weights = zip(*observed, strict=True)
+    model, measured, weighing = (
+        Model(names, sums),
+        np.array(measured),
+        weighing_of(numbers, np.array(weights)),
+    )
 
     def errors_and_slopes(figures):
         times, slopes = model.times_and_slopes(figures.reshape(start.shape))
@@ -140,19 +162,17 @@ def fit(names, start, observed, evaluations=100):
 
     def residuals(unknowns):
         return np.concatenate(
-            [weights * errors_and_slopes(figures_of(unknowns))[0], INERTIA * (unknowns - first)]
+            [weighing @ errors_and_slopes(figures_of(unknowns))[0], INERTIA * (unknowns - first)]
         )
 
     def slopes(unknowns):
         of_errors = errors_and_slopes(figures_of(unknowns))[1][:, is_free] @ sparse.diags_array(
             np.exp(unknowns)
         )
-        return sparse.vstack(
-            [sparse.diags_array(weights) @ of_errors, INERTIA * sparse.eye_array(len(first))]
-        )
+        return sparse.vstack([weighing @ of_errors, INERTIA * sparse.eye_array(len(first))])
 
     found = least_squares(
-        residuals, first, slopes, (-np.inf, highest), loss="soft_l1", f_scale=0.1, max_nfev=evaluations
+        residuals, first, slopes, (-np.inf, highest), loss="soft_l1", f_scale=0.07, max_nfev=evaluations
     )
     figures = figures_of(np.where(found.x > np.log(1.5 * least), found.x, -np.inf))
     return figures.reshape(start.shape), errors_and_slopes(figures)[0]

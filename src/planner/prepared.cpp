@@ -11,7 +11,9 @@ namespace fusewright {
 namespace {
 
 // Both estimates are off by a tenth or more, and a loss costs more trust than a gain earns.
-constexpr double kLeastExpectedGain = 1.2;
+constexpr double kLeastExpectedGain = 1.15;
+// A call this short waits for the host, which has less to do for us than for stock. So any gain will do.
+constexpr double kHostBoundMicroseconds = 8;
 
 Prepared rehearse(const Enqueue& enqueue, Device device, const Steering& steering) {
   Prepared prepared;
@@ -52,7 +54,8 @@ Prepared prepare(const Enqueue& enqueue, const Stock& stock, const Device& devic
   }
   Choice<const char*> choice;
   choice.offer("", prepared.estimate);
-  if (stock && number == 0) choice.offer(stock->plan, stock->estimate * (1 / kLeastExpectedGain));
+  const double gain = prepared.estimate.microseconds < kHostBoundMicroseconds ? 1 : kLeastExpectedGain;
+  if (stock && number == 0) choice.offer(stock->plan, stock->estimate * (1 / gain));
   prepared.stock = stock, prepared.stock_advantage = choice->plan;
   return prepared;
 }

@@ -21,7 +21,7 @@ static void enqueue(const ConvNormProblem& problem, Execution& execution) {
 
 static Stock stock_of(const ConvNormProblem& problem, const Device& device) {
   Stock stock = stock_of(problem.conv, device);  // and then our norm
-  if (stock && is_timed(device)) stock->estimate += estimate_norm(problem.conv);
+  if (stock && is_timed(device)) stock->estimate += estimate_norm(problem.conv, problem.norm, device);
   return stock;
 }
 

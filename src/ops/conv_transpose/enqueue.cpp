@@ -53,7 +53,7 @@ Choice<Route> choose(const ConvProblem& problem, const GroupNormProblem* norm, c
   const bool needs_plain_float32 =
       problem.dtype == DType::kFloat32 && !problem.is_promoted && most_terms(problem) <= kLongestUnsplitSum;
   const ConvPlan plan = needs_plain_float32 ? ConvPlan{.is_per_output = true} : plan_conv(problem);
-  const Estimate of_norm = norm ? estimate_norm(problem) : Estimate{};
+  const Estimate of_norm = norm ? estimate_norm(problem, *norm, device) : Estimate{};
   Choice<Route> choice;
   choice.offer(plan, estimate(problem, plan, device) + of_norm);
   choice.offer(plan_columns(problem, device), of_norm);

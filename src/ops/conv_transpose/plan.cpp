@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "ops/group_norm/plan.h"
 #include "planner/cost_class.h"
 
 namespace fusewright {
@@ -134,8 +135,11 @@ Estimate estimate(const ConvProblem& problem, const ConvPlan& plan, const Device
          estimate_pass(CostClass::kWeightPacking, weight_bytes);
 }
 
-Estimate estimate_norm(const ConvProblem& problem) {
-  return estimate_pass(CostClass::kNorm, output_bytes(problem));
+Estimate estimate_norm(const ConvProblem& problem, const GroupNormProblem& norm, const Device& device) {
+  const double bytes = output_bytes(problem);
+  return estimate_pass(
+      plan_group_norm(norm, device, false).is_single ? CostClass::kNorm : CostClass::kStreamingNorm, bytes,
+      bytes / element_bytes(problem.epilogue.dtype));
 }
 
 }  // namespace fusewright

@@ -41,7 +41,7 @@ Work work_of_per_output(const ConvProblem& problem, CostClass kernel);
 // The part of an estimate that packs the input.
 Estimate estimate_packing(const ConvProblem& problem, const ConvPlan& plan);
 // Of a norm that runs on its own, on the output.
-Estimate estimate_norm(const ConvProblem& problem);
+Estimate estimate_norm(const ConvProblem& problem, const GroupNormProblem& norm, const Device& device);
 
 // An input whose channels are adjacent, in aligned chunks.
 struct PackedInput {

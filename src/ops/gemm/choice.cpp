@@ -35,7 +35,11 @@ Choice<GemmRoute> choose_gemm(const GemmProblem& given, const SecondProduct& sec
   Choice<GemmRoute> choice;
   choice.offer(plan_gemm(problem, device, second));
 #if FUSEWRIGHT_HOPPER
-  choice.offer(sm90::plan_gemm(problem, device, second));
+  // Their tensor maps cost the host microseconds, so a near tie goes to the others.
+  const Estimate near_tie{0.25};
+  if (const auto hopper = sm90::plan_gemm(problem, device, second);
+      hopper && !(choice && choice->estimate < hopper->estimate + near_tie))
+    choice.offer(hopper);
 #endif
   if (second.exists()) {
     const double outputs = static_cast<double>(given.batch.count * given.m) * given.n;

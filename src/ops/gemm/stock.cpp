@@ -57,7 +57,6 @@ Stock stock_of(const GemmProblem& problem, const Device& device) { return stock_
 Stock stock_of(const GemmProblem& problem, const SecondProduct& second, const Device& device) {
   const Epilogue& epilogue = problem.epilogue;
   const int passes = (epilogue.activation != Activation::kNone) + (epilogue.scale != 1.0f);
-  if (is_empty(problem) || problem.k == 0) return {};
   if (!is_timed(device)) {
     const double products =
         static_cast<double>(problem.batch.count * problem.m) * problem.n * (problem.k + second.k);
@@ -67,7 +66,7 @@ Stock stock_of(const GemmProblem& problem, const SecondProduct& second, const De
   }
   if (problem.dtype != DType::kFloat32 && passes == 0 && !second.exists())
     return stock_in_any_case("cuBLAS is as fast on a plain 16-bit product");
-  if (!is_timed(device)) return {};
+  if (!is_timed(device) || is_empty(problem) || problem.k == 0) return {};
   Estimate total = estimate_cublas(problem, device);
   if (passes > 0) total += estimate_stock_pass(problem, 2) * passes;
   if (second.exists())

@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "block/operand.h"
+#include "ops/conv_transpose/plan.h"
 #include "ops/conv_transpose/sm90/weight_gradient.h"
 #include "ops/group_norm/plan.h"
 #include "planner/cost_class.h"
@@ -217,9 +218,12 @@ Choice<PlanesRoute> plan_planes(const ConvProblem& problem, const GroupNormProbl
   const bool needs_panels =
       plan->input_bytes + problem.samples * pieces_of_sample * int64_t{sizeof(Moments)} > allowed;
   if (needs_panels && (problem.samples == 1 || allowed < plan->weight_bytes / 4)) return {};
-  Estimate total = estimate(problem, *plan, device);
+  ConvProblem convolved = problem;
+  if (fusion == NormFusion::kApart) convolved.epilogue.activation = Activation::kNone;
+  Estimate total = estimate(convolved, *plan, device);
   if (norm)
-    total += estimate_pass(measures ? CostClass::kMeasuredNorm : CostClass::kNorm, output_bytes(problem));
+    total += measures ? estimate_pass(CostClass::kMeasuredNorm, output_bytes(problem))
+                      : estimate_norm(problem, *norm, device);
   return {{{{*plan, fusion, pieces_of_sample, needs_panels}, total}}};
 }
 

@@ -34,6 +34,11 @@ double awkwardness(const Operand& operand, DType dtype, Preparation preparation)
   return preparation != Preparation::kNone || stride % 128 == 0 ? 0 : stride % 32 == 0 ? 0.4 : 1;
 }
 
+// The 16-bit persistent kernel has three epilogues, whose figures follow each other.
+CostClass with_epilogue(CostClass in_vectors, bool is_gated, bool is_ragged) {
+  return CostClass(static_cast<int>(in_vectors) + (is_gated ? 1 : is_ragged ? 2 : 0));
+}
+
 // Offers each kernel that can take a problem.
 class Planner {
  public:
@@ -195,7 +200,7 @@ class Planner {
     const GemmProblem worked = plan.swaps_operands() ? with_operands_swapped(problem_) : problem_;
     const int step = splits ? record_depth(precision) : kStageDepth;
     const int64_t rows = ceil_div(worked.m, kTileM), fewest = pieces_for_accuracy(problem_);
-    Tiling tiling{second_.is_factor() ? CostClass(static_cast<int>(cost) + 1) : cost,  // its gated twin
+    Tiling tiling{cost,
 
                   kTileM,
                   plan.tile_n,
@@ -220,6 +225,7 @@ class Planner {
         work.blocks *= plan.cluster, work.bytes -= shared,
             work.awkward_bytes -= shared * tiling.awkwardness_b;
         if (!splits) work.is_ragged = plan.grid.splits > 1 || !writes_whole_vectors(problem_);
+        if (!splits) work.kernel = with_epilogue(cost, second_.is_factor(), work.is_ragged);
         consider(*prepared, work);
         if (most <= fewest) break;
       }
