@@ -11,7 +11,7 @@ def last_route() -> str: ...
 
 _Outcome: TypeAlias = tuple[Tensor, ...] | str
 
-class Entry:
+class EagerEntry:
     """See src/torch/python/entry.h."""
 
     schema: str

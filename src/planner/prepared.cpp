@@ -53,9 +53,9 @@ Prepared prepare(const Enqueue& enqueue, const Stock& stock, const Device& devic
     prepared = std::move(route[(number - 1) / routes.size() % route.size()]);
   }
   Choice<const char*> choice;
-  choice.offer("", prepared.estimate);
   const double gain = prepared.estimate.microseconds < kHostBoundMicroseconds ? 1 : kLeastExpectedGain;
   if (stock && number == 0) choice.offer(stock->plan, stock->estimate * (1 / gain));
+  choice.offer("", prepared.estimate);
   prepared.stock = stock, prepared.stock_advantage = choice->plan;
   return prepared;
 }

@@ -8,7 +8,7 @@ struct Activate {
   Handle x, up;
   Activation activation;
 
-  void describe(Call& call) const {
+  void describe(LibraryCall& call) const {
     auto& args = call.start(activate);
     args.activation = activation, args.input = call.view("x", x), args.up = call.view("up", up);
     if (up &&
@@ -24,7 +24,7 @@ struct ActivateBackward {
   Handle grad, x, up;
   Activation activation;
 
-  void describe(Call& call) const {
+  void describe(LibraryCall& call) const {
     auto& args = call.start(activate_backward);
     args.activation = activation, args.grad_output = call.view("grad", grad);
     args.input = call.view("x", x), args.up = call.view("up", up);

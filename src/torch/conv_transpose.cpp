@@ -14,7 +14,7 @@ struct Geometry {
   // Returns whether stock would use cuDNN. Otherwise it uses products, which follow their own flag and give
   // a contiguous result.
   template <class Args>
-  bool set(Args& args, Call& call, Handle x, Handle weight) const {
+  bool set(Args& args, LibraryCall& call, Handle x, Handle weight) const {
     const auto copy = [](Pair pair, int64_t (&field)[2]) { field[0] = pair.y, field[1] = pair.x; };
     copy(stride, args.stride), copy(padding, args.padding), copy(output_padding, args.output_padding),
         copy(dilation, args.dilation);
@@ -55,7 +55,7 @@ struct Conv {
   Geometry geometry;
   Activation activation;
 
-  void describe(Call& call) const {
+  void describe(LibraryCall& call) const {
     auto& args = call.start(conv_transpose2d);
     const bool uses_cudnn = geometry.set(args, call, x, weight);
     args.activation = activation, args.bias = call.view("bias", bias);
@@ -73,7 +73,7 @@ struct ConvGroupNorm {
   Geometry geometry;
   NormOptions options;
 
-  void describe(Call& call) const {
+  void describe(LibraryCall& call) const {
     auto& args = call.start(conv_transpose2d_group_norm);
     const bool uses_cudnn = geometry.set(args, call, x, weight);
     args.bias = call.view("bias", bias);
@@ -102,7 +102,7 @@ struct Backward {
   Geometry geometry;
   Needs needs;
 
-  void describe(Call& call) const {
+  void describe(LibraryCall& call) const {
     auto& args = call.start(conv_transpose2d_backward);
     args.grad_output = call.view("grad", grad);
     geometry.set(args, call, x, weight);

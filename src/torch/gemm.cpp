@@ -7,7 +7,7 @@ struct Matmul {
   static constexpr char kSchema[] = "(Tensor a, Tensor b) -> Tensor";
   Handle a, b;
 
-  void describe(Call& call) const {
+  void describe(LibraryCall& call) const {
     auto& args = call.start(matmul);
     args.a = call.view("a", a), args.b = call.view("b", b);
     args.precision = call.precision(args.a, Flag::kMatmulTf32);
@@ -26,14 +26,14 @@ struct Matmul {
 };
 
 // Declines the rare forms of F.linear that the kernels do not take.
-void check_projection(Call& call, const Tensor& x, const Tensor& weight, const Tensor& bias) {
+void check_projection(LibraryCall& call, const Tensor& x, const Tensor& weight, const Tensor& bias) {
   if (x.rank == 0 || weight.rank != 2) call.decline("x is a scalar, or a weight is not a matrix");
   if (bias.rank >= 0 && (bias.rank != 1 || (bias.sizes[0] == 1 && weight.sizes[0] != 1)))
     call.decline("a bias is broadcast");
 }
 
 // One product, even after a copy, beats many thin ones.
-void space_rows_evenly(Call& call, Tensor& field, Handle x) {
+void space_rows_evenly(LibraryCall& call, Tensor& field, Handle x) {
   if (!has_evenly_spaced_rows(field)) call.lay_out(field, x, dense(field.dtype, sizes_of(field)));
 }
 
@@ -48,7 +48,7 @@ struct Linear {
   Activation activation;
   double scale;
 
-  void describe(Call& call) const {
+  void describe(LibraryCall& call) const {
     auto& args = call.start(linear);
     args.input = call.view("x", x), args.weight = call.view("weight", weight),
     args.bias = call.view("bias", bias);
@@ -74,7 +74,7 @@ struct Addmm {
   static constexpr char kSchema[] = "(Tensor a, Tensor b, Tensor bias) -> Tensor";
   Handle a, b, bias;
 
-  void describe(Call& call) const {
+  void describe(LibraryCall& call) const {
     auto& args = call.start(linear);
     args.input = call.view("x", a), args.weight = call.view("weight", b), args.bias = call.view("bias", bias);
     std::swap(args.weight.sizes[0], args.weight.sizes[1]),
@@ -95,7 +95,7 @@ struct GatedLinear {
   Handle x, gate_weight, up_weight, gate_bias, up_bias;
   Activation activation;
 
-  void describe(Call& call) const {
+  void describe(LibraryCall& call) const {
     auto& args = call.start(gated_linear);
     args.activation = activation, args.input = call.view("x", x);
     args.gate_weight = call.view("gate_weight", gate_weight),
@@ -130,7 +130,7 @@ struct EpilogueBackward {
   double scale;
   bool is_output, sums_columns;
 
-  void describe(Call& call) const {
+  void describe(LibraryCall& call) const {
     auto& args = call.start(epilogue_backward);
     args.activation = activation, args.scale = static_cast<float>(scale),
     args.grad_output = call.view("grad", grad);
@@ -144,7 +144,7 @@ struct BiasBackward {
   static constexpr char kSchema[] = "(Tensor grad) -> Tensor";
   Handle grad;
 
-  void describe(Call& call) const {
+  void describe(LibraryCall& call) const {
     auto& args = call.start(epilogue_backward);
     args.grad_output = call.view("grad", grad);
     call.add_result(args.grad_bias, column_sums_of(args.grad_output));
@@ -160,7 +160,7 @@ struct GatingBackward {
   Activation activation;
   bool sums_columns;
 
-  void describe(Call& call) const {
+  void describe(LibraryCall& call) const {
     auto& args = call.start(epilogue_backward);
     args.activation = activation, args.grad_output = call.view("grad", grad);
     args.pre_activation = call.view("gate", gate), args.up = call.view("up", up);

@@ -53,7 +53,7 @@ struct GroupNorm {
   Handle x, weight, bias;
   NormOptions options;
 
-  void describe(Call& call) const {
+  void describe(LibraryCall& call) const {
     auto& args = call.start(group_norm);
     const Tensor given = args.input = call.view("x", x);
     args.weight = call.view("weight", weight), args.bias = call.view("bias", bias);
@@ -78,7 +78,7 @@ struct GroupNorm {
   }
 };
 
-GroupNormBackwardArgs& describe_backward(Call& call, Handle grad, Handle x, Handle weight, Handle bias,
+GroupNormBackwardArgs& describe_backward(LibraryCall& call, Handle grad, Handle x, Handle weight, Handle bias,
                                          const NormOptions& options, Needs needs) {
   auto& args = call.start(group_norm_backward);
   args.grad_output = call.view("grad", grad);
@@ -107,7 +107,7 @@ struct Backward {
   NormOptions options;
   Needs needs;
 
-  void describe(Call& call) const {
+  void describe(LibraryCall& call) const {
     auto& args = describe_backward(call, grad, x, weight, bias, options, needs);
     args.saved = call.view("statistics", statistics);
   }
@@ -119,7 +119,7 @@ struct BackwardAsStock {
   NormOptions options;
   Needs needs;
 
-  void describe(Call& call) const {
+  void describe(LibraryCall& call) const {
     auto& args = describe_backward(call, grad, x, weight, bias, options, needs);
     args.mean = call.view("mean", mean),
     args.inverse_deviation = call.view("inverse_deviation", inverse_deviation);

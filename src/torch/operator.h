@@ -112,13 +112,13 @@ struct Outcome {
   Handle results[kMostResults];  // which the caller then owns
 };
 
-class Call;
+class LibraryCall;
 
 struct Operator {
   const char* name;
   const char* schema;
   std::vector<Kind> kinds;
-  void (*describe)(const Value* arguments, Call& call);
+  void (*describe)(const Value* arguments, LibraryCall& call);
 };
 
 FUSEWRIGHT_API const Operator* find(std::string_view name);

@@ -81,7 +81,7 @@ std::vector<Owned> results_of(const Operator& op, StockBody stock, const Value* 
                              ", and stock's way needs `import fusewright`");
   for (const stock::Array& result : stock(arguments))
     results.emplace_back(to<Handle>(torch::stable::detail::from(result)));
-  Call call(caller);
+  LibraryCall call(caller);
   op.describe(arguments, call);
   call.lay_out_as_results(results);
   return results;
@@ -105,7 +105,7 @@ __attribute__((noinline)) bool try_boxed(const Operator& op, StockBody stock, St
 
 }  // namespace
 
-const Operator& add(const char* name, const char* schema, void (*describe)(const Value*, Call&)) {
+const Operator& add(const char* name, const char* schema, void (*describe)(const Value*, LibraryCall&)) {
   return all_operators().emplace_back(Operator{name, schema, kinds_in(schema), describe});
 }
 

@@ -14,7 +14,7 @@ namespace fusewright::operators {
 
 using StockBody = stock::Arrays (*)(const Value* arguments);
 
-const Operator& add(const char* name, const char* schema, void (*describe)(const Value*, Call&));
+const Operator& add(const char* name, const char* schema, void (*describe)(const Value*, LibraryCall&));
 
 // Also as `torch.ops.fusewright.<name>`.
 void publish(const Operator& op, void (*boxed)(StableIValue*, uint64_t, uint64_t));
@@ -35,7 +35,7 @@ Body body_of(const Value* arguments) {
 template <class Body>
 const Operator& define_private(const char* name) {
   return add(name, Body::kSchema,
-             [](const Value* arguments, Call& call) { body_of<Body>(arguments).describe(call); });
+             [](const Value* arguments, LibraryCall& call) { body_of<Body>(arguments).describe(call); });
 }
 
 template <class Body>

@@ -12,7 +12,7 @@ struct Cell {
   Handle x, hidden, weight_ih, weight_hh, bias_ih, bias_hh;
   Activation nonlinearity;
 
-  void describe(Call& call) const {
+  void describe(LibraryCall& call) const {
     auto& args = call.start(rnn_cell);
     args.nonlinearity = nonlinearity, args.input = call.view("x", x),
     args.hidden = call.view("hidden", hidden);
@@ -35,7 +35,7 @@ struct Vanilla {
       "-> (Tensor, Tensor)";
   Handle x, hidden, i2h_weight, i2h_bias, h2o_weight, h2o_bias;
 
-  void describe(Call& call) const {
+  void describe(LibraryCall& call) const {
     auto& args = call.start(vanilla_rnn);
     args.input = call.view("x", x), args.hidden = call.view("hidden", hidden);
     args.i2h_weight = call.view("i2h_weight", i2h_weight), args.i2h_bias = call.view("i2h_bias", i2h_bias);
@@ -69,7 +69,7 @@ struct Vanilla {
 struct Weights {
   Handle weight_ih, weight_hh, bias_ih, bias_hh;
 
-  RnnWeights view(Call& call) const {
+  RnnWeights view(LibraryCall& call) const {
     return {call.view("weight_ih", weight_ih), call.view("weight_hh", weight_hh),
             call.view("bias_ih", bias_ih), call.view("bias_hh", bias_hh)};
   }
@@ -86,7 +86,7 @@ struct Layer {
   int64_t batch;
 
   template <class Args>
-  void set(Args& args, Call& call) const {
+  void set(Args& args, LibraryCall& call) const {
     args.nonlinearity = nonlinearity, args.input = call.view("x", x),
     args.hidden = call.view("hidden", hidden);
     args.forward = forward.view(call), args.reverse = reverse.view(call);
@@ -97,7 +97,7 @@ struct Layer {
     args.batch_sizes = sizes.data(), args.packed_steps = std::ssize(sizes);
   }
 
-  void describe(Call& call) const {
+  void describe(LibraryCall& call) const {
     auto& args = call.start(rnn);
     set(args, call);
     // Only nn.RNN, which asks first, has its weights in the one buffer that makes cuDNN fast.
@@ -139,7 +139,7 @@ struct LayerBackward {
   Layer layer;
   Needs needs;
 
-  void describe(Call& call) const {
+  void describe(LibraryCall& call) const {
     auto& args = call.start(rnn_backward);
     args.output = call.view("output", output), args.grad_output = call.view("grad_output", grad_output);
     args.grad_last_hidden = call.view("grad_last_hidden", grad_last_hidden);

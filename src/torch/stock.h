@@ -4,7 +4,7 @@
 #include <torch/csrc/stable/library.h>
 #include <torch/csrc/stable/tensor.h>
 
-#include "torch/call.h"
+#include "torch/library_call.h"
 
 namespace fusewright::operators::stock {
 

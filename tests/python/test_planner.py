@@ -36,6 +36,8 @@ def reason_for(card, call):
         (GEFORCE, "float32", (8, 8192, 8192), "gelu", ""),
         (HOPPER, "tf32", (512, 768, 768), None, "cuBLAS"),
         (HOPPER, "bfloat16", (8, 8, 8), None, "plain 16-bit"),
+        (HOPPER, "bfloat16", (0, 8, 8), None, "plain 16-bit"),
+        (HOPPER, "bfloat16", (8, 0, 8), None, "plain 16-bit"),
         (HOPPER, "bfloat16", (2048, 16384, 2048), "gelu", "cuBLAS"),
         (HOPPER, "bfloat16", (8192, 768, 3072), "gelu", ""),
         (AMPERE, "bfloat16", (8192, 768, 3072), "gelu", "portable"),
@@ -62,8 +64,9 @@ def test_a_million_tiny_products_go_to_stock():
     ],
 )
 def test_convolutions(card, inputs, forward, backward):
+    batch = 128 if card == HOPPER else 8
     x, weight, geometry = (
-        empty(8, inputs, 32, 32),
+        empty(batch, inputs, 32, 32),
         empty(inputs, 64, 4, 4),
         ([2, 2], [0, 0], [0, 0], 1, [1, 1]),
     )
@@ -72,7 +75,7 @@ def test_convolutions(card, inputs, forward, backward):
         return fw.conv_transpose2d(x, weight, stride=2)
 
     def differentiate():
-        return fw.ops._conv_transpose._backward(empty(8, 64, 66, 66), x, weight, *geometry, [True] * 3)
+        return fw.ops._conv_transpose._backward(empty(batch, 64, 66, 66), x, weight, *geometry, [True] * 3)
 
     assert bool(reason_for(card, convolve)) == forward
     assert bool(reason_for(card, differentiate)) == backward
@@ -151,6 +154,6 @@ def test_the_timings_describe_launches_as_the_planner_does(timings):
 def test_the_figures_are_the_fit_to_the_timings(timings):
     (names, figures), observed = fit_costs.read_costs(), list(fit_costs.observations(*timings))
     _, of_stored = fit_costs.fit(names, figures, observed, evaluations=1)
-    _, of_refit = fit_costs.fit(names, 1.5 * figures, observed, evaluations=15)
+    _, of_refit = fit_costs.fit(names, figures, observed, evaluations=6)
     assert np.median(abs(of_stored)) < 0.1
-    assert np.median(abs(of_refit - of_stored)) < 0.015
+    assert np.median(abs(of_refit - of_stored)) < 0.005

@@ -38,7 +38,7 @@ class Operation:
     """Set if torch has no such operator. Traces then see stock operations, which a compiler can fuse."""
 
     def __init__(self) -> None:
-        self.entry = entry = extension.Entry(self.body or self.name)
+        self.entry = entry = extension.EagerEntry(self.body or self.name)
         self._at_once, self._fastest, self._on_kernels, self._ask = (
             entry.at_once,
             entry.fastest,

@@ -51,6 +51,7 @@ def register(operation: "Operation") -> Any:
 
     name = operation.name
     operator = getattr(torch.ops.fusewright, name).default
+    operator._tags = [*operator.tags, torch.Tag.pt2_compliant_tag]  # the stable ABI has tags only from 2.12
     _library.impl(name, at_autograd, "Autograd", with_keyset=True)
     for device in ("CPU", "CUDA"):
         _library.impl(name, below_autograd, device)

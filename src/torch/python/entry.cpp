@@ -102,7 +102,7 @@ Routing default_routing() { return State::get().screen->is_strict() ? Routing::k
 
 }  // namespace
 
-py::object Entry::at_once(const py::args& given) const {
+py::object EagerEntry::at_once(const py::args& given) const {
   if (!State::get().screen->is_quiet()) return py::none();
   const Tensors& tensors = Tensors::get();
   const bool is_grad_enabled = tensors.is_grad_enabled();
@@ -118,7 +118,7 @@ py::object Entry::at_once(const py::args& given) const {
   return py::none();
 }
 
-py::object Entry::run(const py::args& given, Routing routing) const {
+py::object EagerEntry::run(const py::args& given, Routing routing) const {
   const Tensors& tensors = Tensors::get();
   if (State::get().screen->is_strict()) {
     if (routing == Routing::kAskOnly) return py::tuple();

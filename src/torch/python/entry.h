@@ -6,9 +6,9 @@
 namespace fusewright::python {
 
 // Each call gives a tuple of the results, or a string that says why stock must take it.
-class Entry {
+class EagerEntry {
  public:
-  explicit Entry(const std::string& name) : op_(operators::find(name)) {
+  explicit EagerEntry(const std::string& name) : op_(operators::find(name)) {
     if (!op_) throw py::key_error(name);
   }
 

@@ -10,22 +10,22 @@ using operators::Routing;
 void define_entry(py::module_& module) {
   // As closures, which Python calls faster than methods.
   const auto routed = [](Routing routing) {
-    return [routing](Entry entry) {
+    return [routing](EagerEntry entry) {
       return py::cpp_function([=](const py::args& given) { return entry.run(given, routing); });
     };
   };
-  py::class_<Entry>(module, "Entry")
+  py::class_<EagerEntry>(module, "EagerEntry")
       .def(py::init<std::string>())
-      .def_property_readonly("schema", &Entry::schema)
+      .def_property_readonly("schema", &EagerEntry::schema)
       .def_property_readonly(
           "at_once",
-          [](Entry entry) {
+          [](EagerEntry entry) {
             return py::cpp_function([=](const py::args& given) { return entry.at_once(given); });
           })
       .def_property_readonly("fastest", routed(Routing::kFastest))
       .def_property_readonly("on_kernels", routed(Routing::kKernels))
       .def_property_readonly("ask", routed(Routing::kAskOnly))
-      .def("ahead_of", [](Entry entry, py::object dispatch, py::object on_stock) {
+      .def("ahead_of", [](EagerEntry entry, py::object dispatch, py::object on_stock) {
         return py::cpp_function([=](const py::args& given, const py::kwargs& named) -> py::object {
           py::object results = named.empty() ? entry.at_once(given) : py::none();
           if (results.is_none()) return checked(PyObject_Call(dispatch.ptr(), given.ptr(), named.ptr()));

@@ -32,15 +32,15 @@ inline void check(AOTITorchError error, const char* what) {
 // Its sizes and strides, for any type and device. Axes beyond the last that a Tensor has are left out.
 Tensor layout_of(Handle tensor);
 
-class Call {
+class LibraryCall {
  public:
-  explicit Call(Caller& caller) : caller_(caller) {}
+  explicit LibraryCall(Caller& caller) : caller_(caller) {}
 
   template <class Args>
   Args& start(Status (*operation)(const Args&, const Context&)) {
     static_assert(sizeof(Args) <= sizeof(args_));
     function_ = reinterpret_cast<void (*)()>(operation);
-    step_ = [](const Call& call, const Context& context, Plan* plan) {
+    step_ = [](const LibraryCall& call, const Context& context, Plan* plan) {
       const Args& args = *std::launder(reinterpret_cast<const Args*>(call.args_));
       return plan ? query(args, context, *plan)
                   : reinterpret_cast<decltype(operation)>(call.function_)(args, context);
@@ -91,7 +91,7 @@ class Call {
   Caller& caller_;
   alignas(8) char args_[sizeof(RnnBackwardArgs)];
   void (*function_)() = nullptr;
-  Status (*step_)(const Call&, const Context&, Plan*) = nullptr;
+  Status (*step_)(const LibraryCall&, const Context&, Plan*) = nullptr;
   Pending pending_[kMostResults + 2];
   int pending_count_ = 0;
   std::vector<int64_t> integers_;

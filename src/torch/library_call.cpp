@@ -1,4 +1,4 @@
-#include "torch/call.h"
+#include "torch/library_call.h"
 
 #include <dlfcn.h>
 
@@ -77,9 +77,9 @@ Tensor layout_of(Handle tensor) {
 }
 
 // Tests and the fitter plan for a card that they describe, on meta tensors.
-bool Call::is_rehearsed() const { return hooks_of(caller_.context).card != nullptr; }
+bool LibraryCall::is_rehearsed() const { return hooks_of(caller_.context).card != nullptr; }
 
-Tensor Call::view(const char* name, Handle tensor) {
+Tensor LibraryCall::view(const char* name, Handle tensor) {
   if (!tensor) return {};
   Tensor view = layout_of(tensor);
   if (const char* obstacle = obstacle_in(tensor, is_rehearsed())) decline(obstacle);
@@ -104,18 +104,18 @@ Tensor Call::view(const char* name, Handle tensor) {
   return view;
 }
 
-void Call::lay_out(Tensor& field, Handle tensor, const Tensor& layout) {
+void LibraryCall::lay_out(Tensor& field, Handle tensor, const Tensor& layout) {
   if (is_laid_out_as(field, layout)) return;
   field = layout, field.data = stand_in_for(layout);
   pending_[pending_count_++] = {&field, layout.dtype, tensor};
 }
 
-void Call::add_result(Tensor& field, const Tensor& layout, bool is_needed) {
+void LibraryCall::add_result(Tensor& field, const Tensor& layout, bool is_needed) {
   if (is_needed) field = layout, field.data = stand_in_for(layout);
   pending_[pending_count_++] = {is_needed ? &field : nullptr, layout.dtype};
 }
 
-std::span<const int64_t> Call::integers(const char* name, Handle tensor) {
+std::span<const int64_t> LibraryCall::integers(const char* name, Handle tensor) {
   const Tensor layout = layout_of(tensor);
   if (layout.rank != 1 || layout.sizes[0] == 0 ||
       read(aoti_torch_get_dtype, tensor) != aoti_torch_dtype_int64() ||
@@ -126,7 +126,7 @@ std::span<const int64_t> Call::integers(const char* name, Handle tensor) {
   return integers_;
 }
 
-Owned Call::allocate(const Tensor& layout, int32_t type) const {
+Owned LibraryCall::allocate(const Tensor& layout, int32_t type) const {
   Handle tensor = nullptr;
   // Before torch 2.13 the cause of a failure is lost. If it is not the memory, stock will meet it too.
   if (aoti_torch_empty_strided(layout.rank, layout.sizes, layout.strides, type, device_type_, device_index_,
@@ -136,7 +136,7 @@ Owned Call::allocate(const Tensor& layout, int32_t type) const {
   return Owned(tensor);
 }
 
-Outcome Call::finish(Routing routing) {
+Outcome LibraryCall::finish(Routing routing) {
   using enum Outcome::Kind;
   if (obstacle_) return {kUnsuited, obstacle_};
   Plan plan;
@@ -154,7 +154,7 @@ Outcome Call::finish(Routing routing) {
   }
 }
 
-Outcome Call::launch(Context context, const Plan& plan) {
+Outcome LibraryCall::launch(Context context, const Plan& plan) {
   const Pause pause(caller_);
   const auto place = [&](const Owned& tensor, void* stand_in) {
     return is_rehearsed() || !stand_in ? stand_in : read(aoti_torch_get_data_ptr, tensor.get());
@@ -184,7 +184,7 @@ Outcome Call::launch(Context context, const Plan& plan) {
   return outcome;
 }
 
-void Call::lay_out_as_results(std::span<Owned> results) const {
+void LibraryCall::lay_out_as_results(std::span<Owned> results) const {
   auto result = results.begin();
   for (const Pending& pending : std::span(pending_, pending_count_)) {
     if (pending.source) continue;
@@ -207,7 +207,7 @@ void Call::lay_out_as_results(std::span<Owned> results) const {
 
 Outcome run(const Operator& op, const Value* arguments, Routing routing, Caller& caller) noexcept {
   try {
-    Call call(caller);
+    LibraryCall call(caller);
     op.describe(arguments, call);
     return call.finish(routing);
   } catch (const std::exception& error) {
