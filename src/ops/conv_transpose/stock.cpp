@@ -19,9 +19,9 @@ class Cudnn {
   bool uses_tensor_cores() const { return arithmetic() != Arithmetic::kSplitFloat32; }
 
   Estimate output() const {
-    const double of_output = taps() / (problem_.y.stride * problem_.x.stride);
-    const bool is_strided = problem_.y.stride * problem_.x.stride > 1;
-    return product(is_strided ? CostClass::kCudnnStridedFloat : CostClass::kCudnnFloat,
+    const double phases = static_cast<double>(problem_.y.stride) * problem_.x.stride,
+                 of_output = taps() / phases;
+    return product(phases > 1 ? CostClass::kCudnnStridedFloat : CostClass::kCudnnFloat,
                    CostClass::kCudnnGrouped, output_pixels(), problem_.out_channels,
                    of_output * padded(problem_.in_channels));
   }

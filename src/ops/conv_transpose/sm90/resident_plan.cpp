@@ -17,7 +17,7 @@ bool suits_output(const ConvProblem& problem) {
 }
 
 Work work_of(const ResidentPlan& plan, const ConvProblem& problem, bool normalizes, const Device& device) {
-  const double units = plan.rounds_of_block * plan.units();
+  const double units = static_cast<double>(plan.rounds_of_block) * plan.units();
   return {
       .kernel = !normalizes       ? CostClass::kResident
                 : plan.parts == 1 ? CostClass::kResidentNorm
