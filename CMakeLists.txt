@@ -15,6 +15,7 @@ endif()
 
 option(FUSEWRIGHT_WARNINGS_AS_ERRORS "Fail on compiler warnings" OFF)
 set(FUSEWRIGHT_TORCH_DIR "" CACHE PATH "The folder of torch's include and lib, for fusewright::torch_ops")
+set(FUSEWRIGHT_OTHER_TORCH_DIRS "" CACHE STRING "Those of further releases, for which `enable()` gets a fast path too")
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
 endif()

@@ -30,6 +30,7 @@ add_library(fusewright SHARED
   ops/gemm/enqueue.cpp
   ops/gemm/epilogue_backward.cu
   ops/gemm/fma.cu
+  ops/gemm/matmul_api.cpp
   ops/gemm/plan.cpp
   ops/gemm/dot.cu
   ops/gemm/split_reduction.cu

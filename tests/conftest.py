@@ -1,10 +1,13 @@
 import fcntl
 import os
+import threading
 import zlib
 from contextlib import nullcontext
+from unittest import mock
 
 import pytest
 import torch
+from fusewright import _enable
 from fusewright._accuracy import tf32_flags
 from fusewright._steering import forced_candidate, host_time_weighed, portable_kernels
 from fusewright._swap import _leaves
@@ -14,6 +17,10 @@ def pytest_configure():
     """Parallel workers share the cores. With a full pool each, their threads spin against each other."""
     if workers := int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "0")):
         torch.set_num_threads(max(torch.get_num_threads() // workers, 1))
+
+
+# Without a GPU, `enable` replaces the CPU's kernels, and hands every call on.
+_enable.DISPATCH_KEY = "CUDA" if torch.cuda.is_available() else "CPU"
 
 
 def pytest_runtest_setup(item):
@@ -70,3 +77,23 @@ def device(request, monkeypatch):
         monkeypatch.setattr(_leaves, "suits_kernels", lambda weight: True)
     with tf32_flags(matmul=False, convolution=False):
         yield request.param
+
+
+@pytest.fixture(params=["compiled", "in_python"])
+def seats(request, monkeypatch):
+    """Runs a test on both ways in which `enable` replaces aten's kernels."""
+    assert _enable._native_seats.find(), "the build has no interposer for this torch"
+    if request.param == "in_python":
+        monkeypatch.setattr(_enable._native_seats, "find", lambda: None)
+        monkeypatch.setattr(threading, "active_count", lambda: 1)  # pytest's own threads never call torch
+    yield request.param
+    _enable.disable()
+
+
+@pytest.fixture(scope="session")
+def databases():
+    """Importing these takes seconds, and would freeze torch's global flags."""
+    with mock.patch.object(torch.backends, "disable_global_flags"):
+        from torch.testing._internal.common_methods_invocations import op_db
+        from torch.testing._internal.common_modules import module_db
+    return op_db, module_db

@@ -13,7 +13,17 @@ from typing import Any
 from fusewright import _info
 from fusewright._native import extension
 
-from fusewright_bench import _errors, _models, _shapes, _sweep, _training, _values, _workloads, _zoo
+from fusewright_bench import (
+    _errors,
+    _models,
+    _shapes,
+    _spellings,
+    _sweep,
+    _training,
+    _values,
+    _workloads,
+    _zoo,
+)
 from fusewright_bench._chart import draw_chart
 from fusewright_bench._measure import measure
 from fusewright_bench._table import format_table
@@ -33,7 +43,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     kinds = parser.add_mutually_exclusive_group()
     kinds.add_argument("--all", action="store_true", help="run every row")
-    kinds.add_argument("--models", action="store_true", help="time whole models, swapped and not")
+    kinds.add_argument("--models", action="store_true", help="time whole models, through each door")
+    kinds.add_argument(
+        "--spellings", action="store_true", help="time the headline rows as plain PyTorch, compiled"
+    )
     kinds.add_argument(
         "--sweep",
         type=_positive,
@@ -76,8 +89,8 @@ def _require(libraries: set[str], extra: str) -> None:
 def _check_options(options: argparse.Namespace) -> None:
     if (options.sweep or options.errors) and (options.rows or options.chart or options.compile):
         raise _Refusal("--sweep and --errors take no rows, --chart or --compile.")
-    if options.values and (options.chart or options.compile):
-        raise _Refusal("--values takes no --chart or --compile.")
+    if (options.values or options.spellings) and (options.chart or options.compile):
+        raise _Refusal("--values and --spellings take no --chart or --compile.")
     if options.chart:
         if options.chart.suffix not in (".svg", ".png") or not options.chart.parent.is_dir():
             raise _Refusal(
@@ -97,7 +110,14 @@ def _run(chosen: Sequence[Any], measure_one: Callable[[Any], Any]) -> list[Any]:
 def _bench(options: argparse.Namespace) -> int:
     _check_options(options)
     if reason := _info.why_stock():
-        if options.errors or options.models or options.sweep or options.values or options.chart:
+        if (
+            options.errors
+            or options.models
+            or options.sweep
+            or options.values
+            or options.spellings
+            or options.chart
+        ):
             raise _Refusal(f"No kernel can be timed, because {reason}.")
         _say(f"No kernel can be timed, because {reason}. The headline rows run small, through stock PyTorch.")
     elif problem := extension.device_problem():
@@ -117,12 +137,15 @@ def _bench(options: argparse.Namespace) -> int:
         findings = _run([each for each in chosen if isinstance(each, _training.Program)], _training.measure)
         table = "\n".join([*_values.format_tables(columns), *map(str, findings)])
         rows = [*columns, *findings]
+    elif options.spellings:
+        rows = _run(_chosen(_workloads.HEADLINE, options.rows or ["*"]), _spellings.measure)
+        table = _spellings.format_table(rows)
     elif options.models:
         models = _chosen(_zoo.MODELS, options.rows or ["*"])
         _require({model.library for model in models}, "models")
         rows = _run(models, lambda model: _models.measure(model, compiles=options.compile))
         table = _models.format_table(rows)
-        speedups = {row.name: row.call_ms[1] / row.call_ms[0] for row in rows if row.call_ms}
+        speedups = {row.name: max(map(row.speedup, ("enable", "swap"))) for row in rows if not row.wrong}
     else:
         patterns = options.rows or (["*"] if options.all else [row.name for row in _workloads.HEADLINE])
         workloads = _chosen(_workloads.SMALL if reason else _workloads.ALL, patterns)

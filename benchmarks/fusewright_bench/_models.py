@@ -1,8 +1,9 @@
-"""`bench --models`: whole models, swapped and not."""
+"""`bench --models`: whole models, through each door and on stock."""
 
 import copy
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field
 from typing import Any
 
 import fusewright as fw
@@ -16,11 +17,51 @@ from fusewright_bench._timing import busy_time, call_times, peak_megabytes
 from fusewright_bench._zoo import Model
 
 _LEGEND = """\
-Each pair is swapped / stock. call: wall milliseconds. GPU: those in which it was busy. MB: peak memory.
-error: relative, in norm, against float64. to stock: the share of our layers' calls that stock PyTorch ran."""
+call: wall milliseconds. speedup: the peer's call over it. GPU: the milliseconds in which it was busy.
+MB: peak memory. error: relative, in norm, against float64. to stock: the share of our calls that stock ran."""
 
-Pair = tuple[float, float]
-"""Swapped, then stock."""
+
+@dataclass(frozen=True)
+class Way:
+    """To run a model."""
+
+    name: str
+    peer: str = "stock"
+    is_swapped: bool = False
+    is_enabled: bool = False
+    allows_tf32: bool = False
+    backend: str | None = None
+
+    @contextmanager
+    def setting(self) -> Iterator[None]:
+        with (
+            _accuracy.tf32_flags(matmul=self.allows_tf32, convolution=True),
+            fw.enabled() if self.is_enabled else nullcontext(),
+        ):
+            yield
+
+
+WAYS = (
+    Way("stock"),
+    Way("enable", is_enabled=True),
+    Way("swap", is_swapped=True),
+    Way("TF32", allows_tf32=True),
+    Way("TF32 + enable", "TF32", is_enabled=True, allows_tf32=True),
+    Way("compile", backend="inductor"),
+    Way("compile + enable", "compile", is_enabled=True, backend="inductor"),
+    Way("compile + swap", "compile", is_swapped=True, backend="inductor"),
+    Way("backend", backend="fusewright"),
+)
+
+
+@dataclass
+class Figures:
+    peer: str
+    error: float
+    stock_share: float | None = None
+    call_ms: float | None = None
+    gpu_ms: float | None = None
+    peak_mb: float | None = None
 
 
 @dataclass
@@ -28,12 +69,11 @@ class ModelRow:
     name: str
     description: str
     wrong: str | None = None
-    stock_share: float | None = None
-    errors: Pair | None = None
-    call_ms: Pair | None = None
-    gpu_ms: Pair | None = None
-    compiled_ms: Pair | None = None
-    peak_mb: Pair | None = None
+    ways: dict[str, Figures] = field(default_factory=dict)
+
+    def speedup(self, way: str) -> float | None:
+        own, peer = self.ways[way].call_ms, self.ways[self.ways[way].peer].call_ms
+        return peer / own if own and peer else None
 
 
 def _task(task: Any, model: Any, inputs: dict[str, Tensor]) -> Callable[[], object]:
@@ -56,77 +96,100 @@ def _task(task: Any, model: Any, inputs: dict[str, Tensor]) -> Callable[[], obje
     return step
 
 
-@torch.no_grad()
-def _errors(swapped: nn.Module, stock: nn.Module, inputs: dict[str, Tensor]) -> Pair:
-    """Of the first sample, or of all in a small model, which has few outputs."""
-    count = None if "input" in inputs else 1
+def ways_for(model: Model, *, compiles: bool) -> list[Way]:
+    is_whole = not callable(model.task)
+    has_tf32, has_compiled = (
+        is_whole and model.dtype is torch.float32,
+        compiles and model.task in ("forward", "train"),
+    )
+    return [way for way in WAYS if (has_tf32 or not way.allows_tf32) and (has_compiled or not way.backend)]
 
-    def output(model: nn.Module, given: dict[str, Tensor]) -> Any:
-        was_training = model.training
-        result = tree_leaves(model.eval()(**given))[0][:count]
-        model.train(was_training)
+
+class Measurement:
+    """Making one checks each way's output, and compiles what is to be compiled."""
+
+    def __init__(self, model: Model, ways: Sequence[Way]) -> None:
+        torch.cuda.empty_cache()
+        torch.compiler.reset()
+        torch.manual_seed(0)
+        self.model, self.ways, self.row = model, ways, ModelRow(model.name, model.description)
+        stock, self.inputs = model.instantiate()
+        fw.swap(swapped := copy.deepcopy(stock))
+        self.steps: list[Callable[[], object]] = []
+        reference = self._reference(stock)
+        outputs: dict[bool, Tensor] = {}
+        for way in ways:
+            eager = swapped if way.is_swapped else stock
+            chosen: Any = torch.compile(eager, backend=way.backend, dynamic=False) if way.backend else eager
+            with way.setting():
+                output = self._output(chosen if model.task == "forward" else eager, self.inputs)
+            expected = outputs.setdefault(way.allows_tf32, output)  # stock's comes first
+            try:
+                unit = _accuracy.TF32_UNIT if way.allows_tf32 else None
+                error = _accuracy.assert_accurate(output, expected, reference, unit=unit).ours
+            except _accuracy.AccuracyError as fault:
+                self.row.wrong = f"{way.name}: {fault}"
+                return
+            self.row.ways[way.name] = Figures(way.peer, error)
+            self.steps.append(_task(model.task, chosen, self.inputs))
+        for way, step in zip(ways, self.steps, strict=True):
+            with way.setting():
+                step()
+                with fw.record() as calls:
+                    step()
+            if calls:
+                self.row.ways[way.name].stock_share = sum(call.route == "stock" for call in calls) / len(
+                    calls
+                )
+
+    def _samples(self, x: Tensor) -> Tensor:
+        """The first, or all in a small model, which has few outputs."""
+        return x if "input" in self.inputs else x[:1]
+
+    @torch.no_grad()
+    def _output(self, model: Any, inputs: dict[str, Tensor]) -> Tensor:
+        result = self._samples(tree_leaves(model.eval()(**inputs))[0]).clone()
+        model.train(self.model.task == "train")
         return result
 
-    wide = {name: x[:count].double() if x.is_floating_point() else x[:count] for name, x in inputs.items()}
-    reference = output(copy.deepcopy(stock).double(), wide)
-    errors = _accuracy.assert_accurate(output(swapped, inputs), output(stock, inputs), reference)
-    return errors.ours, errors.stock
+    def _reference(self, stock: nn.Module) -> Tensor:
+        few = {name: self._samples(x) for name, x in self.inputs.items()}
+        wide = {name: x.double() if x.is_floating_point() else x for name, x in few.items()}
+        return self._output(copy.deepcopy(stock).double(), wide)
 
-
-def _call_ms(functions: Sequence[Callable[[], object]], rounds: int = 25) -> Pair:
-    ours, stock = call_times(functions, [()], rounds)
-    return ours / 1000, stock / 1000
+    def timed(self) -> ModelRow:
+        if self.row.wrong:
+            return self.row
+        rounds = 25 if callable(self.model.task) else 9 if self.model.task == "forward" else 5
+        times = call_times(self.steps, [()], rounds, [way.setting for way in self.ways])
+        for way, step, microseconds in zip(self.ways, self.steps, times, strict=True):
+            figures = self.row.ways[way.name]
+            with way.setting():
+                figures.call_ms, figures.peak_mb = microseconds / 1000, peak_megabytes(step)
+                if self.model.task == "forward":
+                    figures.gpu_ms = busy_time(step) / 1000
+        return self.row
 
 
 def measure(model: Model, *, compiles: bool) -> ModelRow:
-    torch.cuda.empty_cache()
-    torch.manual_seed(0)
-    stock, inputs = model.instantiate()
-    swapped = copy.deepcopy(stock)
-    fw.swap(swapped)
-    row = ModelRow(model.name, model.description)
-    try:
-        row.errors = _errors(swapped, stock, inputs)
-    except _accuracy.AccuracyError as error:
-        row.wrong = str(error)
-        return row
-
-    ours, theirs = (_task(model.task, m, inputs) for m in (swapped, stock))
-    with fw.record() as calls:
-        ours()
-    row.stock_share = sum(call.route == "stock" for call in calls) / len(calls)
-    row.call_ms = _call_ms((ours, theirs), 7 if model.task in ("train", "generate") else 25)
-    row.peak_mb = peak_megabytes(ours), peak_megabytes(theirs)
-    if model.task == "forward":
-        row.gpu_ms = busy_time(ours) / 1000, busy_time(theirs) / 1000
-    if model.task == "forward" and compiles:
-        torch.compiler.reset()
-        row.compiled_ms = _call_ms([_task(model.task, torch.compile(m), inputs) for m in (swapped, stock)])
-    return row
+    return Measurement(model, ways_for(model, compiles=compiles)).timed()
 
 
 def format_table(rows: Sequence[ModelRow]) -> str:
-    def both(pair: Pair | None, spec: str = ".1f") -> str:
-        return "-" if pair is None else " / ".join(format(value, spec) for value in pair)
-
-    def timed(title: str, pair: Pair | None) -> dict[str, str]:
-        return {
-            title: both(pair, ".3g"),
-            f"{title} speedup": number(pair[1] / pair[0] if pair else None, ".2f", "x"),
-        }
-
-    has_compiled = any(row.compiled_ms for row in rows)
     body = [
         {
             "model": row.name,
-            **timed("call", row.call_ms),
-            **timed("GPU", row.gpu_ms),
-            **(timed("compiled", row.compiled_ms) if has_compiled else {}),
-            "MB": both(row.peak_mb, ".0f"),
-            "error": both(row.errors, ".1e"),
-            "to stock": number(row.stock_share, ".0%"),
+            "way": name,
+            "call": number(figures.call_ms, ".3g"),
+            "speedup": number(row.speedup(name), ".2f", "x"),
+            "peer": figures.peer,
+            "GPU": number(figures.gpu_ms, ".3g"),
+            "MB": number(figures.peak_mb, ".0f"),
+            "error": number(figures.error, ".1e"),
+            "to stock": number(figures.stock_share, ".0%"),
         }
         for row in rows
+        for name, figures in row.ways.items()
     ]
     return "\n".join(
         [*aligned(body), "", *(f"{r.name} is wrong: {r.wrong}" for r in rows if r.wrong), _LEGEND]

@@ -4,6 +4,7 @@ import functools
 import statistics
 import time
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ _ROUNDS = 7
 _ROUND_MICROSECONDS = 5000
 
 InputSets = Sequence[Sequence[Tensor]]
+Setting = Callable[[], AbstractContextManager[object]]
 
 
 @functools.cache
@@ -116,22 +118,29 @@ def peak_megabytes(function: Callable[[], object]) -> float:
 
 
 def call_times(
-    functions: Sequence[Callable[..., Any]], input_sets: InputSets, rounds: int = _ROUNDS
+    functions: Sequence[Callable[..., Any]],
+    input_sets: InputSets,
+    rounds: int = _ROUNDS,
+    settings: Sequence[Setting] = (),
 ) -> list[float]:
-    """Wall microseconds per call, issued back to back: the median of bursts, in which they take turns."""
+    """Wall microseconds per call, issued back to back: the median of bursts, in which they take turns.
 
-    def burst(function: Callable[..., Any], calls: int) -> float:
-        start = time.perf_counter()
-        for i in range(calls):
-            function(*input_sets[i % len(input_sets)])
-        if torch.cuda.is_initialized():
-            torch.cuda.synchronize()
-        return (time.perf_counter() - start) * 1e6 / calls
+    A function's setting is entered around its bursts, outside the time.
+    """
 
-    def calls_per_burst(function: Callable[..., Any]) -> int:
-        burst(function, 2)
-        return max(2, min(500, round(2 * _ROUND_MICROSECONDS / burst(function, 3))))
+    def burst(index: int, calls: int) -> float:
+        with settings[index]() if settings else nullcontext():
+            function, start = functions[index], time.perf_counter()
+            for i in range(calls):
+                function(*input_sets[i % len(input_sets)])
+            if torch.cuda.is_initialized():
+                torch.cuda.synchronize()
+            return (time.perf_counter() - start) * 1e6 / calls
 
-    counts = [calls_per_burst(function) for function in functions]
-    found = [list(map(burst, functions, counts)) for _ in range(rounds)]
+    def calls_per_burst(index: int) -> int:
+        burst(index, 2)
+        return max(2, min(500, round(2 * _ROUND_MICROSECONDS / burst(index, 3))))
+
+    counts = [calls_per_burst(index) for index in range(len(functions))]
+    found = [[burst(*each) for each in enumerate(counts)] for _ in range(rounds)]
     return [statistics.median(times) for times in zip(*found, strict=True)]

@@ -44,6 +44,17 @@ def _vit(timm: Any) -> Built:
     return timm.create_model("vit_base_patch16_224"), {"x": torch.randn(64, 3, 224, 224)}
 
 
+def _torchvision_vit(torchvision: Any) -> Built:
+    model = torchvision.models.vit_b_16()
+    nn.init.normal_(model.heads.head.weight, std=0.02)  # it starts at zero, which would hide any error
+    return model, {"x": torch.randn(64, 3, 224, 224)}
+
+
+def _encoder(_: Any) -> Built:
+    layer = nn.TransformerEncoderLayer(768, 12, 3072, batch_first=True)
+    return nn.TransformerEncoder(layer, 6), {"src": torch.randn(32, 256, 768)}
+
+
 def _vae_decoder(diffusers: Any) -> Built:
     vae = diffusers.AutoencoderKL(
         down_block_types=["DownEncoderBlock2D"] * 4,
@@ -94,6 +105,8 @@ MODELS = (
     _bert,
     replace(_bert, name="bert_bf16", dtype=torch.bfloat16),
     Model("vit", "timm ViT-B/16, batch 64", "timm", _vit),
+    Model("vit_torchvision", "torchvision ViT-B/16, batch 64", "torchvision", _torchvision_vit),
+    Model("encoder", "nn.TransformerEncoder, 6 layers of 768, 32x256", "torch", _encoder),
     _llama,
     Model("vae_fp16", "Stable Diffusion VAE decoder, 512x512", "diffusers", _vae_decoder, torch.float16),
     Model("unet_fp16", "Stable Diffusion UNet, batch 8", "diffusers", _unet, torch.float16),

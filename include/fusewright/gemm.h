@@ -17,6 +17,26 @@ struct MatmulArgs {
 FUSEWRIGHT_API Status query(const MatmulArgs& args, const Context& context, Plan& plan);
 FUSEWRIGHT_API Status matmul(const MatmulArgs& args, const Context& context);
 
+// output = activation(alpha * a @ b + beta * addend), with `a`, `b` and `output` as in `matmul`.
+//
+// The product's own kernel does it all if the addend is one row or is left out, `alpha` equals any `beta`,
+// and is 1 before an activation. Anything else takes a second pass, which only float32 has.
+struct AddmmArgs {
+  std::size_t struct_size = sizeof(AddmmArgs);
+  Precision precision = Precision::kFloat32;
+  Activation activation = Activation::kNone;
+  float alpha = 1.0f;
+  float beta = 1.0f;
+  bool accumulates = false;  // then the addend is what `output` holds
+  Tensor a;
+  Tensor b;
+  Tensor addend;  // optional; it broadcasts to `output`
+  Tensor output;
+};
+
+FUSEWRIGHT_API Status query(const AddmmArgs& args, const Context& context, Plan& plan);
+FUSEWRIGHT_API Status addmm(const AddmmArgs& args, const Context& context);
+
 // output = activation(input @ weight.T + bias) * scale
 struct LinearArgs {
   std::size_t struct_size = sizeof(LinearArgs);

@@ -1,6 +1,7 @@
 """Fused CUDA kernels for PyTorch: activations, products, GroupNorm, transposed convolution, recurrence."""
 
 from fusewright import _native, nn
+from fusewright._enable import disable, enable, enabled
 from fusewright._swap import SwapReport, register_activation, swap, unswap
 from fusewright._watching import Call, record, strict
 from fusewright.ops._activation import ActivationName, gated_activation, gelu, silu
@@ -19,6 +20,9 @@ __all__ = [
     "SwapReport",
     "conv_transpose2d",
     "conv_transpose2d_group_norm",
+    "disable",
+    "enable",
+    "enabled",
     "gated_activation",
     "gated_linear",
     "gelu",

@@ -40,6 +40,11 @@ inline std::span<const int64_t> shape(const Tensor& tensor) {
   return {tensor.sizes, static_cast<std::size_t>(tensor.rank)};
 }
 
+// From 1 on. A missing axis has size 1, as in broadcasting.
+inline int64_t size_from_end(const Tensor& tensor, int position) {
+  return position <= tensor.rank ? tensor.sizes[tensor.rank - position] : 1;
+}
+
 inline ChannelVector channel_vector(const Tensor& tensor) {
   return is_present(tensor) ? ChannelVector{tensor.data, tensor.strides[0], tensor.dtype} : ChannelVector{};
 }

@@ -1,5 +1,6 @@
 # The operators, on torch's stable ABI: built against any torch from 2.10, they run under every other.
 add_library(torch_ops SHARED
+  aten/convolution.cpp aten/group_norm.cpp aten/products.cpp
   activation.cpp conv_transpose.cpp gemm.cpp group_norm.cpp layout.cpp library_call.cpp registry.cpp rnn.cpp)
 target_compile_definitions(torch_ops PRIVATE TORCH_TARGET_VERSION=0x020a000000000000)
 target_include_directories(torch_ops PRIVATE ${PROJECT_SOURCE_DIR}/src)
@@ -12,3 +13,5 @@ target_link_options(torch_ops INTERFACE LINKER:--no-as-needed
 set_target_properties(torch_ops PROPERTIES OUTPUT_NAME fusewright_torch INSTALL_RPATH "$ORIGIN:$ORIGIN/../../torch/lib")
 add_library(fusewright::torch_ops ALIAS torch_ops)
 install(TARGETS torch_ops EXPORT fusewright LIBRARY DESTINATION lib)
+
+add_subdirectory(aten)

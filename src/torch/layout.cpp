@@ -90,4 +90,15 @@ bool has_evenly_spaced_rows(const Tensor& tensor) {
   return true;
 }
 
+bool may_overlap(const Tensor& first, const Tensor& second) {
+  const auto starts_before_end = [](const Tensor& tensor, const Tensor& other) {
+    uint64_t elements = 1;
+    for (int axis = 0; axis < other.rank; ++axis)
+      elements += (other.sizes[axis] - uint64_t{1}) * other.strides[axis];
+    return reinterpret_cast<std::uintptr_t>(tensor.data) <
+           reinterpret_cast<std::uintptr_t>(other.data) + elements * (other.dtype == DType::kFloat32 ? 4 : 2);
+  };
+  return first.data && second.data && starts_before_end(first, second) && starts_before_end(second, first);
+}
+
 }  // namespace fusewright::operators

@@ -33,8 +33,6 @@ const char* obstacle_in(Handle tensor, bool takes_meta) {
   return read(aoti_torch_get_dim, tensor) > kMaxRank ? "a tensor has more than 8 dimensions" : nullptr;
 }
 
-bool is_empty(const Tensor& tensor) { return std::ranges::count(sizes_of(tensor), 0) > 0; }
-
 void* stand_in_for(const Tensor& layout) {
   return is_empty(layout) ? nullptr : reinterpret_cast<void*>(kStandIn);
 }
@@ -54,6 +52,14 @@ void copy_without_gradient(Handle target, Handle source) {
   const AOTITorchError error = aoti_torch_copy_(target, source, false);
   aoti_torch_grad_mode_set_enabled(was_enabled);
   check(error, "a copy");
+}
+
+Outcome failure(const Status& status) {
+  using enum Outcome::Kind;
+  return {status.code == StatusCode::kUnsupportedDevice ? kUnsupported
+          : status.code == StatusCode::kInvalidArgument ? kRefused
+                                                        : kFailed,
+          "", status.message};
 }
 
 struct NoRoom {};
@@ -77,12 +83,15 @@ Tensor layout_of(Handle tensor) {
 }
 
 // Tests and the fitter plan for a card that they describe, on meta tensors.
-bool LibraryCall::is_rehearsed() const { return hooks_of(caller_.context).card != nullptr; }
+LibraryCall::LibraryCall(Caller& caller, Routing routing)
+    : caller_(caller), routing_(routing), is_rehearsed_(hooks_of(caller.context).card != nullptr) {}
 
 Tensor LibraryCall::view(const char* name, Handle tensor) {
   if (!tensor) return {};
   Tensor view = layout_of(tensor);
-  if (const char* obstacle = obstacle_in(tensor, is_rehearsed())) decline(obstacle);
+  if (routing_ == Routing::kAskOnly && device_type_ < 0)
+    is_rehearsed_ |= read(aoti_torch_get_device_type, tensor) == aoti_torch_device_type_meta();
+  if (const char* obstacle = obstacle_in(tensor, is_rehearsed_)) decline(obstacle);
   if (obstacle_) return view;
 
   const int32_t index = read(aoti_torch_get_device_index, tensor);
@@ -90,14 +99,14 @@ Tensor LibraryCall::view(const char* name, Handle tensor) {
   if (device_type_ < 0) {
     device_type_ = read(aoti_torch_get_device_type, tensor), device_index_ = index;
     DeviceGuardHandle guard = nullptr;
-    if (!is_rehearsed()) check(aoti_torch_create_device_guard(index, &guard), "setting the device");
+    if (!is_rehearsed_) check(aoti_torch_create_device_guard(index, &guard), "setting the device");
     on_device_.reset(guard);
   }
   if (index != device_index_)
     throw std::runtime_error(std::string(name) + " is not on cuda:" + std::to_string(device_index_) +
                              "; all tensors must be on the same device");
   view.dtype = DType(type - kTypes);
-  view.data = is_rehearsed()
+  view.data = is_rehearsed_
                   ? reinterpret_cast<void*>(2 * kStandIn + read(aoti_torch_get_storage_offset, tensor) *
                                                                aoti_torch_dtype_element_size(*type))
                   : const_cast<void*>(read(torch_get_const_data_ptr, tensor));
@@ -107,12 +116,25 @@ Tensor LibraryCall::view(const char* name, Handle tensor) {
 void LibraryCall::lay_out(Tensor& field, Handle tensor, const Tensor& layout) {
   if (is_laid_out_as(field, layout)) return;
   field = layout, field.data = stand_in_for(layout);
-  pending_[pending_count_++] = {&field, layout.dtype, tensor};
+  pending_[pending_count_++] = {Pending::Role::kCopy, &field, layout.dtype, tensor};
 }
 
 void LibraryCall::add_result(Tensor& field, const Tensor& layout, bool is_needed) {
   if (is_needed) field = layout, field.data = stand_in_for(layout);
-  pending_[pending_count_++] = {is_needed ? &field : nullptr, layout.dtype};
+  pending_[pending_count_++] = {Pending::Role::kResult, is_needed ? &field : nullptr, layout.dtype};
+}
+
+void LibraryCall::add_optional_result(Tensor& field, const Tensor& layout, bool is_needed) {
+  if (is_needed) return add_result(field, layout);
+  pending_[pending_count_++] = {Pending::Role::kNullResult};
+}
+
+void LibraryCall::write_into(Tensor& field, Handle tensor, std::initializer_list<const Tensor*> inputs) {
+  field = view("out", tensor);
+  for (const Tensor* input : inputs) {
+    if (!is_rehearsed_ && may_overlap(field, *input)) decline("the result overlaps an argument");
+  }
+  pending_[pending_count_++] = {Pending::Role::kGivenResult, &field, field.dtype, tensor};
 }
 
 std::span<const int64_t> LibraryCall::integers(const char* name, Handle tensor) {
@@ -136,17 +158,16 @@ Owned LibraryCall::allocate(const Tensor& layout, int32_t type) const {
   return Owned(tensor);
 }
 
-Outcome LibraryCall::finish(Routing routing) {
+Outcome LibraryCall::finish() {
   using enum Outcome::Kind;
   if (obstacle_) return {kUnsuited, obstacle_};
   Plan plan;
-  if (const Status status = step_(*this, caller_.context, &plan); !status.ok())
-    return {status.code == StatusCode::kUnsupportedDevice ? kUnsupported : kRefused, "", status.message};
+  if (const Status status = step_(*this, caller_.context, &plan); !status.ok()) return failure(status);
   const bool may_leave =
-      routing == Routing::kAskOnly || (routing == Routing::kFastest && !is_kept_from_stock_);
+      routing_ == Routing::kAskOnly || (routing_ == Routing::kFastest && !is_kept_from_stock_);
   if (may_leave && *plan.stock_advantage && !(veto_ && is_set(*veto_)))
     return {kSlower, plan.stock_advantage};
-  if (routing == Routing::kAskOnly) return {kAccepted, plan.route};
+  if (routing_ == Routing::kAskOnly) return {kAccepted, plan.route};
   try {
     return launch(caller_.context, plan);
   } catch (const NoRoom&) {
@@ -157,14 +178,17 @@ Outcome LibraryCall::finish(Routing routing) {
 Outcome LibraryCall::launch(Context context, const Plan& plan) {
   const Pause pause(caller_);
   const auto place = [&](const Owned& tensor, void* stand_in) {
-    return is_rehearsed() || !stand_in ? stand_in : read(aoti_torch_get_data_ptr, tensor.get());
+    return is_rehearsed_ || !stand_in ? stand_in : read(aoti_torch_get_data_ptr, tensor.get());
   };
   Owned tensors[std::extent_v<decltype(pending_)>], workspace;
   for (int i = 0; i < pending_count_; ++i) {
-    const auto& [field, dtype, source, is_zeroed] = pending_[i];
-    tensors[i] = allocate(field ? *field : dense(dtype, {0}), kTypes[static_cast<int>(dtype)]);
+    const auto& [role, field, dtype, source, is_zeroed] = pending_[i];
+    if (role == Pending::Role::kNullResult) continue;
+    tensors[i] = role == Pending::Role::kGivenResult
+                     ? Owned(read(aoti_torch_new_tensor_handle, source))
+                     : allocate(field ? *field : dense(dtype, {0}), kTypes[static_cast<int>(dtype)]);
     if (field) field->data = place(tensors[i], field->data);
-    if (source) copy_without_gradient(tensors[i].get(), source);
+    if (role == Pending::Role::kCopy) copy_without_gradient(tensors[i].get(), source);
     if (is_zeroed) check(aoti_torch_zero_(tensors[i].get()), "zeroing");
   }
   if (plan.workspace_bytes > 0) {
@@ -173,13 +197,14 @@ Outcome LibraryCall::launch(Context context, const Plan& plan) {
     context.workspace_bytes = plan.workspace_bytes;
   }
   context.plan = &plan;
-  if (!is_rehearsed()) context.stream = current_stream(device_index_);
+  if (!is_rehearsed_) context.stream = current_stream(device_index_);
   if (const Status status = step_(*this, context, nullptr); !status.ok())
-    return {Outcome::Kind::kRefused, "", status.message};
+    return {Outcome::Kind::kFailed, "", status.message};
 
   Outcome outcome{.route = plan.route};
   for (int i = 0; i < pending_count_; ++i) {
-    if (!pending_[i].source) outcome.results[outcome.result_count++] = tensors[i].release();
+    if (pending_[i].role != Pending::Role::kCopy)
+      outcome.results[outcome.result_count++] = tensors[i].release();
   }
   return outcome;
 }
@@ -187,7 +212,7 @@ Outcome LibraryCall::launch(Context context, const Plan& plan) {
 void LibraryCall::lay_out_as_results(std::span<Owned> results) const {
   auto result = results.begin();
   for (const Pending& pending : std::span(pending_, pending_count_)) {
-    if (pending.source) continue;
+    if (pending.role == Pending::Role::kCopy) continue;
     Owned& given = *result++;
     const Tensor* wanted = pending.field;
     const Tensor found = layout_of(given.get());
@@ -207,9 +232,9 @@ void LibraryCall::lay_out_as_results(std::span<Owned> results) const {
 
 Outcome run(const Operator& op, const Value* arguments, Routing routing, Caller& caller) noexcept {
   try {
-    LibraryCall call(caller);
+    LibraryCall call(caller, routing);
     op.describe(arguments, call);
-    return call.finish(routing);
+    return call.finish();
   } catch (const std::exception& error) {
     const bool is_bad_value = dynamic_cast<const std::domain_error*>(&error);
     return {is_bad_value ? Outcome::Kind::kBadValue : Outcome::Kind::kRefused, "",

@@ -34,7 +34,7 @@ Tensor layout_of(Handle tensor);
 
 class LibraryCall {
  public:
-  explicit LibraryCall(Caller& caller) : caller_(caller) {}
+  LibraryCall(Caller& caller, Routing routing);
 
   template <class Args>
   Args& start(Status (*operation)(const Args&, const Context&)) {
@@ -55,6 +55,10 @@ class LibraryCall {
 
   // Results come in the operator's order. One that is not needed is an empty tensor.
   void add_result(Tensor& field, const Tensor& layout, bool is_needed = true);
+  // As `add_result`, but one that is not needed is null, as in aten.
+  void add_optional_result(Tensor& field, const Tensor& layout, bool is_needed);
+  // A result that the caller has brought. The call is declined if that may overlap one of `inputs`.
+  void write_into(Tensor& field, Handle tensor, std::initializer_list<const Tensor*> inputs);
   void zero_last_result() { pending_[pending_count_ - 1].is_zeroed = true; }
   // Keeps the values of a tensor of integers on the CPU.
   std::span<const int64_t> integers(const char* name, Handle tensor);
@@ -70,25 +74,31 @@ class LibraryCall {
   void keep_from_stock() { is_kept_from_stock_ = true; }
   void keep_from_stock_if(Flag flag) { veto_ = flag; }
 
-  Outcome finish(Routing routing);
+  bool may_leave_to_stock() const { return routing_ != Routing::kKernels; }
+
+  Outcome finish();
 
   // Gives results of stock's the strides that ours would have had, on which a trace has relied.
   void lay_out_as_results(std::span<Owned> results) const;
 
  private:
-  // A tensor to allocate.
+  // A tensor that the launch must provide.
   struct Pending {
+    enum class Role { kResult, kCopy, kNullResult, kGivenResult };
+
+    Role role;
     Tensor* field;  // null for a result that is not needed
     DType dtype;
-    Handle source;  // of a copy; otherwise it is a result
+    Handle source;  // of a copy, or the given result
     bool is_zeroed;
   };
 
-  bool is_rehearsed() const;
   Owned allocate(const Tensor& layout, int32_t type) const;
   Outcome launch(Context context, const Plan& plan);
 
   Caller& caller_;
+  Routing routing_;
+  bool is_rehearsed_;  // on meta tensors
   alignas(8) char args_[sizeof(RnnBackwardArgs)];
   void (*function_)() = nullptr;
   Status (*step_)(const LibraryCall&, const Context&, Plan*) = nullptr;

@@ -2,6 +2,7 @@
 // calls that hop. Neither exceptions nor torch's C++ types cross this interface.
 #pragma once
 
+#include <atomic>
 #include <span>
 #include <string>
 #include <string_view>
@@ -37,7 +38,8 @@ enum class Kind {
   kReal,
   kFlag,
   kPair,
-  kNeeds
+  kNeeds,
+  kUnread
 };
 
 // One argument. It converts to the member that its kind has set.
@@ -99,17 +101,17 @@ class Caller {
 enum class Routing {
   kFastest,  // declines a call that stock runs faster
   kKernels,
-  kAskOnly,  // as kFastest, but runs nothing
+  kAskOnly,  // as kFastest, but runs nothing. Meta tensors may stand for those of the current device.
 };
 
 struct Outcome {
-  enum class Kind { kAccepted, kSlower, kNoRoom, kUnsuited, kUnsupported, kRefused, kBadValue };
+  enum class Kind { kAccepted, kSlower, kNoRoom, kUnsuited, kUnsupported, kRefused, kBadValue, kFailed };
 
   Kind kind = Kind::kAccepted;
   const char* route = "";  // or, for the next three kinds, why stock must run
-  std::string message;     // for the last three kinds
+  std::string message;     // for the last four kinds
   int result_count = 0;
-  Handle results[kMostResults];  // which the caller then owns
+  Handle results[kMostResults];  // which the caller then owns; aten's operators leave some null
 };
 
 class LibraryCall;
@@ -125,6 +127,13 @@ FUSEWRIGHT_API const Operator* find(std::string_view name);
 
 FUSEWRIGHT_API Outcome run(const Operator& op, const Value* arguments, Routing routing,
                            Caller& caller) noexcept;
+
+// Those that stand in for aten's, whose names and arguments they have.
+FUSEWRIGHT_API std::vector<const Operator*> replacements();
+
+// While it is set, calls of aten's operators go through it in place of `run`, so that Python can watch them.
+using Relay = Outcome (*)(const Operator& op, const Value* arguments, Caller& flags) noexcept;
+FUSEWRIGHT_API extern std::atomic<Relay> relay;
 
 // Whether it is on a CUDA device, and has a type and a rank that the kernels take.
 FUSEWRIGHT_API bool suits_kernels(Handle tensor, bool takes_meta);

@@ -21,7 +21,7 @@ std::vector<Kind> kinds_in(std::string_view schema) {
                                                           {"str", kActivation}, {"str?", kOptionalActivation},
                                                           {"SymInt", kInteger}, {"float", kReal},
                                                           {"bool", kFlag},      {"SymInt[]", kPair},
-                                                          {"bool[]", kNeeds}};
+                                                          {"bool[]", kNeeds},   {"SymInt[]?", kUnread}};
   std::vector<Kind> kinds;
   for (std::size_t start = 0; start < schema.find(')'); start = schema.find(',', start)) {
     start = schema.find_first_not_of("(, ", start);
@@ -61,6 +61,7 @@ struct Unboxed {
         fault = "a stride, padding or dilation is not a pair";
         return {};
       }
+      case Kind::kUnread: return {};
       case Kind::kNeeds: break;
     }
     uint32_t bits = 0, bit = 1;
@@ -75,13 +76,13 @@ std::vector<Owned> results_of(const Operator& op, StockBody stock, const Value* 
   const Outcome outcome = run(op, arguments, stock ? Routing::kFastest : Routing::kKernels, caller);
   std::vector<Owned> results(outcome.results, outcome.results + outcome.result_count);
   if (outcome.kind == kAccepted) return results;
-  if (outcome.kind == kRefused || outcome.kind == kBadValue) throw std::runtime_error(outcome.message);
+  if (outcome.kind >= kRefused) throw std::runtime_error(outcome.message);
   if (!stock)
     throw std::runtime_error(std::string(op.name) + ": " + outcome.route + outcome.message +
                              ", and stock's way needs `import fusewright`");
   for (const stock::Array& result : stock(arguments))
     results.emplace_back(to<Handle>(torch::stable::detail::from(result)));
-  LibraryCall call(caller);
+  LibraryCall call(caller, Routing::kFastest);
   op.describe(arguments, call);
   call.lay_out_as_results(results);
   return results;
@@ -113,6 +114,16 @@ const Operator* find(std::string_view name) {
   const auto found = std::ranges::find(all_operators(), name, &Operator::name);
   return found == all_operators().end() ? nullptr : &*found;
 }
+
+std::vector<const Operator*> replacements() {
+  std::vector<const Operator*> found;
+  for (const Operator& op : all_operators()) {
+    if (std::string_view(op.name).starts_with("aten::")) found.push_back(&op);
+  }
+  return found;
+}
+
+std::atomic<Relay> relay;
 
 void publish(const Operator& op, void (*boxed)(StableIValue*, uint64_t, uint64_t)) {
   static StableLibrary schemas(StableLibrary::Kind::DEF, "fusewright", nullptr, __FILE__, __LINE__),

@@ -4,7 +4,7 @@ import gc
 import traceback
 import warnings
 from collections import defaultdict
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 
 import fusewright as fw
@@ -145,6 +145,7 @@ def run(subject, uses, device, *, is_ours, is_forgiving=False):
     try:
         with (
             warnings.catch_warnings(),
+            subject.door() if is_ours else nullcontext(),
             torch.backends.cudnn.flags(enabled=not is_forgiving, allow_tf32=False),
         ):
             warnings.simplefilter("ignore")

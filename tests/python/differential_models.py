@@ -5,6 +5,7 @@ Their matrices are square, so that tensors saved in the wrong order still fit, a
 
 import copy
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import NamedTuple
 
 import fusewright as fw
@@ -21,6 +22,8 @@ class Subject(NamedTuple):
     """Ours, then stock's. The test gives them the same state."""
     shape: tuple[int, ...]
     """Of the one input."""
+    door: Callable = nullcontext
+    """A context for all that our twin does."""
 
 
 def swapped(build, shape, **options):
@@ -30,6 +33,10 @@ def swapped(build, shape, **options):
         return ours, stock
 
     return Subject(twins, shape)
+
+
+def enabled(build, shape):
+    return Subject(lambda: (build(), build()), shape, fw.enabled)
 
 
 def of_layers(build, shape):
@@ -139,6 +146,23 @@ class LowRank(nn.Module):
         return self.base(x) + self.up(self.down(x))
 
 
+class Products(nn.Module):
+    """Those that no layer makes."""
+
+    def __init__(self):
+        super().__init__()
+        self.weight, self.shift = (
+            nn.Parameter(torch.randn(WIDTH, WIDTH) / 4),
+            nn.Parameter(torch.randn(WIDTH, 1)),
+        )
+
+    def forward(self, x):
+        mixed = torch.baddbmm(self.shift, x, x.mT, beta=0.5, alpha=0.1).tanh()
+        return torch.einsum(
+            "bij,jk->bik", mixed, (self.weight * 2).addmm_(self.weight, self.weight.T, alpha=-0.5)
+        )
+
+
 def linear(bias=True):
     return nn.Linear(WIDTH, WIDTH, bias)
 
@@ -162,6 +186,11 @@ ROWS, STEPS = tuple(MATRIX), (3, WIDTH, WIDTH)
 Sequential = nn.Sequential
 
 SUBJECTS = {
+    "enable_mlp": enabled(Mlp, SEQUENCE),
+    "enable_lora": enabled(lambda: Sequential(LowRank(), nn.GELU(), conv1d()), SEQUENCE),
+    "enable_products": enabled(Products, STEPS),
+    "enable_conv_block": enabled(lambda: Sequential(conv(), nn.GELU(), norm()), IMAGES),
+    "enable_and_swap": swapped(lambda: Sequential(Mlp(), Products()), STEPS)._replace(door=fw.enabled),
     "swap_linear": swapped(linear, ROWS),
     "swap_unbiased_gelu": swapped(lambda: Sequential(linear(False), nn.GELU()), ROWS),
     "swap_mlp": swapped(Mlp, SEQUENCE),

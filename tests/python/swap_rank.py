@@ -1,4 +1,4 @@
-"""One rank of a distributed test: SCENARIO DEVICE STORE RANK RANKS."""
+"""One rank of a distributed test: DOOR SCENARIO DEVICE STORE RANK RANKS."""
 
 import copy
 import sys
@@ -48,19 +48,20 @@ def dtensor(model, stock, inputs):
     return [p.grad.full_tensor() if isinstance(p.grad, DTensor) else p.grad for p in model.parameters()]
 
 
-def main(scenario, device, store, rank, ranks):
+def main(door, scenario, device, store, rank, ranks):
     backend = "nccl" if device == "cuda" and ranks == "1" else "gloo"
     dist.init_process_group(backend, f"file://{store}", rank=int(rank), world_size=int(ranks))
     torch.backends.cudnn.allow_tf32 = False
     torch.manual_seed(0)
     stock, inputs = everything().to(device), torch.randn(int(ranks), 6, 16, device=device)
     model = copy.deepcopy(stock)
-    fw.swap(model)
+    fw._enable.DISPATCH_KEY = device.upper()
+    fw.swap(model) if door == "swap" else fw.enable()
     with fw.record() as calls, host_time_weighed(False):
         found = globals()[scenario](model, stock, inputs)
-    assert any(call.op == "gated_linear_training" and call.route != "stock" for call in calls) == (
-        device == "cuda"
-    )
+    assert any(
+        call.op in ("gated_linear_training", "aten::mm") and call.route != "stock" for call in calls
+    ) == (device == "cuda")
     torch.testing.assert_close(found, [p.grad for p in stock.parameters()], rtol=1e-4, atol=1e-5)
     dist.destroy_process_group()
 

@@ -129,6 +129,15 @@ class TestOnTheGpu:
         assert main(["bench", "--values", "matmul_256"]) == 1
         assert re.search(r"^all NaN +WRONG$", capsys.readouterr().out, re.M)
 
+    def test_models(self, capsys):
+        assert main(["bench", "--models", "host_ode"]) == 0
+        assert re.search(r"^host_ode +enable .*x +stock", capsys.readouterr().out, re.M)
+
+    def test_spellings(self, capsys):
+        assert main(["bench", "--spellings", "linear_swish", "--json"]) == 0
+        (row,) = json.loads(capsys.readouterr().out)["rows"]
+        assert row["operations"]["compile + enable"] == row["operations"]["backend"] == ["linear"]
+
     def test_sweep(self, capsys):
         assert main(["bench", "--sweep", "6"]) == 0
         assert "of 6 shapes" in capsys.readouterr().out

@@ -112,12 +112,21 @@ def test_a_gradient_scaler_skips_the_steps_that_it_would_have():
     torch.testing.assert_close(*losses, rtol=0.02, atol=0)
 
 
-@pytest.mark.parametrize(("scenario", "ranks"), [("ddp", 2), ("fsdp", 1), ("dtensor", 1)])
-def test_distributed(scenario, ranks, device, tmp_path):
+@pytest.mark.parametrize(
+    ("door", "scenario", "ranks"),
+    [
+        ("swap", "ddp", 2),
+        ("swap", "fsdp", 1),
+        ("swap", "dtensor", 1),
+        ("enable", "ddp", 2),
+        ("enable", "fsdp", 1),
+    ],
+)
+def test_distributed(door, scenario, ranks, device, tmp_path):
     script = Path(__file__).with_name("swap_rank.py")
     processes = [
         subprocess.Popen(
-            [sys.executable, script, scenario, device, tmp_path / "store", str(rank), str(ranks)]
+            [sys.executable, script, door, scenario, device, tmp_path / "store", str(rank), str(ranks)]
         )
         for rank in range(ranks)
     ]

@@ -2,7 +2,6 @@
 
 import copy
 from contextlib import nullcontext
-from unittest import mock
 
 import fusewright as fw
 import pytest
@@ -14,15 +13,6 @@ from test_properties import sensitivities
 
 FUNCTIONS = ["gelu", "silu", "linear", "matmul", "group_norm", "conv_transpose2d"]
 MODULES = ["GELU", "SiLU", "Linear", "GroupNorm", "ConvTranspose2d", "RNN", "RNNCell"]
-
-
-@pytest.fixture(scope="module")
-def databases():
-    """Importing these takes seconds, and would freeze torch's global flags."""
-    with mock.patch.object(torch.backends, "disable_global_flags"):
-        from torch.testing._internal.common_methods_invocations import op_db
-        from torch.testing._internal.common_modules import module_db
-    return op_db, module_db
 
 
 def op_info(databases, name):
@@ -58,8 +48,12 @@ def with_gradients(function):
     return run
 
 
-def compare(ours, stock, call):
-    ours, stock, wide = with_gradients(ours), with_gradients(stock), floats(torch.Tensor.double, call)
+def compare(ours, stock, call, around_ours=lambda run: run):
+    ours, stock, wide = (
+        around_ours(with_gradients(ours)),
+        with_gradients(stock),
+        floats(torch.Tensor.double, call),
+    )
     found, expected, reference = (
         ours(*call[0], **call[1]),
         stock(*call[0], **call[1]),

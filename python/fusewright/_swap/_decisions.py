@@ -7,12 +7,13 @@ from typing import Any
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 
+from fusewright._chains import LONGEST_CHAIN
 from fusewright._native import extension
 from fusewright._observers import are_saves_hooked
 from fusewright._routing import skips_routing
 from fusewright._swap._activations import is_ready, stock_class_of
 from fusewright._swap._leaves import may_fuse
-from fusewright._swap._runs import LONGEST_RUN, Run, Steps, gated_run, is_linear, longest_run
+from fusewright._swap._runs import Run, Steps, gated_run, is_linear, longest_run
 from fusewright.nn._drop_in import SWAP_MARK
 from fusewright.nn._patches import GLOBAL_HOOKS
 
@@ -102,7 +103,7 @@ def fuse_gated(*steps: Any) -> Fused | None:
 def run_sequence(sequence: nn.Sequential, input: Any) -> Any:
     steps, start, is_traced = tuple(sequence), 0, is_compiling()
     while start < len(steps):
-        window = steps[start : start + LONGEST_RUN]
+        window = steps[start : start + LONGEST_CHAIN]
         run = None if len(window) == 1 else _traced(longest_run, window) if is_traced else _chain_for(window)
         if run is None:
             input, start = window[0](input), start + 1

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
+from fusewright._chains import LONGEST_CHAIN
 from fusewright._swap import _decisions, _runs
 from fusewright._swap._activations import activation_of
 from fusewright._swap._classes import derive, obstacle_to_deriving
@@ -115,7 +116,7 @@ def _fits(site: Site, parent: nn.Module, method: FunctionType) -> bool:
 def _runs_of_sequence(sequence: nn.Module) -> Iterator[str]:
     names, steps, start = list(sequence._modules), list(sequence._modules.values()), 0
     while start < len(steps):
-        run = _runs.longest_run(steps[start : start + _runs.LONGEST_RUN])
+        run = _runs.longest_run(steps[start : start + LONGEST_CHAIN])
         if run is not None:
             yield " -> ".join(names[start : start + run.length])
         start += 1 if run is None else run.length

@@ -16,7 +16,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from fusewright._swap._runs import LONGEST_RUN
+from fusewright._chains import LONGEST_CHAIN
 from fusewright._swap._source import Source
 
 _REFLECTION = frozenset(("locals", "vars", "eval", "exec", "_getframe", "currentframe", "__class__"))
@@ -124,7 +124,7 @@ class Rewriter(ast.NodeTransformer):
 
     def _matches(self, node: ast.expr) -> Iterator[_Match]:
         """Those that compute exactly `node`."""
-        chain = self._chain(node)[-LONGEST_RUN:]
+        chain = self._chain(node)[-LONGEST_CHAIN:]
         for start in range(len(chain) - 1):
             steps, calls = zip(*chain[start:], strict=True)
             yield _Match(Site(steps), list(calls), calls[0].args[0])
@@ -246,7 +246,7 @@ class Rewriter(ast.NodeTransformer):
     def _block(self, statements: list[ast.stmt]) -> list[ast.stmt]:
         block = []
         while statements:
-            for length in range(min(LONGEST_RUN, len(statements)), 1, -1):
+            for length in range(min(LONGEST_CHAIN, len(statements)), 1, -1):
                 if fused := self._across(statements[:length]):
                     block.append(fused)
                     statements = statements[length:]

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
+from fusewright._chains import Kind, longest_chain
 from fusewright._native import stock_operands
 from fusewright._swap._activations import Activation, activation_of, in_stock_type
 from fusewright._swap._leaves import role_of, transposed_weight
@@ -23,8 +24,6 @@ from fusewright.ops._activation import stock_activation
 from fusewright.ops._conv_transpose import conv_transpose2d, conv_transpose2d_group_norm
 from fusewright.ops._gated_linear import gated_linear
 from fusewright.ops._linear import linear
-
-LONGEST_RUN = 4
 
 Steps = tuple[Any, ...]
 
@@ -86,31 +85,32 @@ def _run_norm(has_conv: bool, before: Any, after: Any, steps: Steps, x: Tensor) 
     return run_norm(norm, x if conv is None else conv(x), before, after)
 
 
+def _kind_of(step: Any) -> Kind | None:
+    if is_linear(step):
+        return "linear"
+    if type(step) is ConvTranspose2d:
+        return "conv" if step.padding_mode == "zeros" else None
+    if type(step) is GroupNorm:
+        return None if is_left_to_compiler(step) else "norm"
+    return None if activation_of(step) is None else "activation"
+
+
 def longest_run(steps: Sequence[Any]) -> Run | None:
     """Of those that start `steps`, by their types alone."""
-    if is_linear(steps[0]):
-        after = activation_of(steps[1]) if len(steps) > 1 else None
-        return None if after is None else Run(2, partial(_run_linear, after), (0,))
-
-    def activation_at(i: int) -> Activation | None:
-        return activation_of(steps[i]) if i < len(steps) else None
-
-    conv = steps[0] if type(steps[0]) is ConvTranspose2d and steps[0].padding_mode == "zeros" else None
-    before = activation_at(0 if conv is None else 1)
-    if conv is None and before is not None and before.in_place:  # the caller may see what it writes
+    chain = longest_chain(_kind_of(step) for step in steps)
+    activations: list[Any] = [
+        activation_of(steps[i]) if kind == "activation" else None for i, kind in enumerate(chain)
+    ]
+    if not chain or (chain[0] == "activation" and activations[0].in_place):  # the caller may see its writes
         return None
-    at = (conv is not None) + (before is not None)
-    if at == len(steps) or type(steps[at]) is not GroupNorm or is_left_to_compiler(steps[at]):
-        return None if conv is None or before is None else Run(2, partial(_run_conv, before), (0,))
-    after = activation_at(at + 1)
-    if at == 0 and after is None:
-        return None
-    names = None if before is None else before.name, None if after is None else after.name
-    return Run(
-        at + 1 + (after is not None),
-        partial(_run_norm, conv is not None, *names),
-        (at,) if conv is None else (0, at),
+    if "norm" not in chain:
+        return Run(2, partial(_run_linear if chain[0] == "linear" else _run_conv, activations[1]), (0,))
+    at, has_conv = chain.index("norm"), chain[0] == "conv"
+    before, after = (
+        activations[i].name if 0 <= i < len(chain) and activations[i] is not None else None
+        for i in (at - 1, at + 1)
     )
+    return Run(len(chain), partial(_run_norm, has_conv, before, after), (0, at) if has_conv else (at,))
 
 
 def gated_run(steps: Sequence[Any]) -> Run | None:

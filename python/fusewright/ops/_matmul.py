@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from fusewright._native import extension
+from fusewright._observers import REAL_TYPES
 from fusewright._precision import lowered
-from fusewright._routing import declines, declines_hooked
+from fusewright._routing import declines, declines_hooked, skips_routing
 from fusewright.ops._autograd import Gradients, Results
 from fusewright.ops._operation import Form, Operation, unviewed
 from fusewright.ops._profile import Product
@@ -91,6 +92,10 @@ _matmul = _Matmul()
 
 def product(a: Tensor, b: Tensor) -> Tensor:
     """`a @ b` for matrices or batches of them, without autocast."""
+    if (
+        type(a) not in REAL_TYPES and a.dtype is not torch.float32 and skips_routing(a)
+    ):  # a compiler calls cuBLAS in less time than we do
+        return a.matmul(b)
     return _matmul(a, b)[0]
 
 

@@ -1,4 +1,5 @@
-// output = activation(input) * up, and its gradients; `up` is optional.
+// output = activation(input) * up, and its gradients; `up` is optional. Or activation(input + factor *
+// addend).
 //
 // A thread takes a few vectors, a block's width apart, and issues all its loads before it computes.
 // The elements after the last whole vector go to one more thread. Threads do not synchronise.
@@ -28,6 +29,16 @@ struct Formula {
     } else {
       out[0] = function.value(in[0]);
     }
+  }
+};
+
+struct WithAddend {
+  static constexpr int kResults = 1, kInputs = 2;
+  float factor;
+
+  template <class Function>
+  __device__ __forceinline__ void apply(Function function, const float (&in)[2], float (&out)[1]) const {
+    out[0] = function.value(fmaf(factor, in[1], in[0]));
   }
 };
 
@@ -62,7 +73,7 @@ constexpr int kVectorsPerThread = kWidth == 1             ? 4
 
 template <class T, int kWidth, class Formula, class Places>
 __global__ void __launch_bounds__(kThreads)
-    activation_kernel(const __grid_constant__ Places places, Activation activation) {
+    activation_kernel(const __grid_constant__ Places places, Activation activation, Formula formula) {
   constexpr int kVectors = kVectorsPerThread<kWidth, Formula>, kResults = Formula::kResults,
                 kInputs = Formula::kInputs;
   const int64_t first = int64_t{blockIdx.x} * kThreads * kVectors + threadIdx.x;
@@ -103,7 +114,7 @@ __global__ void __launch_bounds__(kThreads)
       for (int element = 0; element < kWidth; ++element) {
         float in[kInputs], out[kResults];
         for (int j = 0; j < kInputs; ++j) in[j] = static_cast<float>(loaded[i][j].elements[element]);
-        Formula::apply(function, in, out);
+        formula.apply(function, in, out);
         for (int j = 0; j < kResults; ++j) values[j][element] = out[j];
       }
       for (int j = 0; j < kResults; ++j) {
@@ -121,8 +132,9 @@ __global__ void __launch_bounds__(kThreads)
   }
 }
 
-template <class T, int kWidth, class Formula, int kAxes>
-void launch_as(const ActivationProblem& problem, const ElementwisePlan& plan, const Execution& execution) {
+template <class T, int kWidth, int kAxes, class Formula>
+void launch_as(Formula formula, const ActivationProblem& problem, const ElementwisePlan& plan,
+               const Execution& execution) {
   constexpr int kTensors = Formula::kResults + Formula::kInputs;
   Places<T, kTensors, kAxes> places{.rank = plan.rank, .tail = plan.tail, .vectors = plan.vectors};
   for (int i = 0; i < kTensors; ++i) places.data[i] = static_cast<T*>(problem.tensors[i].data);
@@ -133,20 +145,27 @@ void launch_as(const ActivationProblem& problem, const ElementwisePlan& plan, co
   const int64_t blocks =
       ceil_div(plan.vectors + (plan.tail > 0), kThreads * kVectorsPerThread<kWidth, Formula>);
   launch<activation_kernel<T, kWidth, Formula, decltype(places)>>(execution, {blocks, kThreads}, places,
-                                                                  problem.activation);
+                                                                  problem.activation, formula);
+}
+
+template <class T, class Formula>
+void launch_formula(Formula formula, const ActivationProblem& problem, const ElementwisePlan& plan,
+                    const Execution& execution) {
+  if (plan.width == 1) return launch_as<T, 1, kMaxRank>(formula, problem, plan, execution);
+  if (!plan.is_flat()) return launch_as<T, kVectorWidth<T>, kMaxRank>(formula, problem, plan, execution);
+  launch_as<T, kVectorWidth<T>, 1>(formula, problem, plan, execution);
 }
 
 }  // namespace
 
 void launch_activation(const ActivationProblem& problem, const ElementwisePlan& plan,
                        const Execution& execution) {
+  if (problem.addend_factor != 0)
+    return launch_formula<float>(WithAddend{problem.addend_factor}, problem, plan, execution);
   dispatch_type(problem.tensors[0].dtype, [&]<class T>() {
     dispatch_bool(problem.is_gated, [&]<bool kGated>() {
       dispatch_bool(problem.is_backward, [&]<bool kBackward>() {
-        using Chosen = Formula<kGated, kBackward>;
-        if (plan.width == 1) return launch_as<T, 1, Chosen, kMaxRank>(problem, plan, execution);
-        if (!plan.is_flat()) return launch_as<T, kVectorWidth<T>, Chosen, kMaxRank>(problem, plan, execution);
-        launch_as<T, kVectorWidth<T>, Chosen, 1>(problem, plan, execution);
+        launch_formula<T>(Formula<kGated, kBackward>{}, problem, plan, execution);
       });
     });
   });

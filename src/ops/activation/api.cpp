@@ -21,7 +21,7 @@ static void enqueue_halves(const ActivationProblem& problem, Execution& executio
 void enqueue(const ActivationProblem& problem, Execution& execution) {
   if (element_count(problem.tensors[0]) == 0) return;
   const int count = result_count(problem.is_gated, problem.is_backward) +
-                    input_count(problem.is_gated, problem.is_backward);
+                    input_count(problem.is_gated, problem.is_backward) + (problem.addend_factor != 0);
   const ElementwisePlan plan = plan_elementwise(std::span(problem.tensors.data(), count));
   if (!plan.is_flat() && plan.vectors > 1 << 30) return enqueue_halves(problem, execution);
   execution.name_route(plan.width > 1 ? "activation_vector" : "activation_scalar");

@@ -16,6 +16,7 @@ struct ActivationProblem {
   std::array<Tensor, kMaxElementwiseTensors> tensors;
   bool is_gated = false;
   bool is_backward = false;
+  float addend_factor = 0;  // if not 0, the third tensor times this is added to a float32 input
 };
 
 constexpr int result_count(bool is_gated, bool is_backward) { return 1 + (is_gated && is_backward); }

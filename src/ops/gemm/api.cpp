@@ -1,5 +1,4 @@
-#include <algorithm>
-
+// The layers: a product with a weight, and the gated pair of them.
 #include "fusewright/gemm.h"
 #include "ops/gemm/problem.h"
 #include "runtime/entry.h"
@@ -21,10 +20,6 @@ static Stock stock_of(const GatedProblem& problem, const Device& device) {
 
 namespace {
 
-int64_t size_from_end(const Tensor& tensor, int position) {
-  return position <= tensor.rank ? tensor.sizes[tensor.rank - position] : 1;
-}
-
 // A vector as a matrix of one row.
 Tensor as_matrix(Tensor tensor) {
   if (tensor.rank != 1) return tensor;
@@ -32,38 +27,6 @@ Tensor as_matrix(Tensor tensor) {
   tensor.sizes[1] = tensor.sizes[0], tensor.strides[1] = tensor.strides[0];
   tensor.sizes[0] = 1;
   return tensor;
-}
-
-GemmProblem describe_matmul(const MatmulArgs& args) {
-  check_precision(args.precision);
-  const Argument a = Argument::required("a", args.a).has_rank(2, kMaxRank);
-  Argument::required("b", args.b).has_rank(2, kMaxRank).has_type_of(a);
-  require(size_from_end(args.a, 1) == size_from_end(args.b, 2), "a of shape ", args.a, " and b of shape ",
-          args.b, " cannot be multiplied");
-
-  const int rank = std::max(args.a.rank, args.b.rank);
-  int64_t sizes[kMaxRank];
-  sizes[rank - 1] = size_from_end(args.b, 1);
-  sizes[rank - 2] = size_from_end(args.a, 2);
-  for (int position = 3; position <= rank; ++position) {
-    const int64_t of_a = size_from_end(args.a, position), of_b = size_from_end(args.b, position);
-    require(of_a == of_b || of_a == 1 || of_b == 1, "the leading dimensions of a ", args.a, " and b ", args.b,
-            " do not broadcast");
-    sizes[rank - position] = of_a == 1 ? of_b : of_a;
-  }
-  Argument::required("output", args.output).has_shape(std::span(sizes, rank)).has_type_of(a).is_writable();
-
-  const Operand b = rows_of(args.b);
-  GemmProblem problem{.dtype = args.a.dtype,
-                      .precision = args.precision,
-                      .m = sizes[rank - 2],
-                      .n = sizes[rank - 1],
-                      .k = size_from_end(args.a, 1),
-                      .a = rows_of(args.a),
-                      .b = {b.data, b.k_stride, b.row_stride},
-                      .epilogue = store_into(args.output)};
-  set_batch(problem, args.a, args.b, args.output);
-  return problem;
 }
 
 // One weight of a layer with what belongs to it, under the names that messages give them.
@@ -132,15 +95,9 @@ GatedProblem describe_gated(const GatedLinearArgs& args) {
 }
 
 constexpr Entry kGatedLinear{"gated_linear", describe_gated, offsetof(GatedLinearArgs, input)};
-constexpr Entry kMatmul{"matmul", describe_matmul, offsetof(MatmulArgs, a)};
 constexpr Entry kLinear{"linear", describe_linear, offsetof(LinearArgs, input)};
 
 }  // namespace
-
-Status query(const MatmulArgs& args, const Context& context, Plan& plan) {
-  return kMatmul.query(args, context, plan);
-}
-Status matmul(const MatmulArgs& args, const Context& context) { return kMatmul.run(args, context); }
 
 Status query(const LinearArgs& args, const Context& context, Plan& plan) {
   return kLinear.query(args, context, plan);

@@ -20,6 +20,8 @@ struct State {
   std::optional<Screen> screen;
   std::vector<py::object> flag_readers;  // in the order of Flag
 
+  py::object noter;  // of the calls that `relay` passes
+
   KernelSet kernels = KernelSet::kFastest;
   RedoCounters* counters = nullptr;
   uint32_t candidate = 0;
@@ -34,13 +36,16 @@ inline thread_local const char* last_route = "";
 // Keeps an exception that Python raises meanwhile, since none may pass through the operators' library.
 class PythonCaller final : public operators::Caller {
  public:
-  PythonCaller() : card_(state_.card), vets_(!state_.vetter.is_none()) {
+  // `flags` takes the place of Python's readers.
+  explicit PythonCaller(Caller* flags = nullptr)
+      : flags_(flags), card_(state_.card), vets_(!state_.vetter.is_none()) {
     hooks_ = {state_.counters, state_.candidate, card_ ? &*card_ : nullptr,
               state_.listener.is_none() ? nullptr : tell};
     context.kernels = state_.kernels, context.reserved = &hooks_;
   }
 
   bool is_set(operators::Flag flag) override {
+    if (flags_) return flags_->is_set(flag);
     return guarded(
         [&] { return is_true(PyObject_CallNoArgs(state_.flag_readers[static_cast<int>(flag)].ptr())); });
   }
@@ -82,6 +87,7 @@ class PythonCaller final : public operators::Caller {
   }
 
   const State& state_ = State::get();
+  Caller* flags_;
   std::optional<Device> card_;
   bool vets_;
   TestHooks hooks_;

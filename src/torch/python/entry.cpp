@@ -56,6 +56,7 @@ class Arguments {
         return is_list && PySequence_Fast_GET_SIZE(object) == 2 &&
                read_integer(PySequence_Fast_GET_ITEM(object, 0), value.pair.y) &&
                read_integer(PySequence_Fast_GET_ITEM(object, 1), value.pair.x);
+      case Kind::kUnread: return true;
       default:
         if (!is_list || py::len(given) > operators::kMostResults) return false;
         value.needs = {};
@@ -83,7 +84,8 @@ py::object call(const operators::Operator& op, const Arguments& arguments, Routi
     last_route = outcome.route;
     py::tuple results(outcome.result_count);
     for (int i = 0; i < outcome.result_count; ++i)
-      PyTuple_SET_ITEM(results.ptr(), i, Tensors::get().wrap(tensors[i].get()).release().ptr());
+      PyTuple_SET_ITEM(results.ptr(), i,
+                       (tensors[i] ? Tensors::get().wrap(tensors[i].get()) : py::none()).release().ptr());
     return results;
   }
   if (outcome.kind == kNoRoom && State::get().screen->is_strict()) {
@@ -92,7 +94,7 @@ py::object call(const operators::Operator& op, const Arguments& arguments, Routi
     throw py::error_already_set();
   }
   if (outcome.kind == kSlower || outcome.kind == kNoRoom) return py::str(outcome.route);
-  if (!is_inspected) return py::none();
+  if (!is_inspected && outcome.kind != kFailed) return py::none();
   if (outcome.kind == kUnsuited) return py::str(outcome.route);
   if (outcome.kind == kBadValue) throw py::value_error(outcome.message);
   throw std::runtime_error(outcome.message);
@@ -100,7 +102,35 @@ py::object call(const operators::Operator& op, const Arguments& arguments, Routi
 
 Routing default_routing() { return State::get().screen->is_strict() ? Routing::kKernels : Routing::kFastest; }
 
+// Null for a tensor that needs a closer look.
+py::object if_plain(py::handle tensor) {
+  const Tensors& tensors = Tensors::get();
+  const bool passes =
+      tensors.has_plain_type(tensor) && tensors.has_strided_memory(tensor) && !tensors.is_lazy(tensor);
+  return passes ? py::reinterpret_borrow<py::object>(tensor) : py::object();
+}
+
 }  // namespace
+
+Outcome relay(const operators::Operator& op, const Value* arguments, operators::Caller& flags) noexcept {
+  const py::gil_scoped_acquire lock;
+  PythonCaller caller(&flags);
+  const Outcome outcome = operators::run(op, arguments, default_routing(), caller);
+  const bool is_ours = outcome.kind == Outcome::Kind::kAccepted;
+  PyObject* noted =
+      PyErr_Occurred()
+          ? nullptr
+          : PyObject_CallFunction(State::get().noter.ptr(), "sss", op.name, is_ours ? outcome.route : "stock",
+                                  is_ours ? "" : (outcome.route + outcome.message).c_str());
+  if (noted) {
+    Py_DECREF(noted);
+  } else if (PyErr_ExceptionMatches(PyExc_KeyboardInterrupt)) {
+    PyErr_Clear(), PyErr_SetInterrupt();  // for the program's next line
+  } else {
+    PyErr_WriteUnraisable(State::get().noter.ptr());
+  }
+  return outcome;
+}
 
 py::object EagerEntry::at_once(const py::args& given) const {
   if (!State::get().screen->is_quiet()) return py::none();
@@ -108,12 +138,17 @@ py::object EagerEntry::at_once(const py::args& given) const {
   const bool is_grad_enabled = tensors.is_grad_enabled();
   Arguments arguments;
   const bool is_plain = arguments.read(*op_, given, [&](py::handle tensor) {
-    const bool passes = tensors.has_plain_type(tensor) &&
-                        !(is_grad_enabled && tensors.requires_grad(tensor)) &&
-                        tensors.has_strided_memory(tensor) && !tensors.is_lazy(tensor);
-    return passes ? py::reinterpret_borrow<py::object>(tensor) : py::object();
+    const bool trains = is_grad_enabled && tensors.has_plain_type(tensor) && tensors.requires_grad(tensor);
+    return trains ? py::object() : if_plain(tensor);
   });
   if (is_plain) return call(*op_, arguments, default_routing(), false);
+  PyErr_Clear();
+  return py::none();
+}
+
+py::object EagerEntry::below_autograd(const py::args& given) const {
+  Arguments arguments;
+  if (arguments.read(*op_, given, if_plain)) return call(*op_, arguments, default_routing(), false);
   PyErr_Clear();
   return py::none();
 }

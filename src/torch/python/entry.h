@@ -17,11 +17,18 @@ class EagerEntry {
   // For any arguments. None unless they are plain and need no gradient, and nothing watches or is amiss.
   py::object at_once(const py::args& given) const;
 
+  // The same for a kernel in torch's dispatcher, which autograd and all observers have passed.
+  py::object below_autograd(const py::args& given) const;
+
   // These take what _routing.py has inspected.
   py::object run(const py::args& given, operators::Routing routing) const;
 
  private:
   const operators::Operator* op_;
 };
+
+// An operators::Relay that follows `strict` and the switches of tests, and tells `record`.
+operators::Outcome relay(const operators::Operator& op, const operators::Value* arguments,
+                         operators::Caller& flags) noexcept;
 
 }  // namespace fusewright::python

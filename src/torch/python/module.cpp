@@ -22,6 +22,7 @@ void define_entry(py::module_& module) {
           [](EagerEntry entry) {
             return py::cpp_function([=](const py::args& given) { return entry.at_once(given); });
           })
+      .def("below_autograd", &EagerEntry::below_autograd)
       .def_property_readonly("fastest", routed(Routing::kFastest))
       .def_property_readonly("on_kernels", routed(Routing::kKernels))
       .def_property_readonly("ask", routed(Routing::kAskOnly))
@@ -81,6 +82,13 @@ PYBIND11_MODULE(_C, module) {
   });
   module.def("set_flag_readers",
              [](std::vector<py::object> readers) { State::get().flag_readers = std::move(readers); });
+  module.def("set_noter", [](py::object noter) { State::get().noter = std::move(noter); });
+  module.def("set_watched", [](bool is_watched) { operators::relay = is_watched ? relay : nullptr; });
+  module.def("replaced_operators", [] {
+    py::list names;
+    for (const operators::Operator* op : operators::replacements()) names.append(op->name);
+    return names;
+  });
   module.def("is_unobserved", [] { return State::get().screen->is_unobserved(); });
   module.def("let_pass", [](const py::tuple& tensors) { return State::get().screen->let_pass(tensors); });
   module.def("is_brief", is_brief);

@@ -1,0 +1,21 @@
+# The interposer passes torch's exceptions on, so it must share torch's C++ runtime.
+string(REGEX REPLACE "-static-lib(stdc..|gcc)" "" CMAKE_SHARED_LINKER_FLAGS "${CMAKE_SHARED_LINKER_FLAGS}")
+
+foreach(torch IN LISTS FUSEWRIGHT_TORCH_DIR FUSEWRIGHT_OTHER_TORCH_DIRS)
+  # Named as _enable/_native_seats.py expects: by a release's first two numbers, or any other build's whole version.
+  file(STRINGS ${torch}/version.py line REGEX "^__version__ = ")
+  string(REGEX REPLACE "^[^']*'(.*)'$" "\\1" release "${line}")
+  string(REGEX REPLACE "^([0-9]+\\.[0-9]+)\\.[0-9]+(\\+.*)?$" "\\1" release "${release}")
+  set(target fusewright_aten_${release})
+  if(TARGET ${target})
+    continue()
+  endif()
+  add_library(${target} SHARED interposer.cpp)
+  target_include_directories(${target} PRIVATE ${PROJECT_SOURCE_DIR}/src)
+  target_include_directories(${target} SYSTEM PRIVATE ${torch}/include)
+  target_link_directories(${target} PRIVATE ${torch}/lib)
+  target_link_libraries(${target} PRIVATE torch_ops fusewright torch_cpu c10)
+  target_link_options(${target} PRIVATE LINKER:--no-undefined)
+  set_target_properties(${target} PROPERTIES INSTALL_RPATH "$ORIGIN:$ORIGIN/../../torch/lib")
+  install(TARGETS ${target} LIBRARY DESTINATION lib)
+endforeach()

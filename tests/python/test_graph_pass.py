@@ -1,0 +1,262 @@
+"""The graph pass, through `backend="fusewright"` and through Inductor under `enable`."""
+
+import copy
+import subprocess
+import sys
+from contextlib import nullcontext
+from unittest import mock
+
+import fusewright as fw
+import pytest
+import torch
+import torch.nn.functional as F
+from emulation import emulate_kernels
+from fusewright import _accuracy
+from fusewright._accuracy import as_tuple, tf32_flags
+from fusewright._compile import _rewrite
+from spellings import MODULES, SPELLINGS, Swish, swish
+from support import gradients, on_an_h100
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch._functorch.aot_autograd import aot_module_simplified, make_boxed_func
+from torch._inductor import compile_fx, config
+
+LEFT_TO_INDUCTOR = ("gelu", "silu", "gated_activation", "group_norm")
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request, monkeypatch):
+    torch.compiler.reset()
+    if request.param == "cpu":
+        emulate_kernels(monkeypatch)
+    with tf32_flags(matmul=False, convolution=False):
+        yield request.param
+
+
+@pytest.fixture
+def placed(monkeypatch):
+    """The calls that the pass puts in, each as its name and its activations and scale."""
+
+    def replace(fusion, *rest):
+        options = [
+            fusion.arguments.get(name) for name in ("pre_activation", "activation", "approximate", "scale")
+        ]
+        words = [
+            fusion.function.__name__,
+            *(str(word) for word in options if word not in (None, "none", 1.0)),
+        ]
+        found.append(" ".join(words))
+        original(fusion, *rest)
+
+    found, original = [], _rewrite._replace
+    monkeypatch.setattr(_rewrite, "_replace", replace)
+    return found
+
+
+@pytest.fixture
+def without_code_generation(monkeypatch):
+    """Inductor as far as its two traced graphs, which then run as they are."""
+
+    def run(module, inputs, **options):
+        return aot_module_simplified(module, inputs, lambda graph, _: make_boxed_func(graph.forward))
+
+    monkeypatch.setattr(compile_fx, "compile_fx", run)
+
+
+def draw(shapes, device, batch=33, dtype=torch.float32):
+    return [(torch.randn([size or batch for size in shape], device=device) / 2).to(dtype) for shape in shapes]
+
+
+def assert_alike(compiled, stock, args, wide_stock=None):
+    """Results with their strides, and gradients."""
+    wide = wide_stock or stock
+    with torch.no_grad():
+        triples = list(
+            zip(
+                *map(as_tuple, (compiled(*args), stock(*args), wide(*_accuracy.in_float64(args)))),
+                strict=True,
+            )
+        )
+    for (
+        own,
+        theirs,
+        _,
+    ) in triples:  # for a norm on the CPU, torch's fake tensors have other strides than its real ones
+        assert own.stride() == theirs.stride() or (own.is_cpu and own.ndim == 4)
+    found, grads = gradients(compiled, args, {})
+    expected, reference = (
+        gradients(stock, args, {}, grads)[0],
+        gradients(wide, _accuracy.in_float64(args), {}, grads)[0],
+    )
+    for triple in (*triples, *zip(found, expected, reference, strict=True)):
+        _accuracy.assert_accurate(*triple, unit=2.0**-18 if triple[0].dtype is torch.float32 else None)
+
+
+def used(function):
+    """It with a gradient for every argument."""
+    return lambda *args: tuple(
+        result + 0 * sum(arg.sum() for arg in args) for result in as_tuple(function(*args))
+    )
+
+
+@pytest.mark.parametrize("dynamic", [False, True], ids=["static", "dynamic"])
+@pytest.mark.parametrize("name", SPELLINGS)
+def test_backend(name, dynamic, device, placed):
+    function, shapes, calls = SPELLINGS[name]
+    compiled = torch.compile(function, backend="fusewright", fullgraph=True, dynamic=dynamic)
+    with torch.no_grad(), fw.record() as seen, fw.strict():
+        compiled(*draw(shapes, device))
+    assert sorted(placed) == sorted(calls)
+    assert sum(call.route != "stock" for call in seen) == len(calls)
+    with torch.no_grad(), torch.compiler.set_stance("fail_on_recompile") if dynamic else nullcontext():
+        compiled(*draw(shapes, device, 17))
+    assert_alike(used(compiled), used(function), draw(shapes, device))
+
+
+def fused_for_inductor(calls):
+    return [c for c in calls if c == "vanilla_rnn" or (" " in c and c.split()[0] not in LEFT_TO_INDUCTOR)]
+
+
+@pytest.mark.parametrize("dynamic", [False, True], ids=["static", "dynamic"])
+@pytest.mark.parametrize("name", SPELLINGS)
+def test_tracing_for_inductor(name, dynamic, device, placed, without_code_generation):
+    function, shapes, calls = SPELLINGS[name]
+    with fw.enabled(), fw.strict():
+        compiled = torch.compile(function, fullgraph=True, dynamic=dynamic)
+        with torch.no_grad():
+            compiled(*draw(shapes, device))
+        assert set(placed) == set(fused_for_inductor(calls))
+    assert_alike(used(fw.enabled()(compiled)), used(function), draw(shapes, device))
+
+
+@pytest.mark.parametrize("backend", ["inductor", "fusewright"])
+@pytest.mark.parametrize("name", MODULES)
+def test_modules(name, backend, device):
+    build, shapes, (call,) = MODULES[name]
+    model = build().to(device)
+    compiled = torch.compile(model, backend=backend, fullgraph=True, dynamic=True)
+    if backend == "inductor":
+        compiled = fw.enabled()(compiled.forward)
+    with torch.no_grad(), fw.record() as seen, fw.strict():
+        compiled(*draw(shapes, device))
+    assert [each.op for each in seen if each.route != "stock"] == call.split()[:1]
+    if name == "Recurrent":
+        assert model.hidden.shape == (33, 40)
+    wide = copy.deepcopy(build().to(device)).double()
+    wide.load_state_dict(model.state_dict())
+    assert_alike(compiled, model, draw(shapes, device), wide)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("backend", ["inductor", "fusewright"])
+@pytest.mark.parametrize(
+    "name", ["step_with_state", "swish", "gpt2_layer", "swiglu", "block", "norm", "tanh_gelu"]
+)
+def test_autocast(name, backend, without_code_generation):
+    torch.compiler.reset()
+    function, shapes, _ = SPELLINGS[name]
+    compiled, args = torch.compile(function, backend=backend, fullgraph=True), draw(shapes, "cuda")
+    lowered = torch.autocast("cuda", torch.float16)
+    with fw.enabled():
+        ours = as_tuple(lowered(compiled)(*args))
+        found, grads = gradients(lowered(compiled), args, {})
+    expected = *as_tuple(lowered(function)(*args)), *gradients(lowered(function), args, {}, grads)[0]
+    for own, theirs in zip((*ours, *found), expected, strict=True):
+        assert own.dtype == theirs.dtype
+        assert (own - theirs).float().norm() <= 2**-7 * theirs.float().norm()
+
+
+def test_each_setting_has_its_own_graph(device, placed, without_code_generation):
+    compiled, args = torch.compile(swish), draw(SPELLINGS["swish"].shapes, device)
+
+    def fuses():
+        with fw.record() as calls, fw.strict():
+            compiled(*args)
+        return any(call.op == "linear" for call in calls)
+
+    with fw.enabled():
+        pass
+    assert [fuses(), fw.enabled()(fuses)()] == [False, True]
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert [fuses(), fw.enabled()(fuses)(), fuses()] == [False, True, False]
+
+
+def test_a_graph_from_before_the_first_enable_is_not_reused():
+    program = """
+import torch, fusewright as fw
+from torch._inductor import compile_fx
+
+tags = []
+compile_fx.compile_fx = lambda graph, *a, **k: tags.append(torch.compiler.config.cache_key_tag) or graph
+compiled = torch.compile(lambda x: x.sin())
+compiled(torch.ones(2))
+fw.enable()
+compiled(torch.ones(2))
+assert len(set(tags)) == 2, tags
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)
+
+
+def test_a_users_passes_still_run(device, placed):
+    seen = []
+    with (
+        fw.enabled(),
+        fw.strict(),
+        config.patch(post_grad_custom_pre_pass=lambda graph: seen.append("post"), force_disable_caches=True),
+    ):
+        compiled = torch.compile(swish, options={"pre_grad_custom_pass": lambda graph: seen.append("pre")})
+        compiled(*draw(SPELLINGS["swish"].shapes, device))
+    assert (seen, placed) == (["pre", "post"], ["linear silu 2.0"])
+    assert config.pre_grad_custom_pass is config.post_grad_custom_pre_pass is None
+
+
+@pytest.mark.parametrize("dynamic", [None, True])
+def test_a_scale_that_changes_stays_outside(dynamic, device):
+    model, (x,) = Swish().to(device), draw(((None, 24),), device)
+    counter = CompileCounterWithBackend("fusewright")
+    compiled = torch.compile(model, backend=counter, dynamic=dynamic)
+    for step in range(12):
+        model.factor = 1.25 + step
+        torch.testing.assert_close(compiled(x), model(x))
+    assert counter.frame_count <= 3
+
+
+def test_a_size_is_not_taken_for_a_constant(device, placed):
+    def function(x, w):
+        return F.linear(x, w).relu() / x.shape[0] ** 0.5
+
+    x, w = draw(((None, 24), (40, 24)), device)
+    torch._dynamo.mark_dynamic(x, 0)
+    torch.testing.assert_close(torch.compile(function, backend="fusewright")(x, w), function(x, w))
+    assert placed == ["linear relu"]
+
+
+@pytest.mark.parametrize("backend", ["inductor", "fusewright"])
+def test_a_patched_function_runs_once(backend, device, without_code_generation):
+    linear, args = F.linear, draw(SPELLINGS["swish"].shapes, device)
+    with fw.enabled(), mock.patch.object(F, "linear", lambda *args: linear(args[0] * 2, *args[1:])):
+        torch.testing.assert_close(torch.compile(swish, backend=backend)(*args), swish(*args))
+
+
+def test_the_backend_keeps_second_derivatives(device):
+    def curvature(function):
+        x = args[0].clone().requires_grad_()
+        (slope,) = torch.autograd.grad(function(x, *args[1:]).sum(), x, create_graph=True)
+        return torch.autograd.grad(slope.square().sum(), x)
+
+    args = draw(SPELLINGS["swish"].shapes, device)
+    torch.testing.assert_close(
+        curvature(torch.compile(swish, backend="fusewright")), curvature(swish), rtol=1e-4, atol=1e-4
+    )
+
+
+@pytest.mark.parametrize(
+    ("rows", "dtype", "fuses"), [(128, torch.float32, True), (32768, torch.bfloat16, False)]
+)
+def test_the_planner_decides_what_inductor_gets(rows, dtype, fuses, placed, monkeypatch):
+    """Beside a long 16-bit sum, an activation's pass is nothing."""
+    torch.compiler.reset()
+    monkeypatch.setattr(compile_fx, "compile_fx", lambda *args, **options: lambda *tensors: (None,))
+    args = [torch.empty(shape, dtype=dtype, device="meta") for shape in ((rows, rows), (512, rows), (512,))]
+    with on_an_h100(), fw.enabled():
+        torch.compile(swish)(*args)
+    assert bool(placed) == fuses
