@@ -18,7 +18,7 @@ from fusewright_bench._zoo import Model
 
 _LEGEND = """\
 call: wall milliseconds. speedup: the peer's call over it. GPU: the milliseconds in which it was busy.
-MB: peak memory. error: relative, in norm, against float64. to stock: the share of our calls that stock ran."""
+MB: peak memory. error: relative, in norm, against float64. to stock: the share of our calls that it ran."""
 
 
 @dataclass(frozen=True)

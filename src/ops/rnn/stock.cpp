@@ -1,11 +1,27 @@
 // What PyTorch's recurrent layer is expected to take.
-#include <cmath>
-
 #include "ops/gemm/problem.h"
 #include "ops/rnn/layer.h"
 #include "planner/cost_class.h"
 
 namespace fusewright {
+namespace {
+
+constexpr int kMostResidentUnits = 384;  // up to which PyTorch asks cuDNN to keep the weight on chip
+
+// cuDNN has tensor cores for whole tiles of float16. Its other kernels slow down in steps as the weight grows.
+Estimate estimate_resident_turn(DType dtype, int64_t batch, int64_t width, const Device& device) {
+  const bool is_float = dtype == DType::kFloat32, has_tiles = !is_float && batch % 8 == 0 && width % 8 == 0;
+  const CostClass kernel = has_tiles      ? width > 256 ? CostClass::kCudnnWideTiledTurn : CostClass::kCudnnTiledTurn
+                           : width > 256  ? CostClass::kCudnnSpillingTurn
+                           : width > 128  ? CostClass::kCudnnWideTurn
+                           : is_float     ? CostClass::kCudnnResidentTurnFloat
+                                          : CostClass::kCudnnResidentTurnHalf;
+  const double units = round_up(width, 32), of_sm = ceil_div(batch / (has_tiles ? 8 : 1), device.multiprocessors);
+  return estimate({.kernel = kernel, .blocks = 1, .steps = units, .products = of_sm * units * units, .outputs = of_sm * units},
+                  device);
+}
+
+}  // namespace
 
 // cuDNN projects the input at once. It then takes two launches a step, but for narrow states, which stay on
 // chip. Without it, as in bfloat16, PyTorch takes three.
@@ -30,19 +46,10 @@ Stock stock_of(const RnnArgs& layer, const Device& device) {
                        .b = {nullptr, k, 1},
                        .epilogue = {.row_stride = width, .dtype = dtype}};
   };
-  constexpr int kMostResidentUnits = 128;
   const double states = static_cast<double>(batch) * width, bytes = element_bytes(dtype);
   Estimate turn;
-  if (width <= kMostResidentUnits && dtype != DType::kBFloat16) {
-    const double units = round_up(width, 32),
-                 of_sm = std::ceil(static_cast<double>(batch) / device.multiprocessors);
-    turn = estimate({.kernel = dtype == DType::kFloat32 ? CostClass::kCudnnResidentTurnFloat
-                                                        : CostClass::kCudnnResidentTurnHalf,
-                     .blocks = 1,
-                     .steps = units,
-                     .products = of_sm * units * units,
-                     .outputs = of_sm * units},
-                    device);
+  if (width <= kMostResidentUnits && dtype != DType::kBFloat16 && !layer.batch_sizes) {
+    turn = estimate_resident_turn(dtype, batch, width, device);
   } else {
     turn = estimate_cublas(product(batch, width), device) +
            estimate_pass(dtype == DType::kBFloat16 ? CostClass::kStockCell : CostClass::kCudnnCell,
