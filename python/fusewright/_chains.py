@@ -3,6 +3,8 @@
 from collections.abc import Iterable
 from typing import Literal
 
+from fusewright._constant import constant
+
 Kind = Literal["linear", "conv", "norm", "activation"]
 Chain = tuple[Kind | None, ...]
 
@@ -22,14 +24,20 @@ LONGEST_CHAIN = max(map(len, CHAINS))
 _BEGINNINGS = frozenset(chain[:length] for chain in CHAINS for length in range(1, len(chain)))
 
 
+@constant
+def _is_whole_and_may_go_on(*kinds: Kind | None) -> tuple[bool, bool]:
+    return kinds in CHAINS, kinds in _BEGINNINGS
+
+
 def longest_chain(kinds: Iterable[Kind | None]) -> Chain:
     """Of those that `kinds` starts with, or an empty one. It reads no further than it must."""
     seen: Chain = ()
     longest = seen
     for kind in kinds:
         seen = (*seen, kind)
-        if seen in CHAINS:
+        is_whole, may_go_on = _is_whole_and_may_go_on(*seen)
+        if is_whole:
             longest = seen
-        if seen not in _BEGINNINGS:
+        if not may_go_on:
             break
     return longest

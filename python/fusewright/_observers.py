@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch.autograd import forward_ad, profiler
 from torch.compiler import is_dynamo_compiling
 
+from fusewright._constant import constant
 from fusewright._native import extension
 from fusewright._watching import watchers
 
@@ -58,6 +59,7 @@ extension.set_screen(
 )
 
 
+@constant
 def _patch() -> str | None:
     for owner, name, genuine in _FUNCTIONS:
         function = getattr(owner, name)
@@ -67,6 +69,14 @@ def _patch() -> str | None:
         if genuine is not None or _genuine(owner, name) is None:
             return f"{owner.__name__}.{name} has been replaced"
     return None
+
+
+def _traced_patch() -> str | None:
+    """Dynamo guards on the functions that it sees used, and so asks again once one has been replaced."""
+    for owner, names in ((F, _IN_FUNCTIONAL), (torch, _IN_TORCH)):
+        for name in names:
+            callable(getattr(owner, name))
+    return _patch()
 
 
 def _has_foreign_function_mode() -> bool:
@@ -107,7 +117,7 @@ def observer() -> str | None:
         return None
     if _has_function_modes() and _has_foreign_function_mode():
         return "a function mode is active"
-    return _patch() or operator_observer()
+    return (_traced_patch() if is_dynamo_compiling() else _patch()) or operator_observer()
 
 
 def are_saves_hooked() -> bool:

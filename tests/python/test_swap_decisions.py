@@ -98,3 +98,12 @@ def test_an_activation_that_was_excluded_is_not_fused_for_its_like():
     model = nn.Sequential(nn.Linear(8, 8, device="meta"), nn.Tanh())
     fw.swap(model, exclude=[model[1]])
     assert fused_activation(model) is None
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_change_ends_a_perceptrons_one_decision(change, monkeypatch):
+    model = nn.Sequential(nn.Linear(8, 8), Scaled(), nn.Linear(8, 8), nn.Linear(8, 8), nn.ReLU()).to("meta")
+    fw.swap(model)
+    assert _decisions._perceptron_for(tuple(model)).weighted == (0, 2, 3)
+    CHANGES[change](model, monkeypatch)
+    assert _decisions._perceptron_for(tuple(model)) is None

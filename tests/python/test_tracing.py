@@ -207,3 +207,12 @@ def test_a_program_exported_by_the_first_release_opens_and_trains(name, device):
         torch.testing.assert_close(loaded(x), stock(x))
     torch.testing.assert_close(*({name: p.grad for name, p in m.named_parameters()} for m in (loaded, stock)))
     assert any(call.route != "stock" for call in calls) == (device == "cuda")
+
+
+def test_a_compiled_function_sees_a_later_patch(monkeypatch):
+    emulate_kernels(monkeypatch)
+    compiled = torch.compile(lambda x: fw.linear(x, x, activation="gelu"), fullgraph=True, backend="eager")
+    x = torch.ones(4, 4)
+    assert compiled(x).all()
+    monkeypatch.setattr(torch.nn.functional, "gelu", lambda x, approximate: x * 0)
+    assert not compiled(x).any()

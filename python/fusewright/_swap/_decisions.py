@@ -13,8 +13,8 @@ from fusewright._observers import are_saves_hooked
 from fusewright._routing import skips_routing
 from fusewright._swap._activations import is_ready, stock_class_of
 from fusewright._swap._leaves import may_fuse
-from fusewright._swap._runs import Run, Steps, gated_run, is_linear, longest_run
-from fusewright.nn._drop_in import SWAP_MARK
+from fusewright._swap._runs import Run, Steps, gated_run, is_linear, longest_run, perceptron_run
+from fusewright.nn._drop_in import SWAP_MARK, Linear
 from fusewright.nn._patches import GLOBAL_HOOKS
 
 _SETTINGS = ("approximate", "inplace", "padding_mode")
@@ -73,6 +73,7 @@ class _Decisions:
 
 
 _chain_for, _gated_for = _Decisions(longest_run).run_for, _Decisions(gated_run).run_for
+_perceptron_for = _Decisions(perceptron_run).run_for
 
 
 def _traced(find: Callable[[Steps], Run | None], steps: Steps) -> Run | None:
@@ -102,6 +103,9 @@ def fuse_gated(*steps: Any) -> Fused | None:
 
 def run_sequence(sequence: nn.Sequential, input: Any) -> Any:
     steps, start, is_traced = tuple(sequence), 0, is_compiling()
+    may_be_whole = not is_traced and len(steps) > 2 and type(steps[0]) is type(steps[2]) is Linear
+    if may_be_whole and (run := _perceptron_for(steps)):
+        return run.compute(steps, input)
     while start < len(steps):
         window = steps[start : start + LONGEST_CHAIN]
         run = None if len(window) == 1 else _traced(longest_run, window) if is_traced else _chain_for(window)

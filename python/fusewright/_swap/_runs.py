@@ -120,3 +120,28 @@ def gated_run(steps: Sequence[Any]) -> Run | None:
     if activation is None or not is_linear(gate) or type(up) is not type(gate):
         return None
     return Run(3, partial(_run_gated, activation), (0, 2))
+
+
+def _run_perceptron(layers: Sequence[tuple[int, Activation | None]], steps: Steps, x: Tensor) -> Tensor:
+    for at, activation in layers:
+        if operands := stock_operands(steps[at], x, activation is not None):
+            x = F.linear(x, *operands)
+            x = x if activation is None else stock_activation(x, activation.name)
+        else:
+            x = linear(x, steps[at].weight, steps[at].bias, activation=activation and activation.name)
+    return x
+
+
+def perceptron_run(steps: Sequence[Any]) -> Run | None:
+    """For linear layers with or without their activations. Such models are small, and wait for the host."""
+    layers: list[tuple[int, Activation | None]] = []
+    for at, step in enumerate(steps):
+        if type(step) is Linear:
+            layers.append((at, None))
+        elif (
+            layers[-1:] == [(at - 1, None)] and (activation := activation_of(step)) and not activation.widens
+        ):
+            layers[-1] = at - 1, activation
+        else:
+            return None
+    return Run(len(steps), partial(_run_perceptron, layers), tuple(at for at, _ in layers))

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fusewright._constant import constant
 from fusewright._native import extension
 from fusewright._routing import declines
 from fusewright._watching import admit_stock_graph
@@ -22,8 +23,13 @@ SLOPE_FROM_INPUT = ("gelu", "gelu_tanh", "silu")
 SLOPE_FROM_OUTPUT = ("relu", "tanh", "sigmoid")
 
 
+@constant
+def _is_known(name: str) -> bool:
+    return name in _NAMES
+
+
 def check_activation(name: str | None, argument: str = "activation") -> None:
-    if not (name is None or (isinstance(name, str) and name in _NAMES)):
+    if not (name is None or (isinstance(name, str) and _is_known(name))):
         raise ValueError(f"{argument} must be one of {', '.join(map(repr, _NAMES))}, but is {name!r}")
 
 
