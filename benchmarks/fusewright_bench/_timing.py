@@ -125,12 +125,16 @@ def call_times(
 ) -> list[float]:
     """Wall microseconds per call, issued back to back: the median of bursts, in which they take turns.
 
-    A function's setting is entered around its bursts, outside the time.
+    A function's setting is entered around its bursts. A first call in it is not timed.
     """
 
     def burst(index: int, calls: int) -> float:
         with settings[index]() if settings else nullcontext():
-            function, start = functions[index], time.perf_counter()
+            function = functions[index]
+            if settings:
+                function(*input_sets[0])
+                torch.cuda.synchronize()
+            start = time.perf_counter()
             for i in range(calls):
                 function(*input_sets[i % len(input_sets)])
             if torch.cuda.is_initialized():

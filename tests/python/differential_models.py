@@ -157,10 +157,9 @@ class Products(nn.Module):
         )
 
     def forward(self, x):
-        mixed = torch.baddbmm(self.shift, x, x.mT, beta=0.5, alpha=0.1).tanh()
-        return torch.einsum(
-            "bij,jk->bik", mixed, (self.weight * 2).addmm_(self.weight, self.weight.T, alpha=-0.5)
-        )
+        mixed = (x @ x.mT / 10).tanh()
+        weight = torch.addmm(self.shift, self.weight, self.weight.T, beta=0.5, alpha=-0.5)
+        return torch.einsum("bij,jk->bik", mixed, weight)
 
 
 def linear(bias=True):

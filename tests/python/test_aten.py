@@ -250,7 +250,7 @@ def test_the_gradients_that_are_asked_for(needs, memory_format, seats):
 def test_a_switch_between_the_two_passes(direction, dtype):
     model = torch.nn.Sequential(
         torch.nn.ConvTranspose2d(8, 320, 3, 2), torch.nn.GroupNorm(8, 320), torch.nn.Linear(13, 24)
-    )
+    ).cuda()
     x, grad = randn(4, 8, 6, 6, dtype=dtype), randn(4, 320, 13, 24, dtype=dtype)
 
     def run(dtype, forward=lambda f: f, backward=lambda f: f):
@@ -292,6 +292,14 @@ def test_unwatched_calls_are_the_functions(allows_tf32):
         with fw.enabled():
             assert torch.equal(a.T @ b, direct)
     assert not torch.equal(stock, direct)
+
+
+@pytest.mark.gpu
+@pytest.mark.filterwarnings("ignore:.*torch.jit.trace")
+def test_a_jit_trace_holds_the_convolution(seats):
+    model, x = torch.nn.ConvTranspose2d(8, 8, 3).cuda(), randn(2, 8, 6, 6)
+    traced = on_kernels(torch.jit.trace)(model, x.cos(), check_trace=False)
+    torch.testing.assert_close(traced(x), model(x))
 
 
 @pytest.mark.gpu

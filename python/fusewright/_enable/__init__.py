@@ -1,5 +1,6 @@
 """The process-wide switch: aten's CUDA kernels are replaced, and `torch.compile` gets the graph pass."""
 
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,11 +18,15 @@ _scopes: dict[object, bool] = {}
 """What each open `enabled` found, oldest first."""
 
 
-def _switch(enables: bool) -> None:
-    if enables == _inductor.is_enabled or torch.version.hip is not None:
-        return
+def _interpose(enables: bool) -> None:
     (_native_seats.find() or _python_seats.interpose)(DISPATCH_KEY, enables)
     _inductor.switch(enables)
+
+
+def _switch(enables: bool) -> None:
+    if enables != _inductor.is_enabled and torch.version.hip is None:
+        # Dynamo must not trace this. Telling it so would import it, which takes seconds.
+        (torch.compiler.disable(_interpose) if "torch._dynamo" in sys.modules else _interpose)(enables)
 
 
 def enable() -> None:

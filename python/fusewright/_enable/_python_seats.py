@@ -49,6 +49,8 @@ class _Seat:
         self._own_name = repr(self._topmost())
 
     def _ours(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if torch._C._is_tracing():  # it records not `convolution`, but the call that stock's kernel makes
+            return "torch.jit is tracing"
         # torch's own code can forbid TF32 for one thread, which Python cannot see.
         if "mm" in self._name and matmul_allows_tf32():
             return "TF32 is allowed, and this build has no compiled path for the installed torch"

@@ -75,6 +75,8 @@ std::atomic<uint64_t> unsupported_devices;  // the library says so slowly, by an
 
 // Whether it has put the results in the arguments' place.
 bool run_ours(const Operator& op, c10::Stack& stack) {
+  // torch.jit.trace records not `convolution`, but the call that stock's kernel makes.
+  if (c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::Tracer)) return false;
   const auto given = stack.end() - op.kinds.size();
   Value arguments[kMostArguments];
   for (std::size_t i = 0; i < op.kinds.size(); ++i) {
