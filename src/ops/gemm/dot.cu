@@ -4,6 +4,7 @@
 // B, its threads take one vector of K each, and every load is in flight at once. The two terms are walked as
 // one K, so a recurrent step needs no concatenation. Sums meet by shuffles, then across the warps through
 // shared memory behind one barrier. The arithmetic is plain float32, which needs no range guard.
+// Weights that are settled are on their way while the kernel before still runs.
 #include "block/epilogue.cuh"
 #include "block/reduce.cuh"
 #include "ops/gemm/kernels.h"
@@ -71,7 +72,7 @@ __global__ void __launch_bounds__(kDotMaxThreads, 1)
   const int columns = clamp_to(problem.n - first_column, kColumns);
   const int own_row = threadIdx.x / kColumns;  // the first kDotSums threads each finish one output
   const int64_t own_column = first_column + threadIdx.x % kColumns;
-  wait_for_previous_kernel();
+  if (!problem.has_settled_b) wait_for_previous_kernel();
 
   const ColumnWriter<T, 1> writer(problem.epilogue, own_column, own_row < rows ? problem.n : 0);
   float total[1] = {writer.is_empty() ? 0.0f : load_channel<T>(extra.bias, own_column, 0.0f)};
@@ -86,6 +87,7 @@ __global__ void __launch_bounds__(kDotMaxThreads, 1)
         kInVectors ? 1 : clamp_to(is_extra ? extra.k - k : work.depth - position, kWidth * kWarpSize);
     Loaded a[kRows], b[kColumns];
     load_rows(b, is_extra ? extra.b : problem.b, work.offsets.b, first_column, columns, k, left);
+    if (problem.has_settled_b) wait_for_previous_kernel();
     load_rows(a, is_extra ? extra.a : problem.a, work.offsets.a, first_row, rows, k, left);
 #pragma unroll
     for (int row = 0; row < kRows; ++row) {
@@ -100,6 +102,8 @@ __global__ void __launch_bounds__(kDotMaxThreads, 1)
       }
     }
   }
+
+  if (problem.has_settled_b) wait_for_previous_kernel();  // for a thread that had no part of K
 
   constexpr int kLanesPerSum = kWarpSize / kDotSums;
   const float sum = warp_sum_each(sums);

@@ -54,6 +54,7 @@ struct GemmProblem {
   Operand b;
   Batch batch;
   Epilogue epilogue;
+  bool has_settled_b = false;  // and bias: the kernel before is this call's own, and does not write them
 };
 
 inline bool is_empty(const GemmProblem& problem) {
@@ -64,6 +65,7 @@ inline bool is_empty(const GemmProblem& problem) {
 inline GemmProblem with_operands_swapped(GemmProblem problem) {
   std::swap(problem.m, problem.n);
   std::swap(problem.a, problem.b);
+  problem.has_settled_b = false;
   for (BatchOffsets& strides : problem.batch.strides) std::swap(strides.a, strides.b);
   return problem;
 }
