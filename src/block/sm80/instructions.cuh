@@ -39,6 +39,14 @@ __device__ __forceinline__ void copy_async(Value* target, const Value* source) {
   }
 }
 
+// For data that is read for the last time, which L2 should then give up before any other.
+__device__ __forceinline__ void copy_async_16_last_use(void* target, const void* source) {
+  asm volatile(
+      "{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy, 1.0; "
+      "cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, policy; }" ::"r"(shared_address(target)),
+      "l"(source));
+}
+
 __device__ __forceinline__ void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 template <int kStillPending>

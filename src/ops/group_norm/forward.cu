@@ -28,6 +28,10 @@ struct NormLaunch {
   __device__ __forceinline__ bool is_in_cluster() const {
     return plan.is_single && plan.grid.slices.value() > 1;
   }
+  // Whether its traffic should leave L2 first, so that what the second launch has yet to read stays.
+  __device__ __forceinline__ bool passes_through_l2() const {
+    return of_group ? plan.uncached_blocks > 0 : blockIdx.x < plan.uncached_blocks;
+  }
   __device__ __forceinline__ uint32_t block() const {
     return pieces.data ? blockIdx.x : gridDim.x - 1 - blockIdx.x;
   }
@@ -63,7 +67,7 @@ __global__ void __launch_bounds__(kNormMaxThreads, kFlat ? 2 : 3)
 
   uint2 affine = fetch_affine(threadIdx.x);
   Moments moments = launch.of_group && exists ? launch.of_group[place.run] : Moments{};
-  const HeldSlice<T, kWidth> slice(problem, place.walk, memory, blockDim.x);
+  const HeldSlice<T, kWidth> slice(problem, place.walk, memory, blockDim.x, launch.passes_through_l2());
   Affine* affines = reinterpret_cast<Affine*>(memory + launch.plan.slice_bytes);
 #pragma unroll 1
   for (int i = threadIdx.x; i < channels; affine = fetch_affine(i += blockDim.x))
@@ -186,7 +190,8 @@ __global__ void __launch_bounds__(kNormMaxThreads, 2)
   const uint2 affine = maps_channel ? Affine::fetch<T>(problem, channel) : uint2{};
   Moments moments =
       maps_channel && launch.of_group ? launch.of_group[tile.first_group_in_tensor + group] : Moments{};
-  const HeldSlice<T, kWidth> slice(problem, place.walk, memory, grid.rows.value() * grid.team);
+  const HeldSlice<T, kWidth> slice(problem, place.walk, memory, grid.rows.value() * grid.team,
+                                   launch.passes_through_l2());
   slice.wait();
 
   if (!launch.of_group) {

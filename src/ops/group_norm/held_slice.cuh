@@ -40,12 +40,20 @@ class HeldSlice {
  public:
   // Starts all the copies.
   __device__ __forceinline__ HeldSlice(const GroupNormProblem& problem, const Walk& walk, char* memory,
-                                       int stride)
-      : problem_(problem), walk_(walk), own_(reinterpret_cast<Row*>(memory) + threadIdx.x), stride_(stride) {
+                                       int stride, bool passes_through_l2)
+      : problem_(problem),
+        walk_(walk),
+        own_(reinterpret_cast<Row*>(memory) + threadIdx.x),
+        stride_(stride),
+        passes_through_l2_(sizeof(Row) == 16 && passes_through_l2) {
     const T* source = static_cast<const T*>(problem.input) + walk.offset;
+    const auto copy_each = [&](auto copy) {
 #pragma unroll(sizeof(Row) == 2 ? 8 : 2)
-    for (int step = 0; step < walk.steps; ++step, source += walk.stride)
-      sm80::copy_async(own_ + step * stride, reinterpret_cast<const Row*>(source));
+      for (int step = 0; step < walk.steps; ++step, source += walk.stride)
+        copy(own_ + step * stride, reinterpret_cast<const Row*>(source));
+    };
+    passes_through_l2_ ? copy_each([](Row* to, const Row* from) { sm80::copy_async_16_last_use(to, from); })
+                       : copy_each([](Row* to, const Row* from) { sm80::copy_async(to, from); });
     sm80::commit_copies();
   }
 
@@ -71,10 +79,12 @@ class HeldSlice {
     const int bytes = is_wide ? sizeof(float) : sizeof(T), step_bytes = walk_.stride * bytes;
     char* target = static_cast<char*>(problem_.output) + walk_.offset * bytes;
     transform(problem_.activation, map, [&](const float (&values)[kWidth], int) {
-      if (is_wide) {
+      if (!kIsFloat<T> && is_wide) {
         Vector<float, kWidth>::from_floats(values).store_global(reinterpret_cast<float*>(target));
+      } else if (const Row row = Row::from_floats(values); passes_through_l2_) {
+        __stcs(reinterpret_cast<uint4*>(target), reinterpret_cast<const uint4&>(row));
       } else {
-        Row::from_floats(values).store_global(reinterpret_cast<T*>(target));
+        row.store_global(reinterpret_cast<T*>(target));
       }
       target += step_bytes;
     });
@@ -100,6 +110,7 @@ class HeldSlice {
   Walk walk_;
   Row* own_;
   int stride_;
+  bool passes_through_l2_;
 };
 
 }  // namespace fusewright

@@ -12,7 +12,8 @@ namespace {
 constexpr int64_t kGoodSliceBytes = 44 << 10;
 constexpr int64_t kOneWaveBytes = 160 << 10;
 constexpr int64_t kSmallestSliceBytes = 16 << 10;
-constexpr int64_t kFewPixels = 128;  // too few to fill a block with a narrow tile of channels
+constexpr int64_t kFewPixels = 128;           // too few to fill a block with a narrow tile of channels
+constexpr int64_t kKeptInL2Bytes = 24 << 20;  // Hopper's has two halves, which may each hold a line
 constexpr int kStaticSharedBytes = 1 << 10;
 
 // The widest load that the layout and every pointer allow.
@@ -208,6 +209,7 @@ GroupNormPlan plan_group_norm(const GroupNormProblem& problem, const Device& dev
       ceil_div(bytes, slice_bytes) * (straddles ? ceil_div(group_width - 1, grid.tile_channels()) + 1 : 1);
   require(pieces <= 1 << 30, "a group is too large: the limit is 2^42 elements");
   plan.pieces = static_cast<int>(pieces);
+  plan.uncached_blocks = clamp_to(plan.grid.blocks - kKeptInL2Bytes / plan.slice_bytes, INT32_MAX);
   return plan;
 }
 

@@ -39,9 +39,10 @@ struct GroupNormPlan {
   // a first kernel writes `pieces` moments for each group, a second merges them and a third normalises.
   bool is_single = false;
   int pieces = 1;
-  int groups_of_block = 1;   // channels-last, at most
-  int channels_of_block;     // at most
-  Divisor measured_columns;  // how threads cover a channels-last slice to measure it
+  uint32_t uncached_blocks = 0;  // the first ones, whose slices L2 cannot keep until the third kernel
+  int groups_of_block = 1;       // channels-last, at most
+  int channels_of_block;         // at most
+  Divisor measured_columns;      // how threads cover a channels-last slice to measure it
   Divisor measuring_rows;
 
   // Dynamic shared memory starts with the slice. Contiguous, its channels' parameters follow. Channels-last,
