@@ -141,7 +141,7 @@ def test_convolutions_with_a_norm(size, out_channels, kernel, options, route, dt
 @pytest.mark.parametrize(
     ("route", "width"),
     [
-        *(("narrow", width) for width in (20, 33, 64, 125)),
+        *(("narrow", width) for width in (20, 33, 64, 125, 130, 155, 160)),
         ("persistent", 64),
         ("persistent_cluster", 200),
         ("stepwise", 1100),

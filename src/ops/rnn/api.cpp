@@ -41,7 +41,9 @@ static void enqueue_sequence(const VanillaRnnProblem& problem, Execution& execut
 static void enqueue(const VanillaRnnProblem& problem, Execution& execution) {
   if (problem.output.rank == 3) return enqueue_sequence(problem, execution);
   enqueue(problem.step, execution);
-  enqueue(problem.readout, execution);
+  GemmProblem readout = problem.readout;
+  readout.has_settled_b = !is_empty(problem.step.recurrent);
+  enqueue(readout, execution);
 }
 
 static Stock stock_of(const RnnStep& step, const Device& device) {

@@ -1,9 +1,10 @@
-// A forward recurrence (recurrence.h) of at most 128 units that is not packed, in plain float32.
+// A forward recurrence (recurrence.h) of at most 160 units that is not packed, in plain float32.
 //
 // Passing sums from multipliers to cells would take longer than so small a product. So a block takes one
-// sample and direction, and a pair of lanes one unit, with its row of the weight in their registers. The
-// state lies in shared memory twice, for even and for odd steps, and one barrier ends each step. Each thread
-// fetches its own projected inputs a stretch of steps ahead.
+// sample and direction, and a pair of lanes one unit, with the weight in their registers. In wide layers four
+// pairs pool their rows, so that each lane reads a quarter as much of the state. That lies in shared memory
+// twice, for even and for odd steps, and one barrier ends each step. Each thread fetches its own projected
+// inputs a stretch of steps ahead.
 #include "block/reduce.cuh"
 #include "ops/rnn/cells.cuh"
 #include "runtime/launch.cuh"
@@ -20,9 +21,10 @@ struct Shared {
 };
 
 template <class T, int kWidth>
-__global__ void __launch_bounds__(2 * kWidth, 2)
+__global__ void __launch_bounds__(2 * kWidth, kWidth <= 128 ? 2 : 1)
     narrow_rnn_kernel(const __grid_constant__ Recurrence recurrence) {
-  constexpr int kQuads = kWidth / 8;  // of one lane; the pair takes turns
+  constexpr int kRows = kWidth <= 64 ? 1 : 4, kLanes = 2 * kRows;  // of a pool, whose lanes take turns
+  constexpr int kQuads = kWidth / (4 * kLanes);
   extern __shared__ __align__(16) char memory[];
   auto& states = reinterpret_cast<Shared<kWidth>*>(memory)->states;
   auto& projected = reinterpret_cast<Shared<kWidth>*>(memory)->projected;
@@ -55,17 +57,22 @@ __global__ void __launch_bounds__(2 * kWidth, 2)
   const T* first_state = static_cast<const T*>(direction.first_state.data);
   T state = exists && first_state ? first_state[offset_in(direction.first_state)] : T(0.0f);
   const float bias = exists ? load_channel<T>(direction.bias, unit, 0.0f) : 0.0f;
-  float weights[kQuads][4];
-  const T* row = corner_of<T>(direction.weight, 0, unit, 4 * half);
-  const int count = exists ? recurrence.width - 4 * half : 0;
-  if (direction.is_dense) {
+  // A lane's row r is that of unit `unit ^ r`, so each exchange hands over the upper half of its sums.
+  float weights[kRows][kQuads][4];
+  const int turn = threadIdx.x % kLanes;
 #pragma unroll
-    for (int quad = 0; quad < kQuads; ++quad)
-      (8 * quad < count ? Vector<T, 4>::load(row + 8 * quad) : Vector<T, 4>{}).to_floats(weights[quad]);
-  } else {
+  for (int r = 0; r < kRows; ++r) {
+    const T* row = corner_of<T>(direction.weight, 0, unit ^ r, 4 * turn);
+    const int count = (unit ^ r) < recurrence.width ? recurrence.width - 4 * turn : 0;
+    if (direction.is_dense) {
 #pragma unroll
-    for (int i = 0; i < 4 * kQuads; ++i, row += (i % 4 ? 1 : 5) * direction.weight.k_stride)
-      weights[i / 4][i % 4] = i / 4 * 8 + i % 4 < count ? static_cast<float>(*row) : 0.0f;
+      for (int quad = 0, k = 0; quad < kQuads; ++quad, k += 4 * kLanes)
+        (k < count ? Vector<T, 4>::load(row + k) : Vector<T, 4>{}).to_floats(weights[r][quad]);
+    } else {
+#pragma unroll
+      for (int i = 0; i < 4 * kQuads; ++i, row += (i % 4 ? 1 : 4 * kLanes - 3) * direction.weight.k_stride)
+        weights[r][i / 4][i % 4] = i / 4 * 4 * kLanes + i % 4 < count ? static_cast<float>(*row) : 0.0f;
+    }
   }
   publish(0, static_cast<float>(state));
 
@@ -79,12 +86,19 @@ __global__ void __launch_bounds__(2 * kWidth, 2)
       const float own = leads ? projected[step % (2 * kStretch)][unit] + bias : 0.0f;
 #pragma unroll
       for (int quad = 0; quad < kQuads; ++quad) {
-        const auto values = states[step % 2][2 * quad + half];
+        const auto values = states[step % 2][kLanes * quad + turn];
 #pragma unroll
-        for (int i = 0; i < 4; ++i) chains[i] = fmaf(weights[quad][i], values.elements[i], chains[i]);
+        for (int i = 0; i < 4 * kRows; ++i)
+          chains[i % 4] =
+              fmaf(weights[i % kRows][quad][i / kRows], values.elements[i / kRows], chains[i % 4]);
       }
-      float sum = (chains[0] + chains[1]) + (chains[2] + chains[3]);
-      sum += __shfl_xor_sync(kAllLanes, sum, 1) + own;
+#pragma unroll
+      for (int kept = 2; kept > 0; kept /= 2) {
+#pragma unroll
+        for (int i = 0; i < kept; ++i)
+          chains[i] += kRows == 1 ? chains[kept + i] : __shfl_xor_sync(kAllLanes, chains[kept + i], 2 * kept);
+      }
+      const float sum = chains[0] + own + __shfl_xor_sync(kAllLanes, chains[0], 1);
       state = static_cast<T>(is_tanh ? tanh_of_state<T>(sum) : Relu::value(sum));
       publish(step + 1, static_cast<float>(state));
       if (leads) *output = state;
@@ -99,7 +113,7 @@ __global__ void __launch_bounds__(2 * kWidth, 2)
 void launch_narrow(const Recurrence& recurrence, const Execution& execution) {
   const int64_t blocks = int64_t{recurrence.batch} * recurrence.direction_count;
   dispatch_type(recurrence.dtype, [&]<class T>() {
-    dispatch_among<32, 64, kMostNarrowUnits>(narrow_units(recurrence), [&]<int kWidth>() {
+    dispatch_among<32, 64, 128, kMostNarrowUnits>(narrow_units(recurrence), [&]<int kWidth>() {
       const int bytes =
           std::max<int>(sizeof(Shared<kWidth>), bytes_that_spread(blocks, 1, execution.device()));
       launch<narrow_rnn_kernel<T, kWidth>>(execution, {blocks, 2 * kWidth, bytes}, recurrence);

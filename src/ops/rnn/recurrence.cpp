@@ -33,7 +33,7 @@ struct NarrowPlan {};
 Choice<NarrowPlan> plan_narrow(const Recurrence& recurrence, const Device& device) {
   if (recurrence.is_backward || recurrence.first_rows || recurrence.width > kMostNarrowUnits) return {};
   const int units = narrow_units(recurrence);
-  const Work work{.kernel = CostClass::kNarrowTurn,
+  const Work work{.kernel = units <= 64 ? CostClass::kNarrowTurn : CostClass::kNarrowPooledTurn,
                   .blocks = int64_t{recurrence.batch} * recurrence.direction_count,
                   .resident = 256 / units,
                   .steps = 1.0 * units,

@@ -112,11 +112,13 @@ Choice<PersistentPlan> plan_persistent(const Recurrence& recurrence, const Devic
 
 void launch_persistent(const Recurrence& recurrence, const PersistentPlan& plan, const Execution& execution);
 
-inline constexpr int kMostNarrowUnits = 128;
+inline constexpr int kMostNarrowUnits = 160;  // beyond which a cluster's tensor cores are as fast
 
 // Of a block of the narrow kernel.
 inline int narrow_units(const Recurrence& recurrence) {
-  return recurrence.width <= 32 ? 32 : recurrence.width <= 64 ? 64 : kMostNarrowUnits;
+  return recurrence.width <= 32   ? 32
+         : recurrence.width <= 64 ? 64
+                                  : std::max<int>(round_up(recurrence.width, 32), 128);
 }
 
 void launch_narrow(const Recurrence& recurrence, const Execution& execution);

@@ -8,16 +8,23 @@ namespace {
 
 constexpr int kMostResidentUnits = 384;  // up to which PyTorch asks cuDNN to keep the weight on chip
 
-// cuDNN has tensor cores for whole tiles of float16. Its other kernels slow down in steps as the weight grows.
+// cuDNN has tensor cores for whole tiles of float16. Its other kernels slow down in steps as the weight
+// grows.
 Estimate estimate_resident_turn(DType dtype, int64_t batch, int64_t width, const Device& device) {
   const bool is_float = dtype == DType::kFloat32, has_tiles = !is_float && batch % 8 == 0 && width % 8 == 0;
-  const CostClass kernel = has_tiles      ? width > 256 ? CostClass::kCudnnWideTiledTurn : CostClass::kCudnnTiledTurn
-                           : width > 256  ? CostClass::kCudnnSpillingTurn
-                           : width > 128  ? CostClass::kCudnnWideTurn
-                           : is_float     ? CostClass::kCudnnResidentTurnFloat
-                                          : CostClass::kCudnnResidentTurnHalf;
-  const double units = round_up(width, 32), of_sm = ceil_div(batch / (has_tiles ? 8 : 1), device.multiprocessors);
-  return estimate({.kernel = kernel, .blocks = 1, .steps = units, .products = of_sm * units * units, .outputs = of_sm * units},
+  const CostClass kernel = has_tiles
+                               ? width > 256 ? CostClass::kCudnnWideTiledTurn : CostClass::kCudnnTiledTurn
+                           : width > 256 ? CostClass::kCudnnSpillingTurn
+                           : width > 128 ? CostClass::kCudnnWideTurn
+                           : is_float    ? CostClass::kCudnnResidentTurnFloat
+                                         : CostClass::kCudnnResidentTurnHalf;
+  const double units = round_up(width, 32),
+               of_sm = ceil_div(batch / (has_tiles ? 8 : 1), device.multiprocessors);
+  return estimate({.kernel = kernel,
+                   .blocks = 1,
+                   .steps = units,
+                   .products = of_sm * units * units,
+                   .outputs = of_sm * units},
                   device);
 }
 
