@@ -12,19 +12,18 @@ import subprocess
 import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import nullcontext
 from functools import cache, partial
 from itertools import product
 from pathlib import Path
 from typing import NamedTuple
-from unittest import mock
 
 import fusewright as fw
 import torch
 from cmake_projects import cuda_tool, output_of
 from fusewright import _accuracy, _check
 from fusewright._native import extension
-from fusewright._steering import forced_candidate, portable_kernels
+from fusewright._steering import forced_candidate, portable_kernels, vetted_memory
 from random_cases import Operand
 from support import OPERATIONS, randn, tensors_in
 from test_properties import for_random_cases
@@ -32,13 +31,18 @@ from torch.nn.utils.rnn import pack_padded_sequence
 from torch.utils._pytree import tree_map_only
 
 TOOLS = ["memcheck", "racecheck", "synccheck", "initcheck"]
-BRANCHES_ON_VALUES = r"(float|short|direct)_gemm|sm80::gemm|conv\w*_kernel|plane_gradient"
+BRANCHES_ON_VALUES = r"(float|inline_split|register_fed)_gemm|sm80::gemm|conv\w*_kernel|plane_gradient"
 
 
 def packed_rnn(x):
     torch.manual_seed(0)
     module = fw.nn.RNN(x.shape[-1], 20, bidirectional=True, device=x.device, dtype=x.dtype)
     return module(pack_padded_sequence(x, [3, 2, 2]))[0].data
+
+
+@fw.enabled()
+def scaled_sum(addend, a, b):
+    return torch.addmm(addend, a, b, beta=0.5, alpha=2)
 
 
 def small_cases(dtype):
@@ -57,6 +61,8 @@ def small_cases(dtype):
     ):
         for a, b in product((draw(m, k), draw(k, m).T), (draw(k, n), draw(n, k).T)):
             yield _check.Case("matmul", (a, b))
+    for addend in (draw(40, 48), draw(40, 52)[:, :48], draw(40, 1)):
+        yield _check.Case(scaled_sum, (addend, draw(40, 24), draw(24, 48)))
     for n in (264, 37):
         yield _check.Case("gated_linear", (draw(136, 136), *draw(2, n, 136), *draw(2, n)), has_backward=True)
     for channels in (6, 8):
@@ -64,7 +70,7 @@ def small_cases(dtype):
         yield _check.Case("group_norm", (x, 2, *draw(2, channels)), has_backward=True)
     for channels in (6, 8, 16):
         yield _check.Case("group_norm", (draw(37, channels), 2, *draw(2, channels)), has_backward=True)
-    for steps, width in ((3, 20), (3, 40), (3, 100), (3, 200), (1, 900)):
+    for steps, width in ((3, 20), (3, 40), (3, 100), (3, 150), (3, 200), (1, 900)):
         weights = draw(width, 8 + width), None, draw(8, width), None
         yield _check.Case("vanilla_rnn", (draw(steps, 2, 8), draw(2, width), *weights), has_backward=True)
     yield _check.Case(packed_rnn, (draw(3, 3, 8),), has_backward=True)
@@ -183,17 +189,8 @@ def choose_calls():
     ], built <= reached
 
 
-@contextmanager
 def filled_tensors(value, *, workspaces):
-    with ExitStack() as stack:
-        for owner, name in (torch, "empty"), (torch, "empty_like"), (torch.Tensor, "new_empty"):
-
-            def filled(*args, allocate=getattr(owner, name), **kwargs):  # noqa: B008
-                tensor = allocate(*args, **kwargs)
-                return tensor.fill_(value) if workspaces or tensor.dtype != torch.uint8 else tensor
-
-            stack.enter_context(mock.patch.object(owner, name, filled))
-        yield
+    return vetted_memory(lambda new: new.fill_(value) if workspaces or new.dtype != torch.uint8 else new)
 
 
 def run_on_two_fills(call, is_stored_by_tma):
