@@ -4,6 +4,7 @@ import platform
 
 import torch
 
+from fusewright._enable import _native_seats
 from fusewright._native import extension
 
 
@@ -21,6 +22,7 @@ def facts() -> dict[str, str]:
         "architectures": extension.architectures(),
         "python": platform.python_version(),
         "torch": str(torch.__version__),
+        "enable()": "compiled for this torch" if _native_seats.find() else "through Python, which is slower",
         "gpu": card(),
     }
 

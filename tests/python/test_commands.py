@@ -66,7 +66,7 @@ class TestWithoutGpu:
     def test_info(self):
         result = without_gpu("info")
         assert result.returncode == 0
-        assert all(text in result.stdout for text in (fw.__version__, "sm_", "stock PyTorch"))
+        assert all(text in result.stdout for text in (fw.__version__, "sm_", "enable()", "stock PyTorch"))
 
     def test_check_does_not_claim_success(self):
         result = without_gpu("check")

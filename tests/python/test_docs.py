@@ -2,6 +2,7 @@ import re
 import sys
 from pathlib import Path
 
+import fusewright as fw
 import pytest
 from cmake_projects import output_of
 
@@ -15,7 +16,10 @@ EXAMPLES = [
 
 @pytest.mark.parametrize("code", EXAMPLES)
 def test_examples_run(code):
-    exec(code, {"__name__": "__main__"})
+    try:
+        exec(code, {"__name__": "__main__"})
+    finally:
+        fw.disable()
 
 
 def test_the_character_model_learns_alike():
