@@ -34,7 +34,7 @@ def reason_for(card, call):
         (GEFORCE, "float32", (8192, 768, 3072), "gelu", "portable"),
         (GEFORCE, "float32", (128, 1024, 512), "gelu", ""),
         (GEFORCE, "float32", (8, 8192, 8192), "gelu", ""),
-        (HOPPER, "tf32", (512, 768, 768), None, "cuBLAS"),
+        (HOPPER, "tf32", (8192, 768, 768), None, "cuBLAS"),
         (HOPPER, "bfloat16", (8, 8, 8), None, "plain 16-bit"),
         (HOPPER, "bfloat16", (0, 8, 8), None, "plain 16-bit"),
         (HOPPER, "bfloat16", (8, 0, 8), None, "plain 16-bit"),
