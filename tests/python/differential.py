@@ -64,6 +64,7 @@ class Outcome:
     kept_bytes: int = 0
     peak_bytes: int = 0
     workspace_bytes: int = 0
+    largest_result_bytes: int = 0
     calls: list = field(default_factory=list)
 
 
@@ -92,10 +93,13 @@ def _bytes_in_graph(y, given):
     return sum(size for address, size in storages.items() if address not in {t.data_ptr() for t in given})
 
 
-def _noting_workspaces(outcome):
+def _noting_allocations(outcome):
     def note(tensor):
+        size = -(-tensor.nbytes // BLOCK) * BLOCK
         if tensor.dtype is torch.uint8:
-            outcome.workspace_bytes = max(outcome.workspace_bytes, -(-tensor.numel() // BLOCK) * BLOCK)
+            outcome.workspace_bytes = max(outcome.workspace_bytes, size)
+        else:
+            outcome.largest_result_bytes = max(outcome.largest_result_bytes, size)
         return tensor
 
     return vetted_memory(note)
@@ -151,7 +155,7 @@ def run(subject, uses, device, *, is_ours, is_forgiving=False):
             warnings.simplefilter("ignore")
             for use in uses:
                 use(outcome.program)
-            with fw.record() as outcome.calls, _noting_workspaces(outcome):
+            with fw.record() as outcome.calls, _noting_allocations(outcome):
                 _execute(outcome.program, outcome)
     except Exception as error:
         traceback.clear_frames(error.__traceback__)  # or a checkpoint that failed would keep its hooks on
@@ -187,11 +191,18 @@ def _assert_alike(what, ours, stock, tolerance):
         assert not error > tolerance * max(size, scale / 8), f"{what} {index} errs by {error / size:.3g}"
 
 
+def _bytes_kept_from_hooks(ours):
+    """A second derivative runs our norm again, and keeps its input, weight and two statistics."""
+    program = ours.program
+    has_norm = any(call.op == "native_group_norm" and call.route != "stock" for call in ours.calls)
+    is_held = has_norm and program.differentiates_in_forward and program.is_hooked
+    return ours.largest_result_bytes + 3 * BLOCK if is_held else 0
+
+
 def _assert_no_more_memory(ours, stock):
     """docs/python.md says what adds to the peak. One gradient is at most a quarter of stock's here."""
     program = ours.program
-    recomputed = 2 * BLOCK if program.differentiates_in_forward and program.is_hooked else 0  # statistics
-    assert ours.kept_bytes <= stock.kept_bytes + recomputed, (
+    assert ours.kept_bytes <= stock.kept_bytes + _bytes_kept_from_hooks(ours), (
         f"{ours.kept_bytes} bytes are kept, against {stock.kept_bytes}"
     )
     peak, allowance = (

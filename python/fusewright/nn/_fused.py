@@ -56,8 +56,8 @@ class _AroundNorm(nn.Module):
         self.activation = activation
 
     def _call_norm(self, x: Tensor) -> Tensor:
-        output = stock_activation(self.norm(stock_activation(x, self.pre_activation)), self.activation)
-        return in_format_of(x, output) if output.ndim == x.ndim else output
+        normed = self.norm(stock_activation(x, self.pre_activation))
+        return stock_activation(in_format_of(x, normed) if normed.ndim == x.ndim else normed, self.activation)
 
     def extra_repr(self) -> str:
         return f"pre_activation={self.pre_activation!r}, activation={self.activation!r}"

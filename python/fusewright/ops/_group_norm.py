@@ -96,7 +96,7 @@ class _GroupNorm(Operation):
         )
 
     def in_steps(self, x: Tensor, *rest: Any) -> Results:
-        return (in_format_of(x, composed(activate, _norm_as_stock, x, *rest)),)
+        return (composed(activate, _norm_as_stock, x, *rest),)
 
 
 class _Training(_GroupNorm):
@@ -143,7 +143,7 @@ class _AsStock(_GroupNorm):
         sizes = x.shape[0], x.shape[1], math.prod(x.shape[2:]), num_groups
         weight, bias = (None if p is None else p.contiguous() for p in (weight, bias))
         output, *statistics = torch.native_group_norm(x.contiguous(), weight, bias, *sizes, eps)
-        output = in_format_of(x, stock_activation(output, options[1]))
+        output = stock_activation(in_format_of(x, output), options[1])
         return output, *(tensor.detach().to(statistics_dtype(x)) for tensor in statistics)
 
     def fake(self, x: Tensor, *rest: Any) -> Results:

@@ -45,13 +45,18 @@ def composed(
 ) -> Tensor:
     """The norm and its activations, one by one. `norm` takes the arguments of `F.group_norm`."""
     num_groups, eps, before, after, float32_output = options
-    x = activate(x, before)
+
+    def normalize(value: Tensor, *parameters: Tensor | None) -> Tensor:
+        # A copy made after the activation would be kept beside the result that it saves.
+        return activate(in_format_of(x, norm(value, num_groups, *parameters, eps)), after)
+
+    activated = activate(x, before)
     is_left_to_autocast = is_autocast(x) and not float32_output  # so that an observer sees its casts
-    if is_left_to_autocast or not is_widened(x, weight, bias, float32_output):
-        return activate(norm(x, num_groups, weight, bias, eps), after)
-    output = activate(norm(x.float(), num_groups, *as_float32(weight, bias), eps), after)
-    return output if float32_output else output.to(x.dtype)
+    if is_left_to_autocast or not is_widened(activated, weight, bias, float32_output):
+        return normalize(activated, weight, bias)
+    output = normalize(activated.float(), *as_float32(weight, bias))
+    return output if float32_output else output.to(activated.dtype)
 
 
 def stock_group_norm(x: Tensor, *rest: Any) -> Tensor:
-    return in_format_of(x, composed(stock_activation, F.group_norm, x, *rest))
+    return composed(stock_activation, F.group_norm, x, *rest)
