@@ -36,7 +36,8 @@ BRANCHES_ON_VALUES = r"(float|inline_split|register_fed)_gemm|sm80::gemm|conv\w*
 
 def packed_rnn(x):
     torch.manual_seed(0)
-    module = fw.nn.RNN(x.shape[-1], 20, bidirectional=True, device=x.device, dtype=x.dtype)
+    # Made on the GPU, it would copy its weights before it has drawn them, which initcheck reports.
+    module = fw.nn.RNN(x.shape[-1], 20, bidirectional=True).to(x)
     return module(pack_padded_sequence(x, [3, 2, 2]))[0].data
 
 
@@ -64,11 +65,13 @@ def small_cases(dtype):
     for addend in (draw(40, 48), draw(40, 52)[:, :48], draw(40, 1)):
         yield _check.Case(scaled_sum, (addend, draw(40, 24), draw(24, 48)))
     for n in (264, 37):
+        args = draw(136, 136), draw(n, 136), draw(n)
+        yield _check.Case("linear", args, {"activation": "silu"}, has_backward=True)
         yield _check.Case("gated_linear", (draw(136, 136), *draw(2, n, 136), *draw(2, n)), has_backward=True)
     for channels in (6, 8):
         x = draw(2, 5, 7, channels).permute(0, 3, 1, 2)
         yield _check.Case("group_norm", (x, 2, *draw(2, channels)), has_backward=True)
-    for channels in (6, 8, 16):
+    for channels in (6, 8, 16, 32):
         yield _check.Case("group_norm", (draw(37, channels), 2, *draw(2, channels)), has_backward=True)
     for steps, width in ((3, 20), (3, 40), (3, 100), (3, 150), (3, 200), (1, 900)):
         weights = draw(width, 8 + width), None, draw(8, width), None
@@ -118,8 +121,8 @@ def made_odd(tensor):
     """Zeros, a range as wide as float32's, and an infinity."""
     if tensor.ndim < 2 or 0 in tensor.stride() or tensor.numel() == 0:
         return tensor
-    draws = torch.rand(tensor.shape, device="cuda", generator=torch.Generator("cuda").manual_seed(0))
-    factors = torch.where(draws < 0.5, 0, 2 ** (400 * draws - 330) if tensor.dtype == torch.float32 else 1)
+    draws = torch.rand(tensor.shape, generator=torch.Generator().manual_seed(0)).to(tensor.device)
+    factors = torch.where(draws < 0.5, 0, 2 ** (400 * draws - 330) if tensor.dtype == torch.float32 else 1.0)
     return tensor.clone().mul_(factors.masked_fill(draws == draws.max(), torch.inf))
 
 
