@@ -115,7 +115,8 @@ def observer() -> str | None:
     """What would miss a call that ran on our kernels."""
     if not is_dynamo_compiling() and extension.is_unobserved():
         return None
-    if _has_function_modes() and _has_foreign_function_mode():
+    # The Dynamo of torch 2.10 cannot trace the quick check.
+    if (is_dynamo_compiling() or _has_function_modes()) and _has_foreign_function_mode():
         return "a function mode is active"
     return (_traced_patch() if is_dynamo_compiling() else _patch()) or operator_observer()
 
