@@ -1,6 +1,6 @@
 add_library(fusewright SHARED
   # The slowest files come first, so that the cores finish together.
-  ops/conv_transpose/tiled.cu
+  ops/conv/tiled.cu
   ops/group_norm/forward.cu
   ops/group_norm/backward.cu
   ops/group_norm/flat_backward.cu
@@ -9,20 +9,22 @@ add_library(fusewright SHARED
   ops/gemm/tiled_tf32.cu
   ops/gemm/tiled_float16.cu
   ops/gemm/tiled_bfloat16.cu
-  ops/conv_transpose/weight_gradient.cu
+  ops/conv/weight_gradient.cu
   ops/gemm/register_fed.cu
   ops/activation/activation.cu
   ops/activation/api.cpp
   ops/activation/plan.cpp
-  ops/conv_transpose/api.cpp
-  ops/conv_transpose/backward.cpp
-  ops/conv_transpose/column_spread.cu
-  ops/conv_transpose/columns.cpp
-  ops/conv_transpose/per_output.cu
-  ops/conv_transpose/enqueue.cpp
-  ops/conv_transpose/packing.cu
-  ops/conv_transpose/plan.cpp
-  ops/conv_transpose/stock.cpp
+  ops/conv/api.cpp
+  ops/conv/backward.cpp
+  ops/conv/column_spread.cu
+  ops/conv/columns.cpp
+  ops/conv/describe.cpp
+  ops/conv/enqueue.cpp
+  ops/conv/packing.cu
+  ops/conv/per_output.cu
+  ops/conv/plan.cpp
+  ops/conv/stock.cpp
+  ops/conv/transpose2d_api.cpp
   ops/gemm/aligned_copy.cu
   ops/gemm/api.cpp
   ops/gemm/backward_api.cpp
@@ -72,14 +74,14 @@ target_compile_definitions(fusewright PRIVATE FUSEWRIGHT_HOPPER=$<IN_LIST:sm_90a
 
 if(sm_90a IN_LIST built_for)
   add_library(fusewright_sm90 OBJECT
-    ops/conv_transpose/sm90/conv.cu
-    ops/conv_transpose/sm90/enqueue.cpp
-    ops/conv_transpose/sm90/packing.cu
-    ops/conv_transpose/sm90/plan.cpp
-    ops/conv_transpose/sm90/resident.cu
-    ops/conv_transpose/sm90/resident_plan.cpp
-    ops/conv_transpose/sm90/round_packing.cu
-    ops/conv_transpose/sm90/weight_gradient.cu
+    ops/conv/sm90/conv.cu
+    ops/conv/sm90/enqueue.cpp
+    ops/conv/sm90/packing.cu
+    ops/conv/sm90/plan.cpp
+    ops/conv/sm90/resident.cu
+    ops/conv/sm90/resident_plan.cpp
+    ops/conv/sm90/round_packing.cu
+    ops/conv/sm90/weight_gradient.cu
     ops/gemm/sm90/single_tile.cu
     ops/gemm/sm90/enqueue.cpp
     ops/gemm/sm90/float.cu

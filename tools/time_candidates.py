@@ -14,7 +14,7 @@ import fusewright as fw
 import torch
 from fusewright._accuracy import tf32_flags
 from fusewright._steering import described_card, forced_candidate, listed_candidates
-from fusewright.ops import _conv_transpose, _gated_linear, _linear, _matmul, _rnn, _rnn_layer
+from fusewright.ops import _conv, _gated_linear, _linear, _matmul, _rnn, _rnn_layer
 from fusewright_bench import _builders as build
 from fusewright_bench._measure import Measurement
 from fusewright_bench._shapes import random_rows
@@ -24,7 +24,9 @@ OPERATIONS = {
     operation.name: operation
     for operation in (
         *(_matmul._matmul, _linear._linear, _gated_linear._gated),
-        *(_conv_transpose._conv, _conv_transpose._conv_group_norm, _conv_transpose._backward),
+        *(each.plain for each in _conv.CONVOLUTIONS.values()),
+        *(each.plain.gradients for each in _conv.CONVOLUTIONS.values()),
+        *(each.with_group_norm for each in _conv.CONVOLUTIONS.values()),
         *(_rnn._vanilla, _rnn_layer.rnn_layer, _rnn_layer._backward),
     )
 }
@@ -141,7 +143,7 @@ def worth_timing(candidates):
 
 
 def stock_of(call, arguments):
-    if call["operator"] in ("rnn_backward", "conv_transpose2d_group_norm"):
+    if call["operator"] == "rnn_backward" or call["operator"].endswith("_group_norm"):
         return None
     if call["operator"] != "rnn":
         return OPERATIONS[call["operator"]].stock

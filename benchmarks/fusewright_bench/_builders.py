@@ -1,8 +1,9 @@
 """What a row of the benchmark is, and how each kind is built."""
 
+import math
 import weakref
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from types import ModuleType
 from typing import Any
@@ -28,6 +29,7 @@ class Workload:
     dtype: torch.dtype = torch.float32
     matmul_tf32: bool = False
     convolution_tf32: bool = True
+    tunes_cudnn: bool = False
     trains: bool = False
     """Whether a call also takes the gradient of every input."""
 
@@ -130,6 +132,38 @@ def convt(name: str, shape: tuple[int, ...], out_channels: int, kernel: int, *ge
         _convolution_inputs(shape, out_channels, kernel, 1, *geometry[3:]),
         lambda ops, *args: ops.conv_transpose2d(*args, *geometry),
     )
+
+
+def conv(
+    name: str, op: str, shape: tuple[int, ...], out_channels: int, kernel: int, **options: int
+) -> Workload:
+    """`op` is any kind of convolution."""
+    groups, taps = options.get("groups", 1), (kernel,) * (len(shape) - 2)
+    first, second = (shape[1], out_channels) if "transpose" in op else (out_channels, shape[1])
+
+    def inputs(draw: Draw) -> tuple[Tensor, ...]:
+        weight = draw(first, second // groups, *taps) * (shape[1] // groups * math.prod(taps)) ** -0.5
+        return draw(*shape), weight, draw(out_channels)
+
+    description = f"{op} {spelled(shape)} -> {out_channels} channels, kernel {kernel}"
+    return Workload(
+        name,
+        description + "".join(f", {option} {value}" for option, value in options.items()),
+        inputs,
+        lambda ops, *args: getattr(ops, op)(*args, **options),
+        tunes_cudnn=True,
+    )
+
+
+def in_channels_last(row: Workload) -> Workload:
+    formats = {4: torch.channels_last, 5: torch.channels_last_3d}
+
+    def inputs(draw: Draw) -> tuple[Tensor, ...]:
+        return tuple(
+            t.contiguous(memory_format=formats[t.ndim]) if t.ndim > 3 else t for t in row.inputs(draw)
+        )
+
+    return replace(row, description=f"{row.description}, channels_last", inputs=inputs)
 
 
 def convt_gelu_gn(shape: tuple[int, ...], out_channels: int, kernel: int = 4, stride: int = 2) -> Workload:

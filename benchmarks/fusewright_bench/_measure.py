@@ -127,7 +127,10 @@ def measure(workload: Workload, device: str, *, compiles: bool) -> Row:
     torch.cuda.empty_cache()  # graphs cannot use what earlier rows left there
     measurement = Measurement(workload, device)
     row = measurement.row
-    with _accuracy.tf32_flags(matmul=workload.matmul_tf32, convolution=workload.convolution_tf32):
+    with (
+        torch.backends.cudnn.flags(enabled=True, benchmark=workload.tunes_cudnn),
+        _accuracy.tf32_flags(matmul=workload.matmul_tf32, convolution=workload.convolution_tf32),
+    ):
         try:
             traffic = measurement.verify()
         except _accuracy.AccuracyError as error:

@@ -129,15 +129,7 @@ def _convolution(dice: _Dice) -> Workload | None:
 
         row = replace(row, description=f"{row.description}, 8 groups, SiLU", run=run)
     if dice.random() < 0.3:
-        contiguous = row.inputs
-
-        def inputs(draw: Draw) -> tuple[Tensor, ...]:
-            return tuple(
-                t.contiguous(memory_format=torch.channels_last) if t.ndim == 4 else t
-                for t in contiguous(draw)
-            )
-
-        row = replace(row, description=f"{row.description}, channels_last", inputs=inputs)
+        row = build.in_channels_last(row)
     return replace(row, convolution_tf32=dice.random() < 0.8)
 
 

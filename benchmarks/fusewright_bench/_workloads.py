@@ -1,5 +1,6 @@
 """The rows of the benchmark."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
@@ -63,6 +64,30 @@ NORMS_AND_CONVOLUTIONS = (
     replace(_block, name="train_convt_gelu_gn", trains=True),
 )
 
+_LAYERS = (
+    build.conv("conv_vae", "conv2d", (1, 128, 512, 512), 128, 3, padding=1),
+    build.conv("conv_resnet", "conv2d", (128, 64, 56, 56), 64, 3, padding=1),
+    build.conv("conv_deep", "conv2d", (8, 512, 64, 64), 512, 3, padding=1),
+    build.conv("conv_strided", "conv2d", (32, 128, 64, 64), 256, 3, stride=2, padding=1),
+    build.conv("conv_stem", "conv2d", (128, 3, 224, 224), 64, 7, stride=2, padding=3),
+    build.conv("conv_audio", "conv1d", (16, 128, 8192), 128, 7, dilation=3, padding=9),
+    build.conv("convt_audio", "conv_transpose1d", (16, 256, 1024), 128, 16, stride=8, padding=4),
+)
+
+
+def _forms_of(layer: Workload) -> Iterator[Workload]:
+    for row in (layer, replace(layer, name=f"{layer.name}_fp16", dtype=torch.float16)):
+        yield row
+        if "audio" not in layer.name:
+            yield replace(build.in_channels_last(row), name=f"{row.name}_nhwc")
+    if layer.name in ("conv_vae", "conv_resnet", "conv_deep"):
+        yield replace(layer, name=f"{layer.name}_exact", convolution_tf32=False)
+    if layer.name in ("conv_vae", "conv_resnet"):
+        yield replace(layer, name=f"train_{layer.name}", trains=True)
+
+
+CONVOLUTIONS = tuple(row for layer in _LAYERS for row in _forms_of(layer))
+
 RECURRENCES = (
     replace(_step, name="rnn_cell_bf16", dtype=torch.bfloat16),
     replace(build.rnn_step(256, 16384, 16384, 8192), name="rnn_cell_large"),
@@ -73,4 +98,4 @@ RECURRENCES = (
     build.rnn("train_rnn_seq", 256, 8, 1024, 256, trains=True),
 )
 
-ALL = (*HEADLINE, *PRODUCTS, *NORMS_AND_CONVOLUTIONS, *RECURRENCES)
+ALL = (*HEADLINE, *PRODUCTS, *NORMS_AND_CONVOLUTIONS, *CONVOLUTIONS, *RECURRENCES)

@@ -1,5 +1,4 @@
-// Transposed 2-D convolution, as torch.nn.functional.conv_transpose2d defines it. Pairs are (height, width).
-// `input`, `weight` and `bias` have one type and any strides; `output` has that type, or float32.
+// The transposed 2-D case of conv.h. Pairs are (height, width).
 #pragma once
 
 #include "fusewright/core.h"
@@ -50,9 +49,7 @@ FUSEWRIGHT_API Status query(const ConvTranspose2dGroupNormArgs& args, const Cont
 FUSEWRIGHT_API Status conv_transpose2d_group_norm(const ConvTranspose2dGroupNormArgs& args,
                                                   const Context& context);
 
-// The gradients of `conv_transpose2d` without an activation. The fields up to `weight` are those of the
-// forward call. To train with an activation or a norm, call them on their own and keep the convolution's
-// output.
+// The gradients of `conv_transpose2d` without an activation.
 struct ConvTranspose2dBackwardArgs {
   std::size_t struct_size = sizeof(ConvTranspose2dBackwardArgs);
   Precision precision = Precision::kFloat32;

@@ -1,13 +1,20 @@
-"""Fused CUDA kernels for PyTorch: activations, products, GroupNorm, transposed convolution, recurrence."""
+"""Fused CUDA kernels for PyTorch: activations, products, norms, convolution, recurrence."""
 
 from fusewright import _native, nn
 from fusewright._enable import disable, enable, enabled
 from fusewright._swap import SwapReport, register_activation, swap, unswap
 from fusewright._watching import Call, record, strict
 from fusewright.ops._activation import ActivationName, gated_activation, gelu, silu
-from fusewright.ops._conv_transpose import conv_transpose2d, conv_transpose2d_group_norm
+from fusewright.ops._conv import (
+    conv1d,
+    conv2d,
+    conv_transpose1d,
+    conv_transpose2d,
+    conv_transpose2d_group_norm,
+)
 from fusewright.ops._gated_linear import gated_linear
 from fusewright.ops._group_norm import group_norm
+from fusewright.ops._instance_norm import instance_norm
 from fusewright.ops._linear import linear
 from fusewright.ops._matmul import matmul
 from fusewright.ops._rnn import rnn_cell, vanilla_rnn
@@ -18,6 +25,9 @@ __all__ = [
     "ActivationName",
     "Call",
     "SwapReport",
+    "conv1d",
+    "conv2d",
+    "conv_transpose1d",
     "conv_transpose2d",
     "conv_transpose2d_group_norm",
     "disable",
@@ -27,6 +37,7 @@ __all__ = [
     "gated_linear",
     "gelu",
     "group_norm",
+    "instance_norm",
     "linear",
     "matmul",
     "nn",

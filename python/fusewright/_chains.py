@@ -5,7 +5,7 @@ from typing import Literal
 
 from fusewright._constant import constant
 
-Kind = Literal["linear", "conv", "norm", "activation"]
+Kind = Literal["linear", "conv", "norm", "instance_norm", "activation"]
 Chain = tuple[Kind | None, ...]
 
 CHAINS: tuple[Chain, ...] = (
@@ -18,6 +18,7 @@ CHAINS: tuple[Chain, ...] = (
     ("norm", "activation"),
     ("activation", "norm"),
     ("activation", "norm", "activation"),
+    ("instance_norm", "activation"),
 )
 LONGEST_CHAIN = max(map(len, CHAINS))
 

@@ -79,6 +79,10 @@ def _norm_and_convolution_cases(draw: Callable[..., Tensor]) -> Iterator[Case]:
         yield Case("conv_transpose2d", args)
         yield Case("conv_transpose2d", (*args[:2], None, *args[3:]), has_backward=True)
         yield Case("conv_transpose2d_group_norm", args, {"num_groups": 4, "pre_activation": "gelu"})
+        x, weight = args[:2]
+        yield Case("conv2d", (x, weight.transpose(0, 1), None, kernel - 2, 1), has_backward=True)
+        yield Case("conv_transpose1d", (x.flatten(2), weight.flatten(2), None, 4), has_backward=True)
+        yield Case("instance_norm", (x,), {"activation": "silu"}, has_backward=True)
 
 
 def cases(dtype: torch.dtype) -> Iterator[Case]:

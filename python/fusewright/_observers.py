@@ -24,7 +24,10 @@ dispatch_mode_count = torch._C._len_torch_dispatch_stack
 DISPATCH_MODE = "a dispatch mode is active"
 
 # What the stock spellings of our operations, and torch's modules, look up when they run.
-_IN_FUNCTIONAL = ("linear", "conv_transpose2d", "group_norm", "gelu", "silu", "relu")
+_IN_FUNCTIONAL = (
+    *("linear", "group_norm", "instance_norm", "gelu", "silu", "relu"),
+    *("conv1d", "conv2d", "conv_transpose1d", "conv_transpose2d"),
+)
 _IN_TORCH = ("matmul", "addmm", "group_norm", "relu", "tanh", "sigmoid")
 
 

@@ -62,8 +62,26 @@ def group_norm(
     return ACTIVATIONS[activation](F.group_norm(ACTIVATIONS[pre_activation](x), *args, **kwargs))
 
 
-def conv_transpose2d(*args: Any, activation: str | None = None, **kwargs: Any) -> Tensor:
-    return ACTIVATIONS[activation](F.conv_transpose2d(*args, **kwargs))
+def instance_norm(
+    x: Tensor,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    *,
+    activation: str | None = None,
+) -> Tensor:
+    return ACTIVATIONS[activation](F.instance_norm(x, weight=weight, bias=bias, eps=eps))
+
+
+def _activated(name: str) -> Callable[..., Tensor]:
+    def function(*args: Any, activation: str | None = None, **kwargs: Any) -> Tensor:
+        return ACTIVATIONS[activation](getattr(F, name)(*args, **kwargs))
+
+    return function
+
+
+conv1d, conv2d = _activated("conv1d"), _activated("conv2d")
+conv_transpose1d, conv_transpose2d = _activated("conv_transpose1d"), _activated("conv_transpose2d")
 
 
 def conv_transpose2d_group_norm(

@@ -69,6 +69,18 @@ def described_card(capability: int, multiprocessors: int, shared_bytes: int) -> 
 
 
 @contextmanager
+def simulated_card() -> Iterator[None]:
+    """Calls on the CPU's tensors take the kernels' route. The library must be the one in tests/simulator."""
+    previous, _routing.EMULATED_DEVICES = _routing.EMULATED_DEVICES, ("cpu",)
+    _routing.capabilities[-1] = 9, 0
+    try:
+        with _switched(extension.set_simulated, True):
+            yield
+    finally:
+        _routing.EMULATED_DEVICES = previous
+
+
+@contextmanager
 def redo_counters() -> Iterator[Tensor]:
     """Counts Hopper's float32 tiles on the current GPU: all, those redone, and single sums redone."""
     counters = torch.zeros(3, dtype=torch.int64, device="cuda")

@@ -1,11 +1,11 @@
-// Index maps of a transposed convolution along one axis.
+// Index maps of a convolution along one axis.
 //
-// Input position i and kernel tap k meet at output position  o = i * stride + k * dilation - padding.
+// In a transposed one, input i and kernel tap k meet at output  o = i * stride + k * dilation - padding.
 // Write o + padding = step * stride + phase. All outputs of one phase use the same taps, at inputs that move
 // with `step`: each phase is a dense convolution, and no inserted zero is ever multiplied.
 //
-// The adjoint, an ordinary strided convolution from the output back to the input, fits the same maps as a
-// single phase whose steps are `stride` inputs apart.
+// An ordinary convolution is its adjoint, and leads from o back to i. It fits the same maps as a single phase
+// whose steps are `stride` inputs apart.
 #pragma once
 
 #include "math/integer.h"
@@ -19,10 +19,10 @@ struct ConvAxis {
   int stride;
   int padding;
   int dilation;
-  bool is_adjoint = false;
+  bool is_ordinary = false;
 
-  FUSEWRIGHT_HOST_DEVICE int phases() const { return is_adjoint ? 1 : stride; }
-  FUSEWRIGHT_HOST_DEVICE int output_shift() const { return is_adjoint ? 0 : padding; }
+  FUSEWRIGHT_HOST_DEVICE int phases() const { return is_ordinary ? 1 : stride; }
+  FUSEWRIGHT_HOST_DEVICE int output_shift() const { return is_ordinary ? 0 : padding; }
 };
 
 // The evenly spaced taps of one phase.
@@ -41,7 +41,7 @@ struct PhaseTaps {
 };
 
 FUSEWRIGHT_HOST_DEVICE inline PhaseTaps taps_of_phase(const ConvAxis& axis, int phase) {
-  if (axis.is_adjoint) return {axis.kernel, 0, 1, axis.padding, -axis.dilation, axis.stride};
+  if (axis.is_ordinary) return {axis.kernel, 0, 1, axis.padding, -axis.dilation, axis.stride};
   if (axis.dilation == 1) {  // spares a kernel all divisions but one
     const int count = (axis.kernel - phase + axis.stride - 1) / axis.stride;
     return {count, count > 0 ? phase : 0, axis.stride, 0, 1, 1};
@@ -79,7 +79,7 @@ struct StepRange {
 
 // The steps at which any of the `phases` phases from `phase` on lands inside the output.
 FUSEWRIGHT_HOST_DEVICE inline StepRange steps_of_phases(const ConvAxis& axis, int phase, int phases) {
-  if (axis.is_adjoint) return {0, axis.output};
+  if (axis.is_ordinary) return {0, axis.output};
   const int first = (axis.padding - (phase + phases - 1) + axis.stride - 1) / axis.stride;
   const int end = (axis.output + axis.padding - phase + axis.stride - 1) / axis.stride;
   return {first, end - first};

@@ -19,6 +19,7 @@ struct TestHooks {
   RedoCounters* counters = nullptr;  // in device memory
   uint32_t candidate = 0;            // the number of one to force: see planner/prepared.h
   const Device* card = nullptr;      // stands in for the current one; then nothing is launched
+  bool is_simulated = false;  // the library was linked against tests/simulator, and takes the CPU's tensors
 
   // A query tells this of each candidate, and under number 0 of stock's.
   void (*list)(uint32_t number, const char* route, const Estimate& estimate,

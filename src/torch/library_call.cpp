@@ -24,10 +24,13 @@ T read(AOTITorchError (*getter)(Handle, T*), Handle tensor) {
   return value;
 }
 
-const char* obstacle_in(Handle tensor, bool takes_meta) {
-  if (read(aoti_torch_get_device_type, tensor) !=
-      (takes_meta ? aoti_torch_device_type_meta() : aoti_torch_device_type_cuda()))
-    return "a tensor is not on a CUDA device";
+int32_t device_type_for(bool takes_meta, bool is_simulated) {
+  if (takes_meta) return aoti_torch_device_type_meta();
+  return is_simulated ? aoti_torch_device_type_cpu() : aoti_torch_device_type_cuda();
+}
+
+const char* obstacle_in(Handle tensor, int32_t device_type) {
+  if (read(aoti_torch_get_device_type, tensor) != device_type) return "a tensor is not on a CUDA device";
   if (std::ranges::count(kTypes, read(aoti_torch_get_dtype, tensor)) == 0)
     return "a tensor is not float32, float16 or bfloat16";
   return read(aoti_torch_get_dim, tensor) > kMaxRank ? "a tensor has more than 8 dimensions" : nullptr;
@@ -84,14 +87,18 @@ Tensor layout_of(Handle tensor) {
 
 // Tests and the fitter plan for a card that they describe, on meta tensors.
 LibraryCall::LibraryCall(Caller& caller, Routing routing)
-    : caller_(caller), routing_(routing), is_rehearsed_(hooks_of(caller.context).card != nullptr) {}
+    : caller_(caller),
+      routing_(routing),
+      is_rehearsed_(hooks_of(caller.context).card != nullptr),
+      is_simulated_(hooks_of(caller.context).is_simulated) {}
 
 Tensor LibraryCall::view(const char* name, Handle tensor) {
   if (!tensor) return {};
   Tensor view = layout_of(tensor);
   if (routing_ == Routing::kAskOnly && device_type_ < 0)
     is_rehearsed_ |= read(aoti_torch_get_device_type, tensor) == aoti_torch_device_type_meta();
-  if (const char* obstacle = obstacle_in(tensor, is_rehearsed_)) decline(obstacle);
+  if (const char* obstacle = obstacle_in(tensor, device_type_for(is_rehearsed_, is_simulated_)))
+    decline(obstacle);
   if (obstacle_) return view;
 
   const int32_t index = read(aoti_torch_get_device_index, tensor);
@@ -99,7 +106,7 @@ Tensor LibraryCall::view(const char* name, Handle tensor) {
   if (device_type_ < 0) {
     device_type_ = read(aoti_torch_get_device_type, tensor), device_index_ = index;
     DeviceGuardHandle guard = nullptr;
-    if (!is_rehearsed_) check(aoti_torch_create_device_guard(index, &guard), "setting the device");
+    if (is_on_gpu()) check(aoti_torch_create_device_guard(index, &guard), "setting the device");
     on_device_.reset(guard);
   }
   if (index != device_index_)
@@ -197,7 +204,7 @@ Outcome LibraryCall::launch(Context context, const Plan& plan) {
     context.workspace_bytes = plan.workspace_bytes;
   }
   context.plan = &plan;
-  if (!is_rehearsed_) context.stream = current_stream(device_index_);
+  if (is_on_gpu()) context.stream = current_stream(device_index_);
   if (const Status status = step_(*this, context, nullptr); !status.ok())
     return {Outcome::Kind::kFailed, "", status.message};
 
@@ -242,7 +249,9 @@ Outcome run(const Operator& op, const Value* arguments, Routing routing, Caller&
   }
 }
 
-bool suits_kernels(Handle tensor, bool takes_meta) { return !obstacle_in(tensor, takes_meta); }
+bool suits_kernels(Handle tensor, bool takes_meta) {
+  return !obstacle_in(tensor, device_type_for(takes_meta, false));
+}
 
 bool is_float32(Handle tensor) { return read(aoti_torch_get_dtype, tensor) == kTypes[0]; }
 

@@ -93,12 +93,14 @@ class LibraryCall {
     bool is_zeroed;
   };
 
+  bool is_on_gpu() const { return !is_rehearsed_ && !is_simulated_; }
   Owned allocate(const Tensor& layout, int32_t type) const;
   Outcome launch(Context context, const Plan& plan);
 
   Caller& caller_;
   Routing routing_;
   bool is_rehearsed_;  // on meta tensors
+  bool is_simulated_;  // on the CPU's
   alignas(8) char args_[sizeof(RnnBackwardArgs)];
   void (*function_)() = nullptr;
   Status (*step_)(const LibraryCall&, const Context&, Plan*) = nullptr;

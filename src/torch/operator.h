@@ -8,7 +8,7 @@
 #include <string_view>
 #include <vector>
 
-#include "fusewright/core.h"
+#include "fusewright/conv.h"
 
 struct AtenTensorOpaque;
 
@@ -16,9 +16,17 @@ namespace fusewright::operators {
 
 using Handle = AtenTensorOpaque*;  // torch's AtenTensorHandle; null for a tensor that is left out
 
-struct Pair {
-  int64_t y;
-  int64_t x;
+// A list with an integer for each axis of a convolution. Of a longer one, only the count is whole.
+struct PerAxis {
+  std::size_t count;
+  int64_t values[kMaxConvAxes];
+
+  template <class ValueAt>
+  static PerAxis of(std::size_t count, ValueAt value_at) {
+    PerAxis list{count};
+    for (std::size_t i = 0; i < count && i < kMaxConvAxes; ++i) list.values[i] = value_at(i);
+    return list;
+  }
 };
 
 // A list of bools.
@@ -37,7 +45,7 @@ enum class Kind {
   kInteger,
   kReal,
   kFlag,
-  kPair,
+  kPerAxis,
   kNeeds,
   kUnread
 };
@@ -49,7 +57,7 @@ union Value {
   int64_t integer;
   double real;
   bool flag;
-  Pair pair;
+  PerAxis per_axis;
   Needs needs;
 
   operator Handle() const { return tensor; }
@@ -57,7 +65,7 @@ union Value {
   operator int64_t() const { return integer; }
   operator double() const { return real; }
   operator bool() const { return flag; }
-  operator Pair() const { return pair; }
+  operator PerAxis() const { return per_axis; }
   operator Needs() const { return needs; }
 };
 

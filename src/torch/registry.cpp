@@ -20,7 +20,7 @@ std::vector<Kind> kinds_in(std::string_view schema) {
   constexpr std::pair<std::string_view, Kind> kKinds[] = {{"Tensor", kTensor},  {"Tensor?", kOptionalTensor},
                                                           {"str", kActivation}, {"str?", kOptionalActivation},
                                                           {"SymInt", kInteger}, {"float", kReal},
-                                                          {"bool", kFlag},      {"SymInt[]", kPair},
+                                                          {"bool", kFlag},      {"SymInt[]", kPerAxis},
                                                           {"bool[]", kNeeds},   {"SymInt[]?", kUnread}};
   std::vector<Kind> kinds;
   for (std::size_t start = 0; start < schema.find(')'); start = schema.find(',', start)) {
@@ -55,11 +55,9 @@ struct Unboxed {
       case Kind::kInteger: return {.integer = to<int64_t>(boxed)};
       case Kind::kReal: return {.real = to<double>(boxed)};
       case Kind::kFlag: return {.flag = to<bool>(boxed)};
-      case Kind::kPair: {
+      case Kind::kPerAxis: {
         const auto list = to<stock::Integers>(boxed);
-        if (list.size() == 2) return {.pair = {list[0], list[1]}};
-        fault = "a stride, padding or dilation is not a pair";
-        return {};
+        return {.per_axis = PerAxis::of(list.size(), [&](std::size_t i) { return list[i]; })};
       }
       case Kind::kUnread: return {};
       case Kind::kNeeds: break;

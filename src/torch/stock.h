@@ -37,7 +37,9 @@ inline Array of(Handle tensor) {
 
 inline Optional if_any(Handle tensor) { return tensor ? Optional(of(tensor)) : std::nullopt; }
 
-inline Integers of(Pair pair) { return {pair.y, pair.x}; }
+inline Integers of(const PerAxis& list) {
+  return {list.values, list.values + std::min<std::size_t>(list.count, kMaxConvAxes)};
+}
 
 inline Array activate(const Array& x, Activation activation) {
   if (activation == Activation::kNone) return x;

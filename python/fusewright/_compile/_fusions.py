@@ -14,9 +14,10 @@ from fusewright._compile._nodes import name_of, only_user, read, tensor_of, writ
 from fusewright._compile._symbols import are_equal, insist_on_equal
 from fusewright._precision import lowered
 from fusewright.ops._activation import gated_activation, gelu, silu
-from fusewright.ops._conv_transpose import conv_transpose2d, conv_transpose2d_group_norm
+from fusewright.ops._conv import CONVOLUTIONS
 from fusewright.ops._gated_linear import gated_linear
 from fusewright.ops._group_norm import group_norm
+from fusewright.ops._instance_norm import instance_norm
 from fusewright.ops._linear import linear
 from fusewright.ops._matmul import matmul
 from fusewright.ops._rnn import vanilla_rnn
@@ -38,6 +39,20 @@ class Fusion(NamedTuple):
 def as_out_by_in(weight: Tensor) -> Any:
     """Autocast caches its copy of a weight, but not of a view."""
     return lowered(weight)[0].t()  # type: ignore[union-attr]
+
+
+GEOMETRY = "stride", "padding", "output_padding", "groups", "dilation"
+
+
+def conv(kind: str, activation: str | None, **given: Any) -> Tensor:
+    arguments = (given[name] for name in ("x", "weight", "bias", *GEOMETRY))
+    return CONVOLUTIONS[kind].convolve(*arguments, activation=activation)
+
+
+def conv_group_norm(kind: str, **given: Any) -> Tensor:
+    arguments = [given[name] for name in ("x", "weight", "bias", *GEOMETRY)]
+    norm = "norm_weight", "norm_bias", "num_groups", "eps", "pre_activation", "activation"
+    return CONVOLUTIONS[kind].convolve_and_normalize(arguments, *(given[name] for name in norm))
 
 
 def _fusion(
@@ -127,14 +142,14 @@ def _chained(layers: Sequence[Layer]) -> Fusion:
     kinds, first = [layer.kind for layer in layers], layers[0]
     arguments = {"x": first.input, "activation": layers[-1].options.get("name")}
     if "norm" not in kinds:
-        return _fusion(layers, conv_transpose2d, arguments | first.options)
+        return _fusion(layers, conv if first.kind == "conv" else instance_norm, arguments | first.options)
     at = kinds.index("norm")
     norm = layers[at].options
     arguments["pre_activation"] = layers[at - 1].options.get("name") if at else None
     if first.kind != "conv":
         return _fusion(layers, group_norm, arguments | norm)
     renamed = {f"norm_{name}" if name in ("weight", "bias") else name: value for name, value in norm.items()}
-    return _fusion(layers, conv_transpose2d_group_norm, arguments | first.options | renamed)
+    return _fusion(layers, conv_group_norm, arguments | first.options | renamed)
 
 
 def _chains(first: Layer) -> Iterator[Fusion]:

@@ -6,13 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusewright._compile._fusions import Fusion
+from fusewright._compile._fusions import GEOMETRY, Fusion, conv, conv_group_norm
 from fusewright._compile._nodes import tensor_of, value_of
 from fusewright._compile._symbols import example_of
-from fusewright.ops import _conv_transpose, _gated_linear, _linear, _rnn
+from fusewright.ops import _gated_linear, _linear, _rnn
+from fusewright.ops._conv import CONVOLUTIONS
 from fusewright.ops._operation import Operation
-
-_GEOMETRY = "stride padding output_padding groups dilation"
 
 _OPERATIONS: dict[Callable[..., Any], tuple[Operation, str]] = {
     _linear.linear: (_linear._linear, "x weight bias activation scale"),
@@ -21,13 +20,19 @@ _OPERATIONS: dict[Callable[..., Any], tuple[Operation, str]] = {
         "x gate_weight up_weight gate_bias up_bias activation",
     ),
     _rnn.vanilla_rnn: (_rnn._vanilla, "x hidden i2h_weight i2h_bias h2o_weight h2o_bias"),
-    _conv_transpose.conv_transpose2d: (_conv_transpose._conv, f"x weight bias {_GEOMETRY} activation"),
-    _conv_transpose.conv_transpose2d_group_norm: (
-        _conv_transpose._conv_group_norm,
-        f"x weight bias norm_weight norm_bias {_GEOMETRY} num_groups eps pre_activation activation widens",
-    ),
 }
-"""What Inductor may be given. It keeps activations and norms, which it fuses with all their neighbours."""
+
+
+def _operation_of(fusion: Fusion) -> tuple[Operation, str] | None:
+    """With its arguments. Inductor keeps activations and norms, which it fuses with all their neighbours."""
+    geometry = " ".join(GEOMETRY)
+    if fusion.function is conv:
+        return CONVOLUTIONS[fusion.arguments["kind"]].plain, f"x weight bias {geometry} activation"
+    if fusion.function is conv_group_norm:
+        options = "num_groups eps pre_activation activation widens"
+        names = f"x weight bias norm_weight norm_bias {geometry} {options}"
+        return CONVOLUTIONS[fusion.arguments["kind"]].with_group_norm, names
+    return _OPERATIONS.get(fusion.function)
 
 
 def _operator_arguments(fusion: Fusion, names: str) -> list[Any]:
@@ -40,16 +45,17 @@ def _operator_arguments(fusion: Fusion, names: str) -> list[Any]:
         if isinstance(value, Tensor):
             value = value.to(output if name.startswith("norm_") else operands)
             return value.t() if name in fusion.transposed else value
-        return _conv_transpose._pair(name, value) if name in _GEOMETRY.split() and name != "groups" else value
+        is_per_axis = name in GEOMETRY and name != "groups"
+        return CONVOLUTIONS[given["kind"]].on_each_axis(name, value) if is_per_axis else value
 
     return [argument(name) for name in names.split()]
 
 
 def beats_inductor(fusion: Fusion) -> bool:
     """By the planner, for the sizes at hand."""
-    if fusion.function not in _OPERATIONS:
+    if (found := _operation_of(fusion)) is None:
         return False
-    operation, names = _OPERATIONS[fusion.function]
+    operation, names = found
     with torch.cuda.device(tensor_of(fusion.outputs[0]).get_device()):
         try:
             return operation.stock_advantage(_operator_arguments(fusion, names)) is None

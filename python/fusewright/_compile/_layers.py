@@ -9,6 +9,7 @@ from fusewright._chains import Kind
 from fusewright._compile._formulas import activations_of
 from fusewright._compile._nodes import name_of, only_user, read, tensor_of, written_by
 from fusewright._compile._symbols import are_equal
+from fusewright.ops._conv import TRANSPOSE1D, TRANSPOSE2D
 
 
 class Layer(NamedTuple):
@@ -102,12 +103,31 @@ def _norm_options(
     return {"input": input, "num_groups": num_groups, "weight": weight, "bias": bias, "eps": eps}
 
 
+def _instance_norm_options(
+    input: Node,
+    running_mean: Node | None = None,
+    running_var: Node | None = None,
+    weight: Node | None = None,
+    bias: Node | None = None,
+    use_input_stats: Any = True,
+    momentum: Any = 0.1,
+    eps: Any = 1e-5,
+) -> dict[str, Any] | None:
+    is_stateless = running_mean is None and running_var is None and use_input_stats is True
+    return {"input": input, "weight": weight, "bias": bias, "eps": eps} if is_stateless else None
+
+
 def layer_at(node: Node) -> Layer | None:
     """Any but an activation."""
     if tensor_of(node) is None:
         return None
-    if (options := read(node, "conv_transpose2d", _conv_options)) and tensor_of(node).ndim == 4:
-        return Layer("conv", options.pop("input"), [node], options)
+    for convolution in (TRANSPOSE1D, TRANSPOSE2D):
+        if (options := read(node, convolution.name, _conv_options)) and tensor_of(
+            node
+        ).ndim == convolution.axes + 2:
+            return Layer("conv", options.pop("input"), [node], options | {"kind": convolution.name})
+    if found := read(node, "instance_norm", _instance_norm_options):
+        return Layer("instance_norm", found.pop("input"), [node], found)
     if options := read(node, "group_norm", _norm_options):
         return Layer("norm", options.pop("input"), [node], options)
     return linear_at(node)

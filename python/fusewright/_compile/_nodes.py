@@ -18,7 +18,7 @@ T = TypeVar("T")
 
 _HOMES_OF_BUILTINS = ("torch", "torch._C._nn", "_operator", "builtins")
 _WITH_INPLACE_OPTION = (F.silu, F.relu)
-_PYTHON_FUNCTIONS = (*_WITH_INPLACE_OPTION, F.sigmoid, F.tanh, F.group_norm)
+_PYTHON_FUNCTIONS = (*_WITH_INPLACE_OPTION, F.sigmoid, F.tanh, F.group_norm, F.instance_norm)
 _AUGMENTED = {f"i{name}" for name in ("add", "sub", "mul", "truediv", "floordiv", "pow", "matmul", "mod")} | {
     f"i{name}" for name in ("and", "or", "xor", "lshift", "rshift")
 }
@@ -73,6 +73,8 @@ def is_pure(node: Node) -> bool:
         return True
     name = _spelling(node)
     if name is None or name.startswith("_") or name.endswith("_") or "out" in node.kwargs:
+        return False
+    if name in ("batch_norm", "native_batch_norm", "instance_norm"):  # these write their running statistics
         return False
     return value_of(node) is not None and written_by(node) is None
 

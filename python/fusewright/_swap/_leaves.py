@@ -7,6 +7,8 @@ from typing import Any
 
 from torch import Tensor, nn
 from torch.compiler import is_compiling
+from torch.nn.modules.conv import _ConvNd
+from torch.nn.utils.parametrize import type_before_parametrizations
 
 from fusewright import _routing
 from fusewright import nn as ours
@@ -14,10 +16,11 @@ from fusewright._observers import are_saves_hooked, observer
 from fusewright._precision import lowered
 from fusewright._routing import skips_routing
 from fusewright._swap import _activations
-from fusewright._swap._classes import derivation_of, derive, obstacle_to_deriving
+from fusewright._swap._classes import derivation_of, derive, obstacle_to_deriving, with_base_replaced
 from fusewright._swap._examination import examine
 from fusewright.nn._children import is_plain
 from fusewright.nn._drop_in import SWAP_MARK, is_left_to_compiler, run_norm
+from fusewright.nn._instance_norm import INSTANCE_NORM_CLASSES
 from fusewright.nn._patches import own_forward
 from fusewright.ops._activation import activate
 from fusewright.ops._linear import linear
@@ -29,6 +32,8 @@ DROP_INS: dict[type[nn.Module], type[nn.Module]] = {
         ours.GELU,
         ours.SiLU,
         ours.GroupNorm,
+        *INSTANCE_NORM_CLASSES,
+        ours.ConvTranspose1d,  # the ordinary kinds would only pay for asking the planner
         ours.ConvTranspose2d,
         ours.RNN,
         ours.RNNCell,
@@ -160,6 +165,8 @@ class Unswappable(Exception):
 def swap_leaf(module: nn.Module, options: dict[str, bool], was_swapped: bool) -> bool:
     """Whether it changed the module's class. A `forward` on one that was swapped may be a wrapper of ours."""
     kind = type(module)
+    if isinstance(module, _ConvNd) and "forward" not in vars(kind):  # as under `weight_norm`
+        kind = type_before_parametrizations(module)
     mark: dict[str, Any] = {"original": kind, **options}
     if kind in _activations.FUSED_ONLY:
         vars(module)[SWAP_MARK] = mark
@@ -180,5 +187,5 @@ def swap_leaf(module: nn.Module, options: dict[str, bool], was_swapped: bool) ->
         if (finding := examine(module, kind, claimed)) is None:
             raise Unswappable(f"it has state or children, or its results are not those of {claimed}")
         mark.update(activation=claimed, finding=finding)
-    vars(module)[SWAP_MARK], module.__class__ = mark, replacement
+    vars(module)[SWAP_MARK], module.__class__ = mark, with_base_replaced(type(module), kind, replacement)
     return True

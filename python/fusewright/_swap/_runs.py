@@ -12,16 +12,10 @@ from fusewright._chains import Kind, longest_chain
 from fusewright._native import stock_operands
 from fusewright._swap._activations import Activation, activation_of, in_stock_type
 from fusewright._swap._leaves import role_of, transposed_weight
-from fusewright.nn._drop_in import (
-    ConvTranspose2d,
-    GroupNorm,
-    Linear,
-    in_norms_format,
-    is_left_to_compiler,
-    run_norm,
-)
+from fusewright.nn._conv import CONV_CLASSES, arguments_of, is_as_usual
+from fusewright.nn._drop_in import GroupNorm, Linear, in_norms_format, is_left_to_compiler, run_norm
+from fusewright.nn._instance_norm import INSTANCE_NORM_CLASSES, run_instance_norm
 from fusewright.ops._activation import stock_activation
-from fusewright.ops._conv_transpose import conv_transpose2d, conv_transpose2d_group_norm
 from fusewright.ops._gated_linear import gated_linear
 from fusewright.ops._linear import linear
 
@@ -45,10 +39,6 @@ def _weight(layer: Any) -> Any:
     return layer.weight if isinstance(layer, nn.Linear) else transposed_weight(layer)
 
 
-def _geometry(conv: Any) -> tuple[Any, Any, Any, Any, Any, Any, Any]:
-    return conv.weight, conv.bias, conv.stride, conv.padding, conv.output_padding, conv.groups, conv.dilation
-
-
 def _run_linear(activation: Activation, steps: Steps, x: Tensor) -> Tensor:
     layer = steps[0]
     if not is_dynamo_compiling() and type(layer) is Linear and (operands := stock_operands(layer, x, True)):
@@ -65,31 +55,36 @@ def _run_gated(activation: Activation, steps: Steps, x: Tensor) -> Tensor:
 
 
 def _run_conv(activation: Activation, steps: Steps, x: Tensor) -> Tensor:
-    return in_stock_type(conv_transpose2d(x, *_geometry(steps[0]), activation=activation.name), activation)
+    conv = steps[0]
+    if is_as_usual(conv):
+        output = conv._convolution.convolve(*arguments_of(conv, x), activation=activation.name)
+    else:
+        output = stock_activation(conv(x), activation.name)
+    return in_stock_type(output, activation)
+
+
+def _run_instance_norm(activation: Activation, steps: Steps, x: Tensor) -> Tensor:
+    return in_stock_type(run_instance_norm(type(steps[0]).__base__, steps[0], x, activation.name), activation)
+
+
+_WITH_ACTIVATION = {"linear": _run_linear, "conv": _run_conv, "instance_norm": _run_instance_norm}
 
 
 def _run_norm(has_conv: bool, before: Any, after: Any, steps: Steps, x: Tensor) -> Tensor:
     conv, norm = steps[0] if has_conv else None, steps[int(has_conv) + int(before is not None)]
-    if conv is not None and x.ndim == 4:
-        output = conv_transpose2d_group_norm(
-            x,
-            *_geometry(conv),
-            num_groups=norm.num_groups,
-            norm_weight=norm.weight,
-            norm_bias=norm.bias,
-            eps=norm.eps,
-            pre_activation=before,
-            activation=after,
-        )
-        return in_norms_format(norm, output)
-    return run_norm(norm, x if conv is None else conv(x), before, after)
+    if conv is None or x.ndim != conv._convolution.axes + 2 or not is_as_usual(conv):
+        return run_norm(norm, x if conv is None else conv(x), before, after)
+    options = norm.weight, norm.bias, norm.num_groups, norm.eps, before, after
+    return in_norms_format(norm, conv._convolution.convolve_and_normalize(arguments_of(conv, x), *options))
 
 
 def _kind_of(step: Any) -> Kind | None:
     if is_linear(step):
         return "linear"
-    if type(step) is ConvTranspose2d:
-        return "conv" if step.padding_mode == "zeros" else None
+    if type(step) in CONV_CLASSES:
+        return "conv"
+    if type(step) in INSTANCE_NORM_CLASSES:
+        return None if is_left_to_compiler(step) else "instance_norm"
     if type(step) is GroupNorm:
         return None if is_left_to_compiler(step) else "norm"
     return None if activation_of(step) is None else "activation"
@@ -104,7 +99,7 @@ def longest_run(steps: Sequence[Any]) -> Run | None:
     if not chain or (chain[0] == "activation" and activations[0].in_place):  # the caller may see its writes
         return None
     if "norm" not in chain:
-        return Run(2, partial(_run_linear if chain[0] == "linear" else _run_conv, activations[1]), (0,))
+        return Run(2, partial(_WITH_ACTIVATION[str(chain[0])], activations[1]), (0,))
     at, has_conv = chain.index("norm"), chain[0] == "conv"
     before, after = (
         activations[i].name if 0 <= i < len(chain) and activations[i] is not None else None

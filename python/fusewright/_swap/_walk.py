@@ -117,7 +117,7 @@ def _swap_each(
             if id(module) in never_called and isinstance(module, tuple(DROP_INS)):
                 raise Unswappable("its parent uses its weights, and never calls it")
             if swap_leaf(module, options, name in were_swapped):
-                report.swapped[name] = type(module).__name__
+                report.swapped[name] = vars(module)[SWAP_MARK]["original"].__name__
             elif _is_layer_with_weights(module) and not isinstance(module, tuple(DROP_INS)):
                 report.without_kernel[name] = nn.utils.parametrize.type_before_parametrizations(
                     module

@@ -2,11 +2,13 @@
 
 from torch import nn
 
-from fusewright.nn._drop_in import GELU, ConvTranspose2d, GroupNorm, Linear, SiLU
+from fusewright.nn._conv import CONV_CLASSES
+from fusewright.nn._drop_in import GELU, GroupNorm, Linear, SiLU
+from fusewright.nn._instance_norm import INSTANCE_NORM_CLASSES
 from fusewright.nn._patches import is_intercepted, is_patched
 
 STOCK_CLASSES: dict[type, type[nn.Module]] = {
-    kind: kind.__bases__[0] for kind in (Linear, GroupNorm, ConvTranspose2d, GELU, SiLU)
+    kind: kind.__bases__[0] for kind in (Linear, GroupNorm, GELU, SiLU, *CONV_CLASSES, *INSTANCE_NORM_CLASSES)
 }
 
 

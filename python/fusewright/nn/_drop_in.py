@@ -16,7 +16,6 @@ from fusewright._routing import inspect
 from fusewright._watching import admit_stock
 from fusewright.nn._patches import is_patched
 from fusewright.ops._activation import gelu, silu, stock_activation
-from fusewright.ops._conv_transpose import conv_transpose2d
 from fusewright.ops._group_norm import group_norm
 from fusewright.ops._linear import linear
 from fusewright.ops._rnn import rnn_cell
@@ -100,31 +99,6 @@ class GroupNorm(nn.GroupNorm):
         if is_stocks(self, GroupNorm) or is_left_to_compiler(self):
             return nn.GroupNorm.forward(self, input)
         return run_norm(self, input)
-
-
-def output_padding_for(conv: nn.ConvTranspose2d, x: Tensor, output_size: list[int] | None) -> list[int]:
-    assert not isinstance(conv.padding, str)  # transposed convolutions have no named padding
-    return conv._output_padding(
-        x, output_size, list(conv.stride), list(conv.padding), list(conv.kernel_size), 2, list(conv.dilation)
-    )
-
-
-class ConvTranspose2d(nn.ConvTranspose2d):
-    def forward(self, input: Tensor, output_size: list[int] | None = None) -> Tensor:
-        is_invalid = self.padding_mode != "zeros" or isinstance(self.padding, str)  # stock has the message
-        if is_invalid or is_stocks(self, ConvTranspose2d, "conv_transpose2d"):
-            return nn.ConvTranspose2d.forward(self, input, *(() if output_size is None else (output_size,)))
-        output_padding = output_padding_for(self, input, output_size)
-        return conv_transpose2d(
-            input,
-            self.weight,
-            self.bias,
-            self.stride,
-            self.padding,
-            output_padding,
-            self.groups,
-            self.dilation,
-        )
 
 
 class RNNCell(nn.RNNCell):

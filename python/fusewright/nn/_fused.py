@@ -4,9 +4,10 @@ import torch
 from torch import Tensor, nn
 
 from fusewright.nn._children import is_plain
-from fusewright.nn._drop_in import ConvTranspose2d, GroupNorm, Linear, output_padding_for
+from fusewright.nn._conv import ConvTranspose2d, arguments_of
+from fusewright.nn._drop_in import GroupNorm, Linear
 from fusewright.ops._activation import ActivationName, check_activation, stock_activation
-from fusewright.ops._conv_transpose import conv_transpose2d_group_norm
+from fusewright.ops._conv import conv_transpose2d_group_norm
 from fusewright.ops._group_norm import group_norm
 from fusewright.ops._linear import linear, scaled
 from fusewright.ops._rnn import step_by_step, vanilla_rnn
@@ -140,14 +141,7 @@ class ConvTranspose2dGroupNorm(_AroundNorm):
         if not (is_plain(conv, nn.ConvTranspose2d) and is_plain(norm, nn.GroupNorm)):
             return self._call_norm(conv(x) if output_size is None else conv(x, output_size))
         return conv_transpose2d_group_norm(
-            x,
-            conv.weight,
-            conv.bias,
-            conv.stride,
-            conv.padding,
-            output_padding_for(conv, x, output_size),
-            conv.groups,
-            conv.dilation,
+            *arguments_of(conv, x, output_size),
             num_groups=norm.num_groups,
             norm_weight=norm.weight,
             norm_bias=norm.bias,

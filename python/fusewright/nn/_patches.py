@@ -19,7 +19,9 @@ def own_forward(kind: type[nn.Module]) -> Any:
 _STOCK_FORWARDS: dict[type, Any] = {
     kind: own_forward(kind)
     for kind in (
-        *(nn.Linear, nn.GroupNorm, nn.ConvTranspose2d, nn.RNN, nn.RNNCell, nn.Sequential),
+        *(nn.Linear, nn.GroupNorm, nn.RNN, nn.RNNCell, nn.Sequential),
+        *(nn.Conv1d, nn.Conv2d, nn.ConvTranspose1d, nn.ConvTranspose2d),
+        *(nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d),
         *(nn.GELU, nn.SiLU, nn.ReLU, nn.Tanh, nn.Sigmoid, nn.Identity),
     )
 }
@@ -36,6 +38,12 @@ GLOBAL_HOOKS = (
 def is_patched(kind: type[nn.Module]) -> bool:
     """Whether one of torch's classes has been given another `forward`, as some LoRA loaders do."""
     return kind.forward is not _STOCK_FORWARDS[kind]
+
+
+def has_stock_helper(module: nn.Module, name: str) -> bool:
+    """Whether a method that `forward` calls is torch's own. Tiling extensions replace a convolution's."""
+    namespace = getattr(getattr(type(module), name), "__globals__", {})
+    return name not in module.__dict__ and str(namespace.get("__name__")).startswith("torch.nn.modules.")
 
 
 def is_intercepted(module: nn.Module) -> bool:

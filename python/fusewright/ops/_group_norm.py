@@ -171,7 +171,7 @@ class _AsStock(_GroupNorm):
         grad = stock_times_slope(grads[0], saved.pop(), activation, is_output=True)
         statistics = mean.detach().contiguous(), inverse_deviation.detach().contiguous()
         options = num_groups, eps, None, None, False, list(needs)
-        return wanted(_backward_as_stock(grad, x, weight, None, *statistics, *options), needs)
+        return wanted(backward_from_statistics(grad, x, weight, None, *statistics, *options), needs)
 
 
 class _Backward(Gradient):
@@ -211,7 +211,7 @@ def _norm_as_stock(
 
 
 normalize, _training, _as_stock = _GroupNorm(), _Training(), _AsStock()
-_backward, _backward_as_stock = _Backward(), _BackwardAsStock()
+_backward, backward_from_statistics = _Backward(), _BackwardAsStock()
 
 
 def _is_shielded_on_stock(x: Tensor, weight: Any, bias: Any, *options: Any) -> bool:

@@ -33,7 +33,7 @@ class Operation:
     would, in that order and form (`saves_as_stock`). Where it cannot, it runs `in_steps`.
     """
 
-    name: ClassVar[str]
+    name: str
     body: ClassVar[str | None] = None
     """Set if torch has no such operator. Traces then see stock operations, which a compiler can fuse."""
 

@@ -1,5 +1,5 @@
-// aten's convolution, of which the transposed 2-D kind is ours.
-#include "torch/conv_transpose.h"
+// aten's convolution, along one or two axes.
+#include "torch/conv.h"
 
 namespace fusewright::operators {
 namespace {
@@ -9,19 +9,30 @@ namespace {
   "groups"
 
 struct Options {
-  Pair stride, padding, dilation;
+  PerAxis stride, padding, dilation;
   bool transposed;
-  Pair output_padding;
+  PerAxis output_padding;
   int64_t groups;
 
   // Returns whether stock's results are channels-last, or nothing if the call is declined.
   template <class Args>
   std::optional<bool> set(Args& args, LibraryCall& call, Handle x, Handle weight) const {
-    const auto is_full = [](const Tensor& tensor) { return tensor.rank == 4 && !is_empty(tensor); };
-    if (transposed && is_full(layout_of(x)) && is_full(layout_of(weight)))
-      return Geometry{stride, padding, output_padding, groups, dilation}.set(args, call, x, weight);
-    call.decline("it is empty, or is not a transposed 2-D convolution");
-    return std::nullopt;
+    const int axes = layout_of(x).rank - 2;
+    // The layout that stock gives after a strided signal depends on its release.
+    const auto suits = [&](const Tensor& tensor) {
+      return !is_empty(tensor) &&
+             (axes == 2 || (axes == 1 && is_laid_out_as(tensor, dense({}, sizes_of(tensor)))));
+    };
+    if (!suits(layout_of(x)) || !suits(layout_of(weight))) {
+      call.decline("it is empty, has three axes, or has one and is not contiguous");
+      return std::nullopt;
+    }
+    const auto on_each_axis = [&](const PerAxis& list) {
+      return list.count == 1 ? PerAxis::of(axes, [&](std::size_t) { return list.values[0]; }) : list;
+    };
+    return Geometry{on_each_axis(stride), on_each_axis(padding), on_each_axis(output_padding), groups,
+                    on_each_axis(dilation)}
+        .set(args, call, {axes, transposed}, x, weight);
   }
 };
 
@@ -31,11 +42,12 @@ struct Forward {
   Options options;
 
   void describe(LibraryCall& call) const {
-    auto& args = call.start(conv_transpose2d);
+    auto& args = call.start(conv);
     const auto is_channels_last = options.set(args, call, x, weight);
     if (!is_channels_last.has_value()) return;
     args.bias = call.view("bias", bias);
-    call.add_result(args.output, Geometry::output_of(args, args.input.dtype, *is_channels_last));
+    call.add_result(args.output,
+                    output_of(args.geometry, args.input, args.weight, args.input.dtype, *is_channels_last));
     if (is_empty(args.output)) call.decline("the result is empty");
   }
 };
@@ -49,11 +61,11 @@ struct Backward {
   Needs needs;
 
   void describe(LibraryCall& call) const {
-    auto& args = call.start(conv_transpose2d_backward);
+    auto& args = call.start(conv_backward);
     const auto is_channels_last = options.set(args, call, x, weight);
     if (!is_channels_last.has_value()) return;
     args.grad_output = call.view("grad", grad);
-    call.keep_from_stock_if(Flag::kDeterministic);  // cuDNN's repeatable gradients are its slow ones
+    keep_repeatable_gradients(call, args.geometry);
     const auto in_format = [&](const Tensor& of) { return dense(of.dtype, sizes_of(of), *is_channels_last); };
     call.add_optional_result(args.grad_input, in_format(args.input), needs[0]);
     call.add_optional_result(args.grad_weight, in_format(args.weight), needs[1]);

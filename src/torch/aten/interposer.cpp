@@ -44,7 +44,7 @@ bool is_plain(const auto& tensor) {
          !tensor.unsafeGetTensorImpl()->is_python_dispatch();
 }
 
-// A list or a Scalar that we cannot take becomes a value that the operator will refuse.
+// A Scalar that we cannot take becomes a value that the operator will refuse.
 bool read(Kind kind, c10::IValue& given, Value& value) {
   switch (kind) {
     case Kind::kTensor:
@@ -55,11 +55,9 @@ bool read(Kind kind, c10::IValue& given, Value& value) {
     case Kind::kReal:
       return value.real = given.isDouble() ? given.toDouble() : given.isInt() ? given.toInt() : NAN, true;
     case Kind::kFlag: return value.flag = given.toBool(), true;
-    case Kind::kPair: {
+    case Kind::kPerAxis: {
       const auto list = given.toListRef();
-      value.pair = list.size() == 1 || list.size() == 2 ? Pair{list.front().toInt(), list.back().toInt()}
-                                                        : Pair{-1, -1};
-      return true;
+      return value.per_axis = PerAxis::of(list.size(), [&](std::size_t i) { return list[i].toInt(); }), true;
     }
     case Kind::kNeeds:
       value.needs = {};

@@ -26,6 +26,7 @@ struct State {
   RedoCounters* counters = nullptr;
   uint32_t candidate = 0;
   std::optional<Device> card;
+  bool is_simulated = false;
   py::object listener = py::none();
   py::object vetter = py::none();
   bool weighs_host_time = true;
@@ -39,7 +40,7 @@ class PythonCaller final : public operators::Caller {
   // `flags` takes the place of Python's readers.
   explicit PythonCaller(Caller* flags = nullptr)
       : flags_(flags), card_(state_.card), vets_(!state_.vetter.is_none()) {
-    hooks_ = {state_.counters, state_.candidate, card_ ? &*card_ : nullptr,
+    hooks_ = {state_.counters, state_.candidate, card_ ? &*card_ : nullptr, state_.is_simulated,
               state_.listener.is_none() ? nullptr : tell};
     context.kernels = state_.kernels, context.reserved = &hooks_;
   }

@@ -52,10 +52,12 @@ class Arguments {
       case Kind::kInteger: return read_integer(given, value.integer);
       case Kind::kReal: return (value.real = PyFloat_AsDouble(object)) != -1 || !PyErr_Occurred();
       case Kind::kFlag: return value.flag = object == Py_True, PyBool_Check(object);
-      case Kind::kPair:
-        return is_list && PySequence_Fast_GET_SIZE(object) == 2 &&
-               read_integer(PySequence_Fast_GET_ITEM(object, 0), value.pair.y) &&
-               read_integer(PySequence_Fast_GET_ITEM(object, 1), value.pair.x);
+      case Kind::kPerAxis:
+        if (!is_list) return false;
+        value.per_axis = operators::PerAxis::of(PySequence_Fast_GET_SIZE(object), [&](std::size_t i) {
+          return PyErr_Occurred() ? 0 : PyLong_AsLongLong(PySequence_Fast_GET_ITEM(object, i));
+        });
+        return !PyErr_Occurred();
       case Kind::kUnread: return true;
       default:
         if (!is_list || py::len(given) > operators::kMostResults) return false;

@@ -54,7 +54,7 @@ void define_switches(py::module_& module) {
   };
   define("set_candidate", &State::candidate), define("set_listener", &State::listener);
   define("set_vetter", &State::vetter), define("set_weighs_host_time", &State::weighs_host_time);
-  define("set_card", &State::card);
+  define("set_card", &State::card), define("set_simulated", &State::is_simulated);
   py::class_<Device>(module, "Card").def(py::init([](int capability, int multiprocessors, int shared_bytes) {
     return Device{0, capability, multiprocessors, shared_bytes, capability >= 90, capability == 90};
   }));
