@@ -12,9 +12,9 @@ export PATH := $(BIN):$(PATH)
 SYSTEM_CUDA := $(shell (nvcc --version || /usr/local/cuda/bin/nvcc --version) 2>/dev/null | grep -E 'release (12\.9|1[3-9])')
 TOOLKIT := $(if $(SYSTEM_CUDA),,'cuda-toolkit[nvcc,cccl,cudart,crt,nvvm]==13.*')
 NATIVE_FILES = $(shell find include src tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
-PACKAGE_FILES := CMakeLists.txt pyproject.toml $(shell find benchmarks cmake include src python -not -path '*/__pycache__*')
+PACKAGE_FILES := CMakeLists.txt pyproject.toml $(shell find benchmarks cmake include src python tests/simulator -not -path '*/__pycache__*')
 
-.PHONY: bench test test-gpu fuzz sanitize lint format install clean
+.PHONY: bench test test-gpu simulate fuzz sanitize lint format install clean
 
 bench: install
 	$(BIN)/python -m fusewright bench $(ARGS)
@@ -25,6 +25,11 @@ test: install
 # As `test`, but a missing GPU is a failure instead of a skip.
 test-gpu: install
 	FUSEWRIGHT_REQUIRE_GPU=1 $(BIN)/python -m pytest $(ARGS)
+
+# Those of the GPU's tests that are small enough, with the CPU interpreting the kernels.
+simulate: install
+	library=$$(ls -t $(CURDIR)/build/*/simulator/libfusewright.so.2) && \
+	  LD_PRELOAD=$$(echo "$$library" | head -n 1) $(BIN)/python -m pytest -m simulable $(ARGS)
 
 CASES ?= 22000
 fuzz: install
@@ -57,7 +62,8 @@ $(VENV)/.tools:
 # Without isolation, so that the build folder is kept.
 $(VENV)/.installed: $(VENV)/.tools $(PACKAGE_FILES)
 	@echo 'Building fusewright: a few minutes the first time.'
-	$(BIN)/pip install --quiet --no-build-isolation --config-settings 'build-dir=build/{wheel_tag}' '.[test]' '$(TORCH)'
+	$(BIN)/pip install --quiet --no-build-isolation --config-settings 'build-dir=build/{wheel_tag}' \
+	  --config-settings cmake.define.FUSEWRIGHT_SIMULATOR=ON '.[test]' '$(TORCH)'
 	touch $@
 
 $(VENV)/.linters: $(VENV)/.tools requirements-lint.txt

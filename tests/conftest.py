@@ -9,8 +9,9 @@ import pytest
 import torch
 from fusewright import _enable
 from fusewright._accuracy import tf32_flags
-from fusewright._steering import forced_candidate, host_time_weighed, portable_kernels
+from fusewright._steering import forced_candidate, host_time_weighed, portable_kernels, simulated_card
 from fusewright._swap import _leaves
+from support import IS_SIMULATED
 
 
 def pytest_configure():
@@ -24,7 +25,8 @@ _enable.DISPATCH_KEY = "CUDA" if torch.cuda.is_available() else "CPU"
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+    is_simulated = IS_SIMULATED and item.get_closest_marker("simulable")
+    if item.get_closest_marker("gpu") and not (torch.cuda.is_available() or is_simulated):
         if os.environ.get("FUSEWRIGHT_REQUIRE_GPU"):
             pytest.fail("FUSEWRIGHT_REQUIRE_GPU is set, but torch finds no GPU")
         pytest.skip("needs a GPU")
@@ -38,6 +40,12 @@ def _seed():
 @pytest.fixture(autouse=True)
 def _small_inputs_reach_the_kernels():
     with host_time_weighed(False):
+        yield
+
+
+@pytest.fixture(autouse=True)
+def _simulator():
+    with simulated_card() if IS_SIMULATED else nullcontext():
         yield
 
 

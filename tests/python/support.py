@@ -1,5 +1,6 @@
 """Inputs, and the comparison of a public function with its stock spelling."""
 
+import os
 import re
 
 import fusewright as fw
@@ -8,13 +9,18 @@ import torch
 from fusewright import _accuracy, _reference
 from fusewright._accuracy import as_tuple, in_float64, map_tensors
 from fusewright._steering import described_card, forced_candidate
+from fusewright.ops._conv import CONVOLUTIONS
 from torch.utils._pytree import tree_leaves
+
+IS_SIMULATED = "simulator/libfusewright" in os.environ.get("LD_PRELOAD", "")
+DEVICE = "cpu" if IS_SIMULATED else "cuda"
+"""Where the kernels run."""
 
 ACTIVATIONS = list(_reference.ACTIVATIONS)
 NON_FINITE = [float("nan"), float("inf"), -float("inf")]
 
 
-def randn(*shape, dtype=torch.float32, scale=1.0, device="cuda"):
+def randn(*shape, dtype=torch.float32, scale=1.0, device=DEVICE):
     return (torch.randn(shape, device=device) * scale).to(dtype)
 
 
@@ -46,7 +52,7 @@ def unit_for(op, dtype):
 
 def magnitudes(op, args, kwargs):
     """The sum of the magnitudes of each output's terms, where the operation is a sum of products."""
-    if op not in ("matmul", "linear", "conv_transpose2d"):
+    if op not in ("matmul", "linear", *CONVOLUTIONS):
         return None
     args, kwargs = map_tensors(torch.abs, (args, {k: v for k, v in kwargs.items() if k != "activation"}))
     return getattr(_reference, op)(*args, **kwargs).abs()
@@ -67,8 +73,8 @@ def verify(op, *args, reference_device=None, **kwargs):
     ours, route = run(op, *args, **kwargs)
     stock = getattr(_reference, op)(*args, **kwargs)
     wide_args, wide_kwargs = map_tensors(lambda t: t.to(reference_device), in_float64((args, kwargs)))
-    reference = map_tensors(torch.Tensor.cuda, getattr(_reference, op)(*wide_args, **wide_kwargs))
-    magnitude = map_tensors(torch.Tensor.cuda, magnitudes(op, wide_args, wide_kwargs))
+    reference = map_tensors(lambda t: t.to(DEVICE), getattr(_reference, op)(*wide_args, **wide_kwargs))
+    magnitude = map_tensors(lambda t: t.to(DEVICE), magnitudes(op, wide_args, wide_kwargs))
     unit = unit_for(op, args[0].dtype)
     for results in zip(as_tuple(ours), as_tuple(stock), as_tuple(reference), strict=True):
         _accuracy.assert_accurate(*results, unit=unit, magnitude=magnitude)
@@ -105,7 +111,7 @@ def verify_gradients(op, *args, grads=None, function=None, **kwargs):
         _accuracy.assert_accurate(*results, unit=unit_for(op, args[0].dtype))
 
 
-def sample_call(op, dtype=torch.float32, device="cuda", batch=40):
+def sample_call(op, dtype=torch.float32, device=DEVICE, batch=40):
     """Ordinary arguments for each public function, with enough outputs for the accuracy rule."""
 
     def draw(*shape, scale=1.0):
@@ -131,6 +137,13 @@ def sample_call(op, dtype=torch.float32, device="cuda", batch=40):
         ),
         "gated_linear": lambda: ((draw(batch, 200), *draw(2, 320, 200, scale=0.1), *draw(2, 320)), {}),
         "group_norm": lambda: ((draw(batch, 320, 4, 6), 8, draw(320), draw(320)), {"activation": "silu"}),
+        "instance_norm": lambda: ((draw(batch, 320, 4, 6), draw(320), draw(320)), {"activation": "silu"}),
+        "conv1d": lambda: ((draw(batch, 16, 21), draw(320, 16, 4, scale=0.1), draw(320), 2, 1), {}),
+        "conv2d": lambda: (
+            (draw(batch, 16, 6, 7), draw(320, 16, 4, 3, scale=0.1), draw(320), 1, 1),
+            {"activation": "tanh"},
+        ),
+        "conv_transpose1d": lambda: ((draw(batch, 16, 9), draw(16, 320, 4, scale=0.1), draw(320), 2, 1), {}),
         "conv_transpose2d": lambda: (convolution(), {"activation": "silu"}),
         "conv_transpose2d_group_norm": lambda: (
             convolution(),

@@ -4,7 +4,7 @@ import fusewright as fw
 import pytest
 import torch
 from fusewright._accuracy import tf32_flags
-from support import NON_FINITE, gradients, on_route, randn, verify, verify_gradients
+from support import IS_SIMULATED, NON_FINITE, gradients, on_route, randn, verify, verify_gradients
 from test_conv_transpose import LAYERS, channels_last, layer
 from test_matmul import LAYOUTS, operands
 
@@ -13,7 +13,7 @@ pytestmark = pytest.mark.gpu
 
 @pytest.fixture(autouse=True)
 def _needs_hopper():
-    if torch.cuda.get_device_capability() != (9, 0):
+    if not IS_SIMULATED and torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("needs a Hopper GPU, which has every kernel")
 
 
@@ -46,6 +46,7 @@ def is_exact(dtype):
     ],
     ids=str,
 )
+@pytest.mark.simulable
 def test_products(route, size, layouts, dtype):
     for layout in layouts:
         verify_on(f"gemm_{route}", "matmul", *operands(*size, layout, dtype=dtype))
@@ -65,11 +66,16 @@ def test_few_rows_of_positive_terms_pile_up_no_roundings(route, layout, k):
     [(131, 137, 3), (131, 137, 47), (131, 136, 16), (131, 136, 47), (5, 601, 47), (600, 12, 16)],
     ids=str,
 )
+@pytest.mark.simulable
 def test_plain_float32(size, tile, layout):
     verify_on(f"gemm_fma_{tile}", "matmul", *operands(*size, layout))
 
 
-@pytest.mark.parametrize("size", [(136, 200, 712), (131, 537, 1001)], ids=["aligned", "copied"])
+@pytest.mark.parametrize(
+    "size",
+    [pytest.param((136, 200, 712), marks=pytest.mark.simulable), (131, 537, 1001)],
+    ids=["aligned", "copied"],
+)
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_hopper_products(layout, size, dtype):
     routes = [
@@ -87,6 +93,7 @@ def test_hopper_products(layout, size, dtype):
 
 @pytest.mark.parametrize("route", ["single_tile", "128x128", "128x256"])
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.simulable
 def test_gated_products(route, dtype):
     args = (
         randn(300, 520, dtype=dtype),
@@ -99,13 +106,14 @@ def test_gated_products(route, dtype):
 @pytest.mark.parametrize("route", ["columns", "sm80.*", "sm90"])
 @pytest.mark.parametrize("lay_out", [torch.clone, channels_last])
 @pytest.mark.parametrize("name", ["k4s2", "to_rgb", "k3s2", "k3s1", "padded_past_the_taps"])
+@pytest.mark.simulable
 def test_convolutions(name, lay_out, route, dtype):
     (x, weight, bias), options = layer(*LAYERS[name], dtype)
-    verify_on(f"conv_transpose_{route}", "conv_transpose2d", lay_out(x), weight, bias, **options)
+    verify_on(f"conv_{route}", "conv_transpose2d", lay_out(x), weight, bias, **options)
     if route == "sm90" and is_exact(dtype):
         return
     args = lay_out(x), weight
-    backward = f"conv_transpose_backward_{route}"
+    backward = f"conv_backward_{route}"
     with on_route(backward, lambda: gradients(fw.conv_transpose2d, args, options)), fw.strict():
         verify_gradients("conv_transpose2d", *args, **options)
 
@@ -113,10 +121,11 @@ def test_convolutions(name, lay_out, route, dtype):
 @pytest.mark.parametrize("route", ["columns", "sm80.*", "sm90", "sm90_resident"])
 @pytest.mark.parametrize("value", NON_FINITE)
 @pytest.mark.parametrize("argument", [0, 1], ids=["input", "weight"])
+@pytest.mark.simulable
 def test_non_finite_values_in_convolutions(argument, value, route, dtype):
     args, options = layer((3, 16, 9, 11), 24, (3, 3), {"stride": 2, "padding": 1}, dtype)
     args[argument][-1, -1, -1, -1] = value
-    verify_on(f"conv_transpose_{route}", "conv_transpose2d", *args, **options, reference_device="cpu")
+    verify_on(f"conv_{route}", "conv_transpose2d", *args, **options, reference_device="cpu")
 
 
 @pytest.mark.parametrize("route", ["sm90_resident.*", "sm90(_twice|_measuring)?"])
@@ -133,17 +142,18 @@ def test_non_finite_values_in_convolutions(argument, value, route, dtype):
 def test_convolutions_with_a_norm(size, out_channels, kernel, options, route, dtype):
     args, _ = layer((60, 12, *size), out_channels, kernel, options, dtype)
     norm = {"num_groups": 2, "norm_weight": torch.randn_like(args[2]), "pre_activation": "gelu"}
-    verify_on(
-        f"conv_transpose_{route}", "conv_transpose2d_group_norm", *args, **options, **norm, activation="silu"
-    )
+    verify_on(f"conv_{route}", "conv_transpose2d_group_norm", *args, **options, **norm, activation="silu")
 
 
 @pytest.mark.parametrize(
     ("route", "width"),
     [
-        *(("narrow", width) for width in (20, 33, 64, 125, 130, 155, 160)),
-        ("persistent", 64),
-        ("persistent_cluster", 200),
+        *(
+            pytest.param("narrow", width, marks=pytest.mark.simulable)
+            for width in (20, 33, 64, 125, 130, 155, 160)
+        ),
+        pytest.param("persistent", 64, marks=pytest.mark.simulable),
+        pytest.param("persistent_cluster", 200, marks=pytest.mark.simulable),
         ("stepwise", 1100),
         ("stepwise", 1101),
     ],
