@@ -1,9 +1,9 @@
 #include "fake_gpu.h"
 
 #include "ops/activation/plan.h"
-#include "ops/conv_transpose/columns.h"
-#include "ops/conv_transpose/sm90/resident.h"
-#include "ops/conv_transpose/sm90/weight_gradient.h"
+#include "ops/conv/columns.h"
+#include "ops/conv/sm90/resident.h"
+#include "ops/conv/sm90/weight_gradient.h"
 #include "ops/gemm/epilogue_backward.h"
 #include "ops/gemm/kernels.h"
 #include "ops/gemm/sm90/plan.h"

@@ -107,6 +107,18 @@ TEST(convolutions_of_any_size) {
     ConvTranspose2dBackwardArgs backward{
         .grad_output = y, .grad_input = x, .grad_weight = weight, .grad_bias = dice.tensor({all_outputs})};
     if (dice.largest > 1 << 7 || kernel <= 5) ask(with_geometry(backward));
+
+    // The ordinary convolution with the same weight leads back.
+    const ConvGeometry back{.groups = groups, .stride = {stride, stride}, .dilation = {dilation, dilation}};
+    ask(ConvArgs{.precision = dice.precision, .geometry = back, .input = y, .weight = weight, .output = x});
+    ask(ConvGroupNormArgs{.geometry = back, .num_groups = inputs, .input = y, .weight = weight, .output = x});
+    if (dice.largest > 1 << 7 || kernel <= 5)
+      ask(ConvBackwardArgs{.geometry = back,
+                           .input = y,
+                           .weight = weight,
+                           .grad_output = x,
+                           .grad_input = y,
+                           .grad_weight = weight});
   });
 }
 

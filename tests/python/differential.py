@@ -221,6 +221,8 @@ def compare(subject, uses, device):
                 f"{ours.error!r}, but stock: {stock.error!r}"
             )
             return ours
+        if "3rd+ order derivatives" in str(stock.error):  # its InstanceNorm has none to compare with
+            return ours
         forgiven = run(subject, uses, device, is_ours=False, is_forgiving=True)
         assert forgiven.error is None, f"only stock raises {stock.error!r}"
         _assert_alike("result", ours.results, forgiven.results, ours.program.tolerance)

@@ -174,6 +174,15 @@ def norm(layers=nn):
     return layers.GroupNorm(2, 8)
 
 
+def instance_norm(layers=nn):
+    return layers.InstanceNorm2d(8, affine=True)
+
+
+def vocoder():
+    upsampling = nn.utils.parametrizations.weight_norm(nn.ConvTranspose1d(4, 4, 4, 2, 1))
+    return Sequential(upsampling, nn.ConvTranspose1d(4, 4, 3), nn.GELU(), nn.GroupNorm(2, 4))
+
+
 def conv1d(width=WIDTH):
     from transformers.pytorch_utils import Conv1D
 
@@ -207,10 +216,25 @@ SUBJECTS = {
     "swap_norm_relu": swapped(lambda: Sequential(norm(), nn.ReLU(), conv(), nn.Tanh()), IMAGES),
     "swap_conv_block": swapped(lambda: Sequential(conv(), nn.GELU(), norm()), IMAGES),
     "swap_conv_relu_block": swapped(lambda: Sequential(conv(), nn.ReLU(), norm(), nn.SiLU()), IMAGES),
+    "swap_instance_norm": swapped(
+        lambda: Sequential(instance_norm(), conv(), instance_norm(), nn.ReLU()), IMAGES
+    ),
+    "swap_tracked_norm": swapped(
+        lambda: Sequential(nn.InstanceNorm1d(4, track_running_stats=True), nn.SiLU()), SEQUENCE
+    ),
+    "swap_vocoder": swapped(vocoder, SEQUENCE),
     "swap_cell": swapped(lambda: Unrolled(nn.RNNCell(WIDTH, WIDTH)), STEPS),
     "swap_rnn": swapped(lambda: Output(nn.RNN(WIDTH, WIDTH, 2, bidirectional=True)), STEPS),
     "nn_drop_ins": of_layers(
         lambda n: Sequential(conv(n), n.GELU("tanh"), norm(n), n.SiLU(), n.Linear(6, 6)), IMAGES
+    ),
+    "nn_convolutions": of_layers(
+        lambda n: Sequential(
+            n.Conv2d(8, 8, 3, 1, 1, padding_mode="reflect"),
+            instance_norm(n),
+            n.Conv2d(8, 8, 2, padding="same"),
+        ),
+        IMAGES,
     ),
     "nn_one_step": of_layers(lambda n: Output(n.RNN(WIDTH, WIDTH, batch_first=True)), (WIDTH, 1, WIDTH)),
     "nn_linear": fused(
@@ -246,6 +270,9 @@ SUBJECTS = {
     "group_norm": function("group_norm", IMAGES, 2, [8], [8], pre_activation="gelu", activation="tanh"),
     "group_norm_bare": function("group_norm", IMAGES, 4),
     "conv_unbatched": function("conv_transpose2d", IMAGES[1:], KERNEL, [8], 1, 1, activation="silu"),
+    "instance_norm": function("instance_norm", IMAGES, [8], [8], activation="gelu"),
+    "conv_ordinary": function("conv2d", IMAGES, KERNEL, [8], 1, 1, activation="tanh"),
+    "conv_signal": function("conv1d", SEQUENCE[1:], [4, 4, 3], None, 1, "same", activation="gelu"),
     "conv_norm": function(
         "conv_transpose2d_group_norm", IMAGES, KERNEL, None, 2, num_groups=2, norm_weight=[8], norm_bias=[8]
     ),

@@ -11,12 +11,16 @@ import torch
 from fusewright import _routing
 from fusewright._native import extension
 from fusewright._swap import _leaves
+from fusewright.ops._conv import CONVOLUTIONS
 from fusewright.ops._operation import Operation
 
 
 def operations():
     modules = [module for name, module in sys.modules.items() if name.startswith("fusewright.ops.")]
-    return {value for module in modules for value in vars(module).values() if isinstance(value, Operation)}
+    values = [value for module in modules for value in vars(module).values()]
+    for each in CONVOLUTIONS.values():
+        values += each.plain, each.plain.gradients, each.with_group_norm
+    return {value for value in values if isinstance(value, Operation)}
 
 
 def _enter(operation, *args):

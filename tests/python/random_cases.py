@@ -1,6 +1,8 @@
 """Hypothesis strategies for calls of every operation. A case holds no tensor, so it prints and replays."""
 
+import math
 from dataclasses import dataclass
+from functools import partialmethod
 
 import torch
 from hypothesis import strategies as st
@@ -148,27 +150,42 @@ class Builder:
         x = self.data(self.size(max(min(300, 4_000_000 // (channels * pixels)), 1)), channels, *image)
         return (x, groups, *self.affine(channels)), self.around_norm()
 
-    def conv_transpose2d(self, multiple=1):
-        axes = []
-        for _ in range(2):
-            size, kernel, stride = self.size(48), self.pick(4, 3, 2, 1, 5), self.pick(2, 2, 1, 3, 4)
-            dilation = self.pick(1, 1, 1, 1, 2, 3)
-            padding = min(self.pick(0, 1, 2), ((size - 1) * stride + (kernel - 1) * dilation) // 2)
-            axes.append((size, kernel, stride, padding, self.pick(0, 0, max(stride, dilation) - 1), dilation))
+    def instance_norm(self):
+        image = [self.size(largest, 3) for largest in self.pick((20_000,), (140, 140), (24, 24, 24))]
+        channels = self.size(max(min(400, 2_000_000 // math.prod(image)), 1))
+        x = self.data(
+            self.size(max(min(300, 4_000_000 // (channels * math.prod(image))), 1)), channels, *image
+        )
+        return (x, *self.affine(channels), self.pick(1e-5, 1e-3)), {"activation": self.activation()}
+
+    def axis(self, largest, is_transposed):
+        size, kernel, stride = self.size(largest), self.pick(4, 3, 2, 1, 5), self.pick(2, 2, 1, 3, 4)
+        dilation, padding = self.pick(1, 1, 1, 1, 2, 3), self.pick(0, 1, 2)
+        reach = (kernel - 1) * dilation
+        if not is_transposed:
+            return max(size, reach + 1 - 2 * padding), kernel, self.pick(stride, 1), padding, 0, dilation
+        padding = min(padding, ((size - 1) * stride + reach) // 2)
+        return size, kernel, stride, padding, self.pick(0, 0, max(stride, dilation) - 1), dilation
+
+    def convolution(self, count, is_transposed, multiple=1):
+        axes = [self.axis((1500, 48)[count - 1], is_transposed) for _ in range(count)]
         image, kernel, stride, padding, output_padding, dilation = zip(*axes, strict=True)
-        groups, inputs, outputs = (
-            self.pick(1, 1, 1, 1, 2, 5),
-            self.size(160),
-            multiple * self.size(160 // multiple),
-        )
-        samples = self.size(
-            max(min(200, 400_000 // (groups * max(inputs, outputs) * image[0] * image[1])), 1)
-        )
-        weight = self.weight(groups * inputs, outputs, *kernel, terms=inputs * kernel[0])
+        groups, inputs = self.pick(1, 1, 1, 1, 2, 5), self.size(160)
+        outputs = multiple * self.size(160 // multiple)
+        samples = self.size(max(min(200, 400_000 // (groups * max(inputs, outputs) * math.prod(image))), 1))
+        if is_transposed:
+            weight = self.weight(groups * inputs, outputs, *kernel, terms=inputs * kernel[0])
+        else:
+            weight = self.weight(groups * outputs, inputs, *kernel, terms=inputs * math.prod(kernel))
         tensors = self.data(samples, groups * inputs, *image), weight, self.bias(groups * outputs)
-        return (*tensors, stride, padding, output_padding, groups, dilation), {
-            "activation": self.activation()
-        }
+        rest = (output_padding, groups, dilation) if is_transposed else (dilation, groups)
+        return (*tensors, stride, padding, *rest), {"activation": self.activation()}
+
+    conv1d, conv2d = partialmethod(convolution, 1, False), partialmethod(convolution, 2, False)
+    conv_transpose1d, conv_transpose2d = (
+        partialmethod(convolution, 1, True),
+        partialmethod(convolution, 2, True),
+    )
 
     def conv_transpose2d_group_norm(self):
         groups = self.pick(8, 1, 2, 4)

@@ -223,6 +223,16 @@ def block_with_a_skip(x, w, b, gamma, beta):
     return F.group_norm(F.gelu(y), 8, gamma, beta) + y
 
 
+@spelling(((None, 6, 9), (6, 16, 4), (16,)), "conv_transpose1d_group_norm tanh")
+def signal_block(x, w, gamma):
+    return F.group_norm(F.conv_transpose1d(x, w, None, 2, 1).tanh(), 4, gamma)
+
+
+@spelling(IMAGES, "instance_norm relu")
+def instance_norm(x, gamma, beta):
+    return F.instance_norm(x, weight=gamma, bias=beta).relu_()
+
+
 @spelling(IMAGES, "group_norm silu")
 def norm(x, gamma, beta):
     y = F.group_norm(x, 4, weight=gamma, bias=beta)

@@ -8,12 +8,13 @@ from fusewright import _accuracy
 from fusewright._accuracy import as_tuple, in_float64, tf32_flags
 from fusewright._native import extension
 from fusewright._steering import vetted_memory
+from fusewright.ops._conv import CONVOLUTIONS
 from support import at_offset, on_an_h100, randn, with_gaps
 from test_torch_samples import compare, op_info
 from torch.utils._python_dispatch import TorchDispatchMode
 
 aten = torch.ops.aten
-SAMPLED = ["mm", "bmm", "addmm", "baddbmm", "matmul", "linear", "einsum", "group_norm", "conv_transpose2d"]
+SAMPLED = ["mm", "bmm", "addmm", "baddbmm", "matmul", "linear", "einsum", "group_norm", *CONVOLUTIONS]
 
 
 @pytest.fixture(autouse=True)
@@ -96,7 +97,7 @@ def test_samples(name, databases, dtype, seats):
 
 @pytest.mark.gpu
 @pytest.mark.filterwarnings("ignore:Input #.* is not a double")
-@pytest.mark.parametrize("name", ["mm", "bmm", "addmm", "baddbmm", "conv_transpose2d"])
+@pytest.mark.parametrize("name", ["mm", "bmm", "addmm", "baddbmm", *CONVOLUTIONS])
 def test_gradients_against_differences(name, databases):
     """These are linear in each argument, so a large step is exact."""
     info = op_info(databases, name)

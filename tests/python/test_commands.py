@@ -9,8 +9,11 @@ import pytest
 import torch
 from fusewright import _check
 from fusewright.__main__ import _main as main
+from fusewright._accuracy import as_tuple
 from fusewright_bench import _shapes, _sweep, _workloads
 from fusewright_bench._chart import draw_chart
+from fusewright_bench._measure import Measurement
+from support import on_an_h100
 
 
 def without_gpu(*arguments, before=""):
@@ -26,6 +29,15 @@ def test_random_shapes_are_seeded_and_cover_every_family():
     first, again, other = ([row.description for row in _shapes.random_rows(60, seed)] for seed in (0, 0, 1))
     assert first == again != other
     assert len({row.name for row in _shapes.random_rows(6, 0)}) == 5
+
+
+@pytest.mark.parametrize("workload", _workloads.CONVOLUTIONS, ids=lambda workload: workload.name)
+def test_each_convolutions_row_is_planned(workload):
+    measurement = Measurement(workload, "meta")
+    inputs = measurement.inputs()
+    with on_an_h100(), fw.strict(), fw.record():
+        ours = as_tuple(measurement.ours(*inputs))
+    assert [t.shape for t in ours] == [t.shape for t in as_tuple(measurement.stock(*inputs))]
 
 
 def test_the_sweep_reports_slow_and_wrong_shapes():

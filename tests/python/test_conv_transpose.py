@@ -260,7 +260,7 @@ def test_more_than_2_31_threads_of_the_direct_kernel():
     weight = torch.randint(-4, 5, (1, 1, 2, 2), device="cuda").half().mT  # no product reads this layout
     with fw.strict(), fw.record() as calls:
         output = fw.conv_transpose2d(images.repeat(173, 1, 1, 1), weight, stride=2)
-    assert calls[0].route == "conv_transpose_per_output"
+    assert calls[0].route == "conv_per_output"
     assert output[:-3].numel() > 2**31
     expected = torch.conv_transpose2d(images.double(), weight.double(), stride=2).half()
     assert all(torch.equal(part, expected) for part in output.split(3))

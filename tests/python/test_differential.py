@@ -10,9 +10,10 @@ import pytest
 import torch
 from differential import compare
 from differential_models import IMAGES, SUBJECTS
-from differential_uses import USES, permuted_input
+from differential_uses import USES, bfloat16, permuted_input
 from emulation import emulate_kernels
 from fusewright._accuracy import tf32_flags
+from torch.nn.modules.instancenorm import _InstanceNorm
 from torch.utils.checkpoint import checkpoint
 
 EVERY = int(os.environ.get("FUSEWRIGHT_PAIRS", "11"))
@@ -37,6 +38,11 @@ def device(request, monkeypatch):
 def needs_gpu(name, uses):
     # On the CPU, stock's RNN saves a copy, and older norms crash on a channels_last input that is frozen.
     minds_layout = name == "swap_rnn" or (SUBJECTS[name].shape == IMAGES and torch.__version__ < (2, 14))
+    # There, too, InstanceNorm keeps the statistics of 16-bit input in 16 bits.
+    if bfloat16 in uses and any(
+        isinstance(each, _InstanceNorm) for each in SUBJECTS[name].twins()[1].modules()
+    ):
+        return True
     return any(use.needs_gpu or (minds_layout and use is permuted_input and len(uses) > 1) for use in uses)
 
 

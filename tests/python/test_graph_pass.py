@@ -20,7 +20,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch._functorch.aot_autograd import aot_module_simplified, make_boxed_func
 from torch._inductor import compile_fx, config
 
-LEFT_TO_INDUCTOR = ("gelu", "silu", "gated_activation", "group_norm")
+LEFT_TO_INDUCTOR = ("gelu", "silu", "gated_activation", "group_norm", "instance_norm")
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -41,7 +41,7 @@ def placed(monkeypatch):
             fusion.arguments.get(name) for name in ("pre_activation", "activation", "approximate", "scale")
         ]
         words = [
-            fusion.function.__name__,
+            fusion.function.__name__.replace("conv", fusion.arguments.get("kind", "")),
             *(str(word) for word in options if word not in (None, "none", 1.0)),
         ]
         found.append(" ".join(words))

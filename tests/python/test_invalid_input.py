@@ -25,6 +25,13 @@ REFUSED_BY_THE_LIBRARY = [
     (lambda: fw.conv_transpose2d(r(1, 4, 5, 5), r(4, 4, 2, 2), output_padding=1), "output_padding"),
     (lambda: fw.conv_transpose2d(r(1, 4, 5, 5), r(4, 4, 2, 2), groups=3), "groups = 3"),
     (lambda: fw.conv_transpose2d(r(1, 4, 5, 5), r(4, 4, 2, 2), groups=0), "groups must be positive"),
+    (lambda: fw.conv2d(r(1, 4, 5, 5), r(4, 3, 2, 2)), "must have 3 channels"),
+    (lambda: fw.conv2d(r(1, 4, 5, 5), r(3, 2, 2, 2), groups=2), "3 output channels"),
+    (lambda: fw.conv2d(r(1, 4, 5, 5), r(4, 4, 2, 2), dilation=5), "leaves no output"),
+    (lambda: fw.conv1d(r(1, 4, 5), r(4, 4, 2), stride=0), "stride must be positive"),
+    (lambda: fw.conv1d(r(1, 4, 5), r(4, 4, 2), stride=2, padding="same"), "needs a stride of 1"),
+    (lambda: fw.conv1d(r(1, 4, 5), r(4, 4, 2), padding="full"), "'same' or 'valid'"),
+    (lambda: fw.instance_norm(r(2, 4, 5), r(3)), "weight must have shape"),
     (lambda: fw.conv_transpose2d_group_norm(r(1, 4, 5, 5), r(4, 6, 2, 2), num_groups=4), "num_groups = 4"),
     (
         lambda: fw.conv_transpose2d_group_norm(r(1, 4, 5, 5), r(4, 6, 2, 2), num_groups=2, norm_bias=r(2)),

@@ -78,7 +78,7 @@ def test_every_kernel_waits_for_the_one_before(kernels):
         ("half_gemm_kernel", ["HGMMA", "UTMALDG", "USETMAXREG", "STSM"]),
         ("float_gemm_kernel", ["HGMMA", "UBLKCP", "USETMAXREG"]),
         ("float_gemm_kernel.*PrecisionE0", ["HGMMA", "DMMA"]),
-        ("conv_transpose_kernel", ["HMMA", "LDSM", "LDGSTS.E.BYPASS.128"]),
+        ("tiled_conv_kernel", ["HMMA", "LDSM", "LDGSTS.E.BYPASS.128"]),
         ("activation_kernel.*Li[48]E.*Formula", ["LDG.E.128", "STG.E.128"]),
         ("dot_gemm_kernel.*Lb1E", ["LDG.E.128"]),
         ("_norm_kernel.*(Li8E|IfLi4E)", ["LDGSTS.E.BYPASS.128", "STG.E.128"]),

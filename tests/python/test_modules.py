@@ -1,5 +1,6 @@
 import copy
 import pickle
+from contextlib import nullcontext
 
 import fusewright as fw
 import pytest
@@ -24,6 +25,11 @@ DROP_INS = [
     ("GroupNorm", (2, 6, 1e-3, False), [(3, 6, 4)]),
     ("ConvTranspose2d", (6, 16, 3, 2, 1, 1), [(2, 6, 4, 5)]),
     ("ConvTranspose2d", (6, 4, (3, 2), 1, 0, 0, 2, False, 2), [(6, 4, 5)]),
+    ("ConvTranspose1d", (6, 16, 4, 2, 1), [(2, 6, 9)]),
+    ("Conv1d", (6, 16, 4, 1, "same", 1, 2, True, "circular"), [(6, 9)]),
+    ("Conv2d", (6, 16, 3, 2, 1, 1, 1, True, "reflect"), [(2, 6, 4, 5)]),
+    ("InstanceNorm1d", (6,), [(6, 9)]),
+    ("InstanceNorm3d", (6, 1e-3, 0.1, True), [(2, 6, 3, 4, 5)]),
     ("RNNCell", (7, 5), [(3, 7), (3, 5)]),
     ("RNNCell", (7, 5, False, "relu"), [(3, 7)]),
     ("RNNCell", (7, 5), [(7,), (5,)]),
@@ -41,7 +47,7 @@ def test_drop_ins_match_their_parents(name, arguments, shapes, device):
     torch.testing.assert_close(ours.state_dict(), stock.state_dict(), rtol=0, atol=0)
     inputs = [torch.randn(shape, device=device) for shape in shapes]
     inputs = [x.to(memory_format=torch.channels_last) if x.ndim == 4 else x for x in inputs]
-    with fw.record() as calls:
+    with fw.record() as calls, fw.strict() if device == "cuda" and name.startswith("Conv") else nullcontext():
         output = ours(*inputs)
     assert (calls[0].route == "stock") == (device == "cpu")
     torch.testing.assert_close(output, stock(*inputs), check_stride=True)
@@ -53,6 +59,17 @@ def test_output_size(device):
     torch.testing.assert_close(conv(x, output_size=(10, 9)), nn.ConvTranspose2d.forward(conv, x, (10, 9)))
     block = fw.nn.ConvTranspose2dGroupNorm(8, 8, 3, 2, 1, num_groups=2, device=device)
     assert block(x, output_size=(10, 9)).shape == (2, 8, 10, 9)
+
+
+@pytest.mark.parametrize("on_class", [False, True])
+@pytest.mark.parametrize(
+    ("name", "arguments", "helper"),
+    [("Conv2d", (4, 4, 3), "_conv_forward"), ("InstanceNorm2d", (4,), "_apply_instance_norm")],
+)
+def test_a_replaced_helper_is_called(name, arguments, helper, on_class, device, monkeypatch):
+    module, x = getattr(fw.nn, name)(*arguments).to(device), torch.randn(2, 4, 5, 5, device=device)
+    monkeypatch.setattr(getattr(nn, name) if on_class else module, helper, lambda *args: x + 1)
+    assert torch.equal(module(x), x + 1)
 
 
 def test_silu_in_place(device):

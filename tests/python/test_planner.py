@@ -75,7 +75,9 @@ def test_convolutions(card, inputs, forward, backward):
         return fw.conv_transpose2d(x, weight, stride=2)
 
     def differentiate():
-        return fw.ops._conv_transpose._backward(empty(batch, 64, 66, 66), x, weight, *geometry, [True] * 3)
+        return fw.ops._conv.TRANSPOSE2D.plain.gradients(
+            empty(batch, 64, 66, 66), x, weight, *geometry, [True] * 3
+        )
 
     assert bool(reason_for(card, convolve)) == forward
     assert bool(reason_for(card, differentiate)) == backward

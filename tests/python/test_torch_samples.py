@@ -8,11 +8,17 @@ import pytest
 import torch
 from fusewright import _accuracy
 from fusewright._accuracy import map_tensors
+from fusewright.nn._conv import CONV_CLASSES
+from fusewright.nn._instance_norm import INSTANCE_NORM_CLASSES
+from fusewright.ops._conv import CONVOLUTIONS
 from support import tensors_in
 from test_properties import sensitivities
 
-FUNCTIONS = ["gelu", "silu", "linear", "matmul", "group_norm", "conv_transpose2d"]
-MODULES = ["GELU", "SiLU", "Linear", "GroupNorm", "ConvTranspose2d", "RNN", "RNNCell"]
+FUNCTIONS = ["gelu", "silu", "linear", "matmul", "group_norm", *CONVOLUTIONS]
+MODULES = [
+    *("GELU", "SiLU", "Linear", "GroupNorm", "RNN", "RNNCell"),
+    *(kind.__name__ for kind in (*CONV_CLASSES, *INSTANCE_NORM_CLASSES)),
+]
 
 
 def op_info(databases, name):
@@ -71,7 +77,7 @@ def routes_of_kernels(calls):
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_function_samples(name, databases, device, dtype):
     info = op_info(databases, name)
-    with fw.record() as calls:
+    with fw.record() as calls, fw.strict() if device == "cuda" and name in CONVOLUTIONS else nullcontext():
         for sample in info.sample_inputs(device, dtype):
             if not sample.kwargs.pop("inplace", False):
                 compare(getattr(fw, name), info.op, ((sample.input, *sample.args), sample.kwargs))

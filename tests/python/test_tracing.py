@@ -10,6 +10,7 @@ import torch
 from emulation import emulate_kernels, operations
 from fusewright import _reference
 from fusewright._accuracy import as_tuple, map_tensors
+from fusewright.ops._conv import CONVOLUTIONS
 from support import ELEMENTWISE, OPERATIONS, randn, sample_call, tensors_in, verify_gradients
 from swap_models import everything
 from torch._subclasses.fake_tensor import FakeTensorMode
@@ -115,7 +116,16 @@ def custom_op_samples(device):
     def draw(*shape):
         return torch.randn(shape, device=device, requires_grad=True)
 
-    geometry = [2, 2], [1, 1], [0, 0], 1, [1, 1]
+    def of_convolution(convolution):
+        name, axes = convolution.name, convolution.axes
+        x, weight = draw(2, 4, *[5] * axes), draw(4, 4, *[3] * axes)
+        geometry = [2] * axes, [1] * axes, [0] * axes, 1, [1] * axes
+        yield name, (x, weight, draw(4), *geometry, "tanh")
+        yield f"{name}_group_norm", (x, weight, None, draw(4), draw(4), *geometry, *norm)
+        grad = draw(2, 4, *[9 if convolution.is_transposed else 3] * axes)
+        # torch cannot trace its derivative with dynamic shapes.
+        yield f"{name}_backward", (grad.detach(), x.detach(), weight.detach(), *geometry, [True] * 3)
+
     norm = 2, 1e-5, "gelu", None, False
     return {
         "matmul": (draw(2, 5, 6), draw(6, 7)),
@@ -129,21 +139,9 @@ def custom_op_samples(device):
         "group_norm": (draw(2, 4, 3, 3), draw(4), None, *norm),
         "group_norm_training": (draw(2, 4, 3, 3), draw(4), draw(4), *norm),
         "native_group_norm": (draw(2, 4, 3, 3), draw(4), draw(4), 2, 1e-5, None, "tanh", False),
-        "conv_transpose2d_backward": (  # torch cannot trace its derivative with dynamic shapes
-            *(draw(*shape).detach() for shape in ((2, 6, 5, 5), (2, 4, 3, 3), (4, 6, 3, 3))),
-            *geometry,
-            [True] * 3,
-        ),
-        "conv_transpose2d": (draw(2, 4, 3, 3), draw(4, 6, 3, 3), draw(6), *geometry, "tanh"),
-        "conv_transpose2d_group_norm": (
-            draw(2, 4, 3, 3),
-            draw(4, 6, 3, 3),
-            None,
-            draw(6),
-            draw(6),
-            *geometry,
-            *norm,
-        ),
+        "instance_norm": (draw(2, 4, 3, 3), draw(4), None, 1e-5, None),
+        "instance_norm_training": (draw(2, 4, 5), draw(4), draw(4), 1e-5, "silu"),
+        **dict(sample for each in CONVOLUTIONS.values() for sample in of_convolution(each)),
         "rnn_cell": (draw(3, 4), draw(3, 5), draw(5, 4), draw(5, 5), draw(5), None, "tanh"),
         "rnn": (
             draw(2, 3, 4),
@@ -185,9 +183,8 @@ def test_backward_rules_match_finite_differences(name, monkeypatch):
     def operator(*args):
         with fw.strict():
             results = getattr(torch.ops.fusewright, name)(*args)
-        return (
-            results[0] if name in ("group_norm_training", "native_group_norm") else results
-        )  # not statistics
+        has_statistics = name in ("group_norm_training", "native_group_norm", "instance_norm_training")
+        return results[0] if has_statistics else results
 
     assert torch.autograd.gradcheck(operator, args, fast_mode=True)
     assert torch.autograd.gradgradcheck(operator, args, fast_mode=True)
