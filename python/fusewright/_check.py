@@ -49,7 +49,7 @@ def _product_cases(draw: Callable[..., Tensor]) -> Iterator[Case]:
             "linear",
             (draw(400, 256), *parameters),
             {"activation": activation, "scale": 2.0},
-            activation != "relu",
+            "relu" not in str(activation),
         )
 
 
@@ -82,6 +82,9 @@ def _norm_and_convolution_cases(draw: Callable[..., Tensor]) -> Iterator[Case]:
         x, weight = args[:2]
         yield Case("conv2d", (x, weight.transpose(0, 1), None, kernel - 2, 1), has_backward=True)
         yield Case("conv_transpose1d", (x.flatten(2), weight.flatten(2), None, 4), has_backward=True)
+        volume, cubes = draw(2, in_channels, 5, 6, 7), draw(in_channels, out_channels, 3, 3, 3) / 8
+        yield Case("conv3d", (volume, cubes.transpose(0, 1), None, 1, 1), has_backward=True)
+        yield Case("conv_transpose3d", (volume, cubes, None, 2), has_backward=True)
         yield Case("instance_norm", (x,), {"activation": "silu"}, has_backward=True)
 
 

@@ -56,7 +56,7 @@ const std::string& signature_of(const char* operation, Args args, std::size_t te
   }
   __builtin_clear_padding(&args);
   writer.add_bytes(&args, tensors_offset);
-  for (std::size_t offset = tensors_offset; offset < sizeof(Args); offset += sizeof(Tensor))
+  for (std::size_t offset = tensors_offset; offset + sizeof(Tensor) <= sizeof(Args); offset += sizeof(Tensor))
     writer.add(*reinterpret_cast<const Tensor*>(reinterpret_cast<const char*>(&args) + offset));
   return text;
 }

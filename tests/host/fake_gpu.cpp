@@ -2,6 +2,7 @@
 
 #include "ops/activation/plan.h"
 #include "ops/conv/columns.h"
+#include "ops/conv/sm90/correlation.h"
 #include "ops/conv/sm90/resident.h"
 #include "ops/conv/sm90/weight_gradient.h"
 #include "ops/gemm/epilogue_backward.h"
@@ -98,6 +99,11 @@ void launch_conv(const ConvProblem&, const ConvPlan&, const PackedOperands&, con
 }
 void launch_weight_gradient(const WeightGradient&, const ConvPlan&, const PackedOperands&, const PackedInput&,
                             const Execution& e) {
+  count(e);
+}
+void launch_strip_packing(const CorrelationPlan&, char*, const Execution& e) { count(e); }
+void launch_correlation(const CorrelationPlan&, const ConvPlan&, const PackedOperands&, const char*,
+                        const Execution& e) {
   count(e);
 }
 void launch_resident_conv(const ConvProblem&, const GroupNormProblem*, const ResidentPlan&, char*,

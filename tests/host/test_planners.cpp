@@ -241,7 +241,7 @@ TEST(resident_convolutions_fit_a_block_and_cover_their_output) {
                         .y = random_axis(),
                         .x = random_axis(),
                         .scratch_allowed = 28'000'000};
-    problem.output_strides = {0, problem.y.output * problem.x.output, problem.x.output, 1};
+    problem.output_strides = {0, problem.y.output * problem.x.output, 0, problem.x.output, 1};
     const auto choice = any_plan(kH100, trial / 2, [&](const Device& card) {
       return sm90::plan_resident(problem, trial % 2 ? &norm : nullptr, card);
     });
@@ -271,9 +271,9 @@ TEST(columns_in_panels_cost_the_sum_of_their_panels) {
                               .out_channels = 512,
                               .y = axis,
                               .x = axis,
-                              .input_strides = {192 * 16, 16, 4, 1},
-                              .weight_strides = {512 * 64, 64, 8, 1},
-                              .output_strides = {512 * 256, 256, 16, 1},
+                              .input_strides = {192 * 16, 16, 16, 4, 1},
+                              .weight_strides = {512 * 64, 64, 64, 8, 1},
+                              .output_strides = {512 * 256, 256, 256, 16, 1},
                               .scratch_allowed = scratch_allowed};
     return plan_columns(problem, kH100).value().estimate.microseconds;
   };

@@ -222,6 +222,20 @@ SUBJECTS = {
     "swap_tracked_norm": swapped(
         lambda: Sequential(nn.InstanceNorm1d(4, track_running_stats=True), nn.SiLU()), SEQUENCE
     ),
+    "swap_leaky": swapped(
+        lambda: Sequential(linear(), nn.LeakyReLU(0.2, True), linear(), nn.LeakyReLU(0.3)), ROWS
+    ),
+    "swap_discriminator": swapped(
+        lambda: Sequential(
+            nn.Conv2d(8, 8, 3, 1, 1),
+            nn.LeakyReLU(0.2, True),
+            nn.Conv2d(8, 8, 3, 1, 1),
+            nn.LeakyReLU(0.1, True),
+            norm(),
+            nn.LeakyReLU(0.3, True),
+        ),
+        IMAGES,
+    ),
     "swap_vocoder": swapped(vocoder, SEQUENCE),
     "swap_cell": swapped(lambda: Unrolled(nn.RNNCell(WIDTH, WIDTH)), STEPS),
     "swap_rnn": swapped(lambda: Output(nn.RNN(WIDTH, WIDTH, 2, bidirectional=True)), STEPS),

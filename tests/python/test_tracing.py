@@ -122,7 +122,12 @@ def custom_op_samples(device):
         geometry = [2] * axes, [1] * axes, [0] * axes, 1, [1] * axes
         yield name, (x, weight, draw(4), *geometry, "tanh")
         yield f"{name}_group_norm", (x, weight, None, draw(4), draw(4), *geometry, *norm)
-        grad = draw(2, 4, *[9 if convolution.is_transposed else 3] * axes)
+        shape = 2, 4, *[9 if convolution.is_transposed else 3] * axes
+        yield (
+            f"{name}_shortcut",
+            (x, weight, None, draw(*shape), None, None, None, None, *geometry, 1e-5, "tanh"),
+        )
+        grad = draw(*shape)
         # torch cannot trace its derivative with dynamic shapes.
         yield f"{name}_backward", (grad.detach(), x.detach(), weight.detach(), *geometry, [True] * 3)
 

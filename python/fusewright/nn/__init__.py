@@ -1,6 +1,6 @@
 """Modules on fusewright's kernels: drop-in subclasses of torch.nn's, and fused blocks."""
 
-from fusewright.nn._conv import Conv1d, Conv2d, ConvTranspose1d, ConvTranspose2d
+from fusewright.nn._conv import Conv1d, Conv2d, Conv3d, ConvTranspose1d, ConvTranspose2d, ConvTranspose3d
 from fusewright.nn._drop_in import GELU, GroupNorm, Linear, RNNCell, SiLU
 from fusewright.nn._fused import ConvTranspose2dGroupNorm, GroupNormActivation, LinearActivation, VanillaRNN
 from fusewright.nn._instance_norm import InstanceNorm1d, InstanceNorm2d, InstanceNorm3d
@@ -11,9 +11,11 @@ __all__ = [
     "RNN",
     "Conv1d",
     "Conv2d",
+    "Conv3d",
     "ConvTranspose1d",
     "ConvTranspose2d",
     "ConvTranspose2dGroupNorm",
+    "ConvTranspose3d",
     "GroupNorm",
     "GroupNormActivation",
     "InstanceNorm1d",
