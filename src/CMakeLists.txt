@@ -46,6 +46,7 @@ add_library(fusewright SHARED
   ops/rnn/layer_api.cpp
   ops/rnn/narrow.cu
   ops/rnn/recurrence.cpp
+  ops/rnn/single_step.cu
   ops/rnn/stepwise.cpp
   ops/rnn/stepwise.cu
   ops/rnn/stock.cpp

@@ -190,11 +190,11 @@ def _recurrence(dice: _Dice) -> Workload | None:
             build.rnn_step(batch, features, hidden, max(dice.size(8, 4096), _FEWEST_OUTPUTS // batch)),
             name="recurrence",
         )
-    return (
-        None
-        if steps * batch * hidden * (features + hidden) > 86e9 or steps * batch * (features + hidden) > 150e6
-        else build.rnn("recurrence", steps, batch, features, hidden)
-    )
+    kind, gates = dice.choice([("RNN", 1), ("LSTM", 4), ("GRU", 3)])
+    size = gates * steps * batch * (features + hidden)
+    if size * hidden > 86e9 or size > 150e6:
+        return None
+    return build.rnn("recurrence", steps, batch, features, hidden, kind)
 
 
 def random_rows(count: int, seed: int) -> Iterator[Workload]:

@@ -111,6 +111,13 @@ CONVOLUTIONS = (
     replace(_instance_norm, name="instance_norm_volume_fp16", dtype=torch.float16),
 )
 
+_GATED_LAYERS = {
+    "long": (512, 10, 128, 256),
+    "wide": (256, 64, 256, 512),
+    "narrow": (100, 256, 64, 128),
+    "large": (70, 32, 1024, 1024),
+}
+
 RECURRENCES = (
     replace(_step, name="rnn_cell_bf16", dtype=torch.bfloat16),
     replace(build.rnn_step(256, 16384, 16384, 8192), name="rnn_cell_large"),
@@ -119,6 +126,17 @@ RECURRENCES = (
     build.rnn("rnn_wide_fp32", 1024, 64, 256, 512),
     build.rnn("rnn_wide_fp16", 1024, 64, 256, 512, dtype=torch.float16),
     build.rnn("train_rnn_seq", 256, 8, 1024, 256, trains=True),
+    *(
+        build.rnn(f"{kind.lower()}_{name}_{suffix}", *sizes, kind, dtype=dtype)
+        for kind in ("LSTM", "GRU")
+        for name, sizes in _GATED_LAYERS.items()
+        for suffix, dtype in (("fp32", torch.float32), ("fp16", torch.float16))
+    ),
+    *(
+        build.rnn(f"train_{kind.lower()}_{name}", *_GATED_LAYERS[name], kind, trains=True)
+        for kind in ("LSTM", "GRU")
+        for name in ("long", "wide")
+    ),
 )
 
 ALL = (*HEADLINE, *PRODUCTS, *NORMS_AND_CONVOLUTIONS, *CONVOLUTIONS, *RECURRENCES)

@@ -72,7 +72,7 @@ union Value {
   operator Needs() const { return needs; }
 };
 
-inline constexpr int kMostArguments = 18, kMostResults = 10;
+inline constexpr int kMostArguments = 21, kMostResults = 11;
 
 // In the order of Activation, from its second value on.
 inline constexpr std::string_view kActivationNames[] = {"gelu", "gelu_tanh", "silu",      "relu",

@@ -9,6 +9,7 @@
 #include "ops/gemm/kernels.h"
 #include "ops/gemm/sm90/plan.h"
 #include "ops/group_norm/plan.h"
+#include "ops/rnn/layer.h"
 #include "ops/rnn/recurrence.h"
 
 namespace fusewright {
@@ -61,6 +62,7 @@ void launch_tiled_weight_gradient(const WeightGradient&, const PackedInput&, con
 void launch_per_output_weight_gradient(const WeightGradient&, const Execution& e) { count(e); }
 void launch_bias_gradient(const WeightGradient&, bool, const Execution& e) { count(e); }
 void launch_persistent(const Recurrence&, const PersistentPlan&, const Execution& e) { count(e); }
+void launch_single_step(const RnnArgs&, const Execution& e) { count(e); }
 void launch_narrow(const Recurrence&, const Execution& e) { count(e); }
 void launch_padding(void*, int64_t, int64_t, const Execution& e) { count(e); }
 void launch_turn(const Recurrence&, int, const TurnBuffers&, const Execution& e) { count(e); }

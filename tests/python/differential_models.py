@@ -239,6 +239,9 @@ SUBJECTS = {
     "swap_vocoder": swapped(vocoder, SEQUENCE),
     "swap_cell": swapped(lambda: Unrolled(nn.RNNCell(WIDTH, WIDTH)), STEPS),
     "swap_rnn": swapped(lambda: Output(nn.RNN(WIDTH, WIDTH, 2, bidirectional=True)), STEPS),
+    "swap_gru_cell": swapped(lambda: Unrolled(nn.GRUCell(WIDTH, WIDTH)), STEPS),
+    "swap_lstm": swapped(lambda: Output(nn.LSTM(WIDTH, WIDTH, 2, bidirectional=True)), STEPS),
+    "swap_gru": swapped(lambda: Output(nn.GRU(WIDTH, WIDTH)), STEPS),
     "nn_drop_ins": of_layers(
         lambda n: Sequential(conv(n), n.GELU("tanh"), norm(n), n.SiLU(), n.Linear(6, 6)), IMAGES
     ),

@@ -161,6 +161,15 @@ def custom_op_samples(device):
             None,
             3,
         ),
+        "gated_rnn": (
+            *(draw(2, 3, 4), draw(2, 3, 5), draw(2, 3, 5)),
+            *(draw(20, 4), draw(20, 5), draw(20), draw(20), draw(20, 4), draw(20, 5), None, None),
+            *(True, True, None, 3),
+        ),
+        "gated_rnn_training": (
+            *(draw(2, 3, 4), draw(1, 3, 5), None, draw(15, 4), draw(15, 5), draw(15), draw(15), *(None,) * 4),
+            *(False, True, None, 3),
+        ),
         "vanilla_rnn": (draw(2, 3, 4), draw(3, 5), draw(5, 9), draw(5), draw(2, 5), draw(2)),
     }
 

@@ -35,8 +35,7 @@ DROP_INS: dict[type[nn.Module], type[nn.Module]] = {
         ours.GroupNorm,
         *INSTANCE_NORM_CLASSES,
         *CONV_CLASSES,
-        ours.RNN,
-        ours.RNNCell,
+        *(ours.RNN, ours.LSTM, ours.GRU, ours.RNNCell, ours.LSTMCell, ours.GRUCell),
     )
 }
 

@@ -3,11 +3,14 @@
 from fusewright.nn._conv import Conv1d, Conv2d, Conv3d, ConvTranspose1d, ConvTranspose2d, ConvTranspose3d
 from fusewright.nn._drop_in import GELU, GroupNorm, Linear, RNNCell, SiLU
 from fusewright.nn._fused import ConvTranspose2dGroupNorm, GroupNormActivation, LinearActivation, VanillaRNN
+from fusewright.nn._gated_cells import GRUCell, LSTMCell
 from fusewright.nn._instance_norm import InstanceNorm1d, InstanceNorm2d, InstanceNorm3d
-from fusewright.nn._rnn import RNN
+from fusewright.nn._rnn import GRU, LSTM, RNN
 
 __all__ = [
     "GELU",
+    "GRU",
+    "LSTM",
     "RNN",
     "Conv1d",
     "Conv2d",
@@ -16,11 +19,13 @@ __all__ = [
     "ConvTranspose2d",
     "ConvTranspose2dGroupNorm",
     "ConvTranspose3d",
+    "GRUCell",
     "GroupNorm",
     "GroupNormActivation",
     "InstanceNorm1d",
     "InstanceNorm2d",
     "InstanceNorm3d",
+    "LSTMCell",
     "Linear",
     "LinearActivation",
     "RNNCell",
