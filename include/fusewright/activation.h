@@ -13,7 +13,6 @@ struct ActivationArgs {
   Tensor input;
   Tensor output;
   Tensor up;  // optional
-  float negative_slope = kDefaultNegativeSlope;
 };
 
 FUSEWRIGHT_API Status query(const ActivationArgs& args, const Context& context, Plan& plan);
@@ -29,7 +28,6 @@ struct ActivationBackwardArgs {
   Tensor grad_input;
   Tensor up;       // optional
   Tensor grad_up;  // with `up` only
-  float negative_slope = kDefaultNegativeSlope;
 };
 
 FUSEWRIGHT_API Status query(const ActivationBackwardArgs& args, const Context& context, Plan& plan);

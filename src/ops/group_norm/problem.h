@@ -16,8 +16,8 @@ struct GroupNormProblem {
   bool channels_last;
   DType input_dtype;
   DType output_dtype;
-  ActivationFunction pre_activation;
-  ActivationFunction activation;
+  Activation pre_activation;
+  Activation activation;
   float eps;
   const void* input;
   void* output;
