@@ -16,10 +16,10 @@ from torch import Tensor, nn
 
 
 class CharacterModel(nn.Module):
-    def __init__(self, alphabet: int, width: int) -> None:
+    def __init__(self, alphabet: int, width: int, cell: str) -> None:
         super().__init__()
         self.embedding = nn.Embedding(alphabet, width)
-        self.rnn = nn.RNN(width, width, num_layers=2)
+        self.rnn = getattr(nn, cell)(width, width, num_layers=2)
         self.head = nn.Linear(width, alphabet)
 
     def forward(self, characters: Tensor) -> Tensor:
@@ -47,6 +47,7 @@ def main() -> None:
     parser.add_argument("--length", type=int, default=512, help="of a training sequence")
     parser.add_argument("--batch", type=int, default=32)
     parser.add_argument("--width", type=int, default=256)
+    parser.add_argument("--cell", choices=["RNN", "LSTM", "GRU"], default="RNN")
     options = parser.parse_args()
     device = "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -55,7 +56,7 @@ def main() -> None:
     starts = torch.randint(len(text) - options.length, (options.steps, 1, options.batch))
     batches = text[starts + torch.arange(options.length + 1)[:, None]].to(device)
 
-    stock = CharacterModel(len(alphabet), options.width)
+    stock = CharacterModel(len(alphabet), options.width, options.cell)
     swapped = copy.deepcopy(stock)
     fw.swap(swapped)
     (stock_losses, stock_time), (losses, our_time) = (train(m.to(device), batches) for m in (stock, swapped))

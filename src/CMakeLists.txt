@@ -46,6 +46,7 @@ add_library(fusewright SHARED
   ops/rnn/layer_api.cpp
   ops/rnn/narrow.cu
   ops/rnn/recurrence.cpp
+  ops/rnn/single_step.cu
   ops/rnn/stepwise.cpp
   ops/rnn/stepwise.cu
   ops/rnn/stock.cpp
@@ -75,12 +76,15 @@ target_compile_definitions(fusewright PRIVATE FUSEWRIGHT_HOPPER=$<IN_LIST:sm_90a
 if(sm_90a IN_LIST built_for)
   add_library(fusewright_sm90 OBJECT
     ops/conv/sm90/conv.cu
+    ops/conv/sm90/correlation.cu
+    ops/conv/sm90/correlation_plan.cpp
     ops/conv/sm90/enqueue.cpp
     ops/conv/sm90/packing.cu
     ops/conv/sm90/plan.cpp
     ops/conv/sm90/resident.cu
     ops/conv/sm90/resident_plan.cpp
     ops/conv/sm90/round_packing.cu
+    ops/conv/sm90/strip_packing.cu
     ops/conv/sm90/weight_gradient.cu
     ops/gemm/sm90/single_tile.cu
     ops/gemm/sm90/enqueue.cpp

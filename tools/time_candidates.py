@@ -14,9 +14,9 @@ import fusewright as fw
 import torch
 from fusewright._accuracy import tf32_flags
 from fusewright._steering import described_card, forced_candidate, listed_candidates
-from fusewright.ops import _conv, _gated_linear, _linear, _matmul, _rnn, _rnn_layer
+from fusewright.ops import _conv, _gated_linear, _gated_rnn, _linear, _matmul, _rnn, _rnn_layer
 from fusewright_bench import _builders as build
-from fusewright_bench._measure import Measurement
+from fusewright_bench._measure import Measurement, is_recurrent_layer
 from fusewright_bench._shapes import random_rows
 from fusewright_bench._timing import ROTATION_BYTES, Replay, flushed_gpu_times
 
@@ -28,6 +28,7 @@ OPERATIONS = {
         *(each.plain.gradients for each in _conv.CONVOLUTIONS.values()),
         *(each.with_group_norm for each in _conv.CONVOLUTIONS.values()),
         *(_rnn._vanilla, _rnn_layer.rnn_layer, _rnn_layer._backward),
+        *(_gated_rnn.gated_rnn, _gated_rnn._training, _gated_rnn._backward),
     )
 }
 SEED = 1000  # so that the sweep's usual seeds stay unseen
@@ -59,7 +60,7 @@ def calls_of(workload, card):
     calls = []
     allows_tf32 = (
         workload.convolution_tf32
-        if "nn.RNN" in workload.description or workload.name == "convolution"
+        if workload.description.startswith(("nn.RNN", "nn.LSTM", "nn.GRU")) or workload.name == "convolution"
         else workload.matmul_tf32
     )
 
@@ -98,7 +99,7 @@ def common_row(dice):
             build.matmul_tn("product", *dice.choices(widths, k=3)),
             *(replace(build.convt_gelu_gn(*convolution), name="convolution"),) * 2,
             build.convt("convolution", *convolution, 2, 1),
-            build.rnn("recurrence", *layer),
+            build.rnn("recurrence", *layer, dice.choice(("RNN", "LSTM", "GRU"))),
         ]
     )
     dtype = dice.choice([torch.float32, torch.float32, torch.float16, torch.bfloat16])
@@ -143,14 +144,15 @@ def worth_timing(candidates):
 
 
 def stock_of(call, arguments):
-    if call["operator"] == "rnn_backward" or call["operator"].endswith("_group_norm"):
+    name = call["operator"]
+    if not is_recurrent_layer(name):
+        return None if name.endswith("_group_norm") else OPERATIONS[name].stock
+    if name.endswith(("_training", "_backward")):
         return None
-    if call["operator"] != "rnn":
-        return OPERATIONS[call["operator"]].stock
-    width, features = arguments[2].shape
-    layer = torch.nn.RNN(
-        features, width, device="cuda", dtype=arguments[0].dtype
-    ).eval()  # in cuDNN's one buffer
+    weight_ih, weight_hh = arguments[2:4] if name == "rnn" else arguments[3:5]
+    (rows, width), features = weight_hh.shape, weight_ih.shape[1]
+    kind = {1: torch.nn.RNN, 3: torch.nn.GRU, 4: torch.nn.LSTM}[rows // width]
+    layer = kind(features, width, device="cuda", dtype=weight_ih.dtype).eval()  # in cuDNN's one buffer
     return lambda x, *_: layer(x)
 
 
@@ -189,7 +191,7 @@ class Timer:
         with flags_of(call):
             traffic = sum(t.nbytes for t in (*first, *ours(*first)) if isinstance(t, torch.Tensor))
             copies = min(
-                math.ceil(ROTATION_BYTES / traffic), 2 if call["operator"] in ("rnn", "rnn_backward") else 16
+                math.ceil(ROTATION_BYTES / traffic), 2 if is_recurrent_layer(call["operator"]) else 16
             )
             input_sets = [arguments_of(call, self.on_gpu) for _ in range(copies)]
             replays = []

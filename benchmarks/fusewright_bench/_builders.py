@@ -49,14 +49,16 @@ def rnn_step(batch: int, features: int, hidden: int, outputs: int) -> Workload:
     return Workload("rnn_cell", description, inputs, lambda ops, *args: ops.vanilla_rnn(*args))
 
 
-def rnn(name: str, steps: int, batch: int, features: int, hidden: int, **options: Any) -> Workload:
+def rnn(
+    name: str, steps: int, batch: int, features: int, hidden: int, kind: str = "RNN", **options: Any
+) -> Workload:
     @cache
     def module_of(ops: ModuleType) -> Any:
-        return getattr(ops, "nn", torch.nn).RNN(features, hidden, device="meta")
+        return getattr(getattr(ops, "nn", torch.nn), kind)(features, hidden, device="meta")
 
     def inputs(draw: Draw) -> tuple[Tensor, ...]:
         x = draw(steps, batch, features)
-        layer = torch.nn.RNN(features, hidden, device=x.device, dtype=x.dtype)  # in cuDNN's own layout
+        layer = getattr(torch.nn, kind)(features, hidden, device=x.device, dtype=x.dtype)  # cuDNN's layout
         return x, *(weight.detach() for weight in layer.parameters())
 
     def run(ops: ModuleType, x: Tensor, *weights: Tensor) -> Any:
@@ -67,7 +69,9 @@ def rnn(name: str, steps: int, batch: int, features: int, hidden: int, **options
         module.__dict__["training"] = x.requires_grad
         return module(x)[0]
 
-    return Workload(name, f"nn.RNN: T {steps}, B {batch}, I {features}, H {hidden}", inputs, run, **options)
+    return Workload(
+        name, f"nn.{kind}: T {steps}, B {batch}, I {features}, H {hidden}", inputs, run, **options
+    )
 
 
 def linear(

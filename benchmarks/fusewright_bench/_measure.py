@@ -61,6 +61,10 @@ def _floor(workload: Workload, traffic: int) -> dict[str, Replay]:
     return {"memcpy": Replay(torch.clone, sources), "copy kernel": Replay(torch.neg, sources)}
 
 
+def is_recurrent_layer(op: str) -> bool:
+    return op.startswith("gated_rnn") or op in ("rnn", "rnn_backward")
+
+
 class Measurement:
     def __init__(self, workload: Workload, device: str) -> None:
         self.workload = workload
@@ -86,7 +90,9 @@ class Measurement:
 
     def unit(self, op: str) -> float | None:
         workload = self.workload
-        is_tf32 = workload.convolution_tf32 if "conv" in op or op == "rnn" else workload.matmul_tf32
+        is_tf32 = (
+            workload.convolution_tf32 if "conv" in op or is_recurrent_layer(op) else workload.matmul_tf32
+        )
         return _accuracy.TF32_UNIT if is_tf32 and workload.dtype == torch.float32 else None
 
     def verify(self) -> int:

@@ -1,4 +1,4 @@
-"""Small programs whose time is the host's. They are rows of `bench --models`."""
+"""The rows of `bench --models` that no library has: programs whose time is the host's, and a U-Net."""
 
 from collections.abc import Callable
 from typing import Any
@@ -80,3 +80,39 @@ def solve_under_autocast(model: nn.Module, x: Tensor) -> Step:
 def run_compiled(model: Any, x: Tensor) -> Step:
     compiled = torch.compile(model)
     return torch.no_grad()(lambda: compiled(x))
+
+
+class VolumeUNet(nn.Module):
+    """Two levels, with the blocks of nnU-Net."""
+
+    def __init__(self) -> None:
+        super().__init__()
+
+        def block(inputs: int, outputs: int, stride: int = 1) -> nn.Sequential:
+            layers: list[nn.Module] = []
+            for channels, step in ((inputs, stride), (outputs, 1)):
+                norm = nn.InstanceNorm3d(outputs, affine=True)
+                layers += nn.Conv3d(channels, outputs, 3, step, 1), norm, nn.LeakyReLU(inplace=True)
+            return nn.Sequential(*layers)
+
+        self.top, self.bottom, self.merge = block(1, 32), block(32, 64, 2), block(64, 32)
+        self.up, self.head = nn.ConvTranspose3d(64, 32, 2, 2), nn.Conv3d(32, 2, 1)
+
+    def forward(self, x: Tensor) -> Tensor:
+        skip = self.top(x)
+        output: Tensor = self.head(self.merge(torch.cat((self.up(self.bottom(skip)), skip), 1)))
+        return output
+
+
+def fit_classes(model: nn.Module, x: Tensor) -> Step:
+    optimiser, labels = (
+        torch.optim.SGD(model.train().parameters(), 1e-4),
+        torch.arange(len(x), device=x.device),
+    )
+
+    def step() -> None:
+        nn.functional.cross_entropy(model(x), labels).backward()
+        optimiser.step()
+        optimiser.zero_grad()
+
+    return step

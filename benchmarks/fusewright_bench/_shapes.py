@@ -133,6 +133,49 @@ def _convolution(dice: _Dice) -> Workload | None:
     return replace(row, convolution_tf32=dice.random() < 0.8)
 
 
+def _any_convolution(dice: _Dice) -> Workload | None:
+    """Of the other kinds than `_convolution`'s."""
+    op = dice.choice(
+        ["conv1d", "conv2d", "conv2d", "conv2d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose3d"]
+    )
+    axes, is_transposed = int(op[-2]), "transpose" in op
+    kernel, stride = dice.choice(
+        [(3, 1), (3, 1), (3, 1), (1, 1), (1, 1), (3, 2), (1, 2), (2, 2), (4, 2), (5, 1), (7, 2)]
+    )
+    channels, outputs, groups, dilation = dice.size(3, 1024), dice.size(3, 1024), 1, 1
+    if dice.is_extreme or axes == 1:
+        kernel = dice.size(1, (31, 16, 7)[axes - 1], 32)
+        stride, dilation = dice.choice([(1, 1), (1, dice.size(1, 9)), (dice.size(1, kernel, 32), 1)])
+    if dice.is_extreme and dice.random() < 0.5:
+        groups, width = dice.size(2, 1024, 4), dice.choice([1, dice.size(1, 32, 4)])
+        channels = outputs = groups * width
+    side, padding = dice.size(4, (65_536, 512, 128)[axes - 1], 4), (kernel - 1) * dilation // 2
+    shape = dice.size(1, 256, 2), channels, *(side,) * axes
+    pixels = shape[0] * (side * stride if is_transposed else -(-side // stride)) ** axes
+    weights = channels * outputs // groups * kernel**axes
+    products = weights * min(pixels, shape[0] * side**axes)
+    if (
+        side < 2 * stride
+        or pixels * outputs < 2 * _FEWEST_OUTPUTS
+        or max(pixels * outputs, math.prod(shape), 4 * weights) > 350e6
+        or products > 86e9
+    ):
+        return None
+    row = build.conv(
+        "convolution",
+        op,
+        shape,
+        outputs,
+        kernel,
+        stride=stride,
+        padding=padding,
+        dilation=dilation,
+        groups=groups,
+    )
+    row = build.in_channels_last(row) if axes > 1 and dice.random() < 0.3 else row
+    return replace(row, convolution_tf32=dice.random() < 0.8, tunes_cudnn=False)
+
+
 def _recurrence(dice: _Dice) -> Workload | None:
     steps, batch, features, hidden = (
         dice.size(2, 512),
@@ -147,16 +190,16 @@ def _recurrence(dice: _Dice) -> Workload | None:
             build.rnn_step(batch, features, hidden, max(dice.size(8, 4096), _FEWEST_OUTPUTS // batch)),
             name="recurrence",
         )
-    return (
-        None
-        if steps * batch * hidden * (features + hidden) > 86e9 or steps * batch * (features + hidden) > 150e6
-        else build.rnn("recurrence", steps, batch, features, hidden)
-    )
+    kind, gates = dice.choice([("RNN", 1), ("LSTM", 4), ("GRU", 3)])
+    size = gates * steps * batch * (features + hidden)
+    if size * hidden > 86e9 or size > 150e6:
+        return None
+    return build.rnn("recurrence", steps, batch, features, hidden, kind)
 
 
 def random_rows(count: int, seed: int) -> Iterator[Workload]:
     """A row's name is its family."""
-    families = _activation, _product, _norm, _product, _convolution, _recurrence
+    families = _activation, _product, _norm, _product, _convolution, _recurrence, _any_convolution
     for index in range(count):
         dice = _Dice(f"{seed} {index}")
         dice.is_extreme = dice.random() < 0.3

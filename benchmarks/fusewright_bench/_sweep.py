@@ -10,7 +10,7 @@ import torch
 from fusewright import _accuracy
 
 from fusewright_bench._builders import Workload
-from fusewright_bench._measure import Measurement
+from fusewright_bench._measure import Measurement, is_recurrent_layer
 from fusewright_bench._table import aligned
 from fusewright_bench._timing import ROTATION_BYTES, Replay, flushed_gpu_times
 
@@ -59,7 +59,9 @@ def measure(workload: Workload) -> Sample:
             sample.wrong = str(error)
             return sample
         traffic = sum(tensor.nbytes for tensor in (*inputs, *ours))
-        copies = min(math.ceil(ROTATION_BYTES / traffic), 2 if calls[0].op == "rnn" else _MOST_COPIES)
+        copies = min(
+            math.ceil(ROTATION_BYTES / traffic), 2 if is_recurrent_layer(calls[0].op) else _MOST_COPIES
+        )
         input_sets = [inputs, *(measurement.inputs() for _ in range(copies - 1))]
         replays = [Replay(function, input_sets) for function in (measurement.ours, measurement.stock)]
         sample.gpu_us, sample.eager_gpu_us = flushed_gpu_times(replays)

@@ -77,6 +77,7 @@ _OTHERS = {
     "convt_gelu_gn": build.convt_gelu_gn((128, 32, 32, 32), 64),
     "rnn_cell": build.rnn_step(8, 1024, 256, 128),
     "rnn_seq": build.rnn("", 64, 8, 256, 256),
+    "lstm": build.rnn("", 64, 8, 256, 256, "LSTM"),
 }
 
 SUBJECTS = (

@@ -72,6 +72,18 @@ _LAYERS = (
     build.conv("conv_stem", "conv2d", (128, 3, 224, 224), 64, 7, stride=2, padding=3),
     build.conv("conv_audio", "conv1d", (16, 128, 8192), 128, 7, dilation=3, padding=9),
     build.conv("convt_audio", "conv_transpose1d", (16, 256, 1024), 128, 16, stride=8, padding=4),
+    build.conv("conv_volume", "conv3d", (2, 32, 96, 96, 96), 32, 3, padding=1),
+    build.conv("convt_volume_k2", "conv_transpose3d", (2, 64, 64, 64, 64), 32, 2, stride=2),
+    build.conv(
+        "convt_volume_k3",
+        "conv_transpose3d",
+        (16, 32, 16, 32, 32),
+        64,
+        3,
+        stride=2,
+        padding=1,
+        output_padding=1,
+    ),
 )
 
 
@@ -82,11 +94,29 @@ def _forms_of(layer: Workload) -> Iterator[Workload]:
             yield replace(build.in_channels_last(row), name=f"{row.name}_nhwc")
     if layer.name in ("conv_vae", "conv_resnet", "conv_deep"):
         yield replace(layer, name=f"{layer.name}_exact", convolution_tf32=False)
-    if layer.name in ("conv_vae", "conv_resnet"):
+    if layer.name in ("conv_vae", "conv_resnet", "conv_volume", "convt_volume_k3"):
         yield replace(layer, name=f"train_{layer.name}", trains=True)
 
 
-CONVOLUTIONS = tuple(row for layer in _LAYERS for row in _forms_of(layer))
+_instance_norm = Workload(
+    "instance_norm_volume",
+    "instance_norm 2x32x96x96x96, LeakyReLU",
+    lambda draw: (draw(2, 32, 96, 96, 96), draw(32), draw(32)),
+    lambda ops, *args: ops.instance_norm(*args, activation="leaky_relu"),
+)
+
+CONVOLUTIONS = (
+    *(row for layer in _LAYERS for row in _forms_of(layer)),
+    _instance_norm,
+    replace(_instance_norm, name="instance_norm_volume_fp16", dtype=torch.float16),
+)
+
+_GATED_LAYERS = {
+    "long": (512, 10, 128, 256),
+    "wide": (256, 64, 256, 512),
+    "narrow": (100, 256, 64, 128),
+    "large": (70, 32, 1024, 1024),
+}
 
 RECURRENCES = (
     replace(_step, name="rnn_cell_bf16", dtype=torch.bfloat16),
@@ -96,6 +126,17 @@ RECURRENCES = (
     build.rnn("rnn_wide_fp32", 1024, 64, 256, 512),
     build.rnn("rnn_wide_fp16", 1024, 64, 256, 512, dtype=torch.float16),
     build.rnn("train_rnn_seq", 256, 8, 1024, 256, trains=True),
+    *(
+        build.rnn(f"{kind.lower()}_{name}_{suffix}", *sizes, kind, dtype=dtype)
+        for kind in ("LSTM", "GRU")
+        for name, sizes in _GATED_LAYERS.items()
+        for suffix, dtype in (("fp32", torch.float32), ("fp16", torch.float16))
+    ),
+    *(
+        build.rnn(f"train_{kind.lower()}_{name}", *_GATED_LAYERS[name], kind, trains=True)
+        for kind in ("LSTM", "GRU")
+        for name in ("long", "wide")
+    ),
 )
 
 ALL = (*HEADLINE, *PRODUCTS, *NORMS_AND_CONVOLUTIONS, *CONVOLUTIONS, *RECURRENCES)

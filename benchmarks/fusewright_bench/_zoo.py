@@ -73,6 +73,15 @@ def _unet(diffusers: Any) -> Built:
     }
 
 
+def _hifigan(transformers: Any) -> Built:
+    config = transformers.SpeechT5HifiGanConfig(initializer_range=0.03)  # the default gives near silence
+    return transformers.SpeechT5HifiGan(config), {"spectrogram": torch.randn(8, 400, 80)}
+
+
+def _resnet(torchvision: Any) -> Built:
+    return torchvision.models.resnet50(), {"x": torch.randn(64, 3, 224, 224)}
+
+
 def _small(
     name: str,
     description: str,
@@ -110,6 +119,16 @@ MODELS = (
     _llama,
     Model("vae_fp16", "Stable Diffusion VAE decoder, 512x512", "diffusers", _vae_decoder, torch.float16),
     Model("unet_fp16", "Stable Diffusion UNet, batch 8", "diffusers", _unet, torch.float16),
+    Model(
+        "unet3d_fp16",
+        "a 3-D U-Net with InstanceNorm, 32 and 64 wide, 2x96x96x96",
+        "torch",
+        lambda _: (_programs.VolumeUNet(), {"x": torch.randn(2, 1, 96, 96, 96)}),
+        torch.float16,
+    ),
+    Model("hifigan", "SpeechT5's HiFi-GAN, 8x400 frames", "transformers", _hifigan),
+    Model("resnet50", "torchvision ResNet-50, batch 64", "torchvision", _resnet),
+    Model("train_resnet50", "training that", "torchvision", _resnet, task=_programs.fit_classes),
     Model(
         "train_gpt2",
         "GPT-2 with its head and AdamW, 8x1024",

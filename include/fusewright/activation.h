@@ -13,6 +13,7 @@ struct ActivationArgs {
   Tensor input;
   Tensor output;
   Tensor up;  // optional
+  float negative_slope = kDefaultNegativeSlope;
 };
 
 FUSEWRIGHT_API Status query(const ActivationArgs& args, const Context& context, Plan& plan);
@@ -28,6 +29,7 @@ struct ActivationBackwardArgs {
   Tensor grad_input;
   Tensor up;       // optional
   Tensor grad_up;  // with `up` only
+  float negative_slope = kDefaultNegativeSlope;
 };
 
 FUSEWRIGHT_API Status query(const ActivationBackwardArgs& args, const Context& context, Plan& plan);

@@ -1,4 +1,4 @@
-// Convolution along one or two axes, ordinary or transposed, as torch.nn.functional defines it.
+// Convolution along one to three axes, ordinary or transposed, as torch.nn.functional defines it.
 // `input`, `weight` and `bias` have one type and any strides; `output` has that type, or float32.
 #pragma once
 
@@ -18,16 +18,25 @@ struct ConvGeometry {
   std::int64_t dilation[kMaxConvAxes] = {1, 1, 1};
 };
 
-// output = activation(conv(input, weight) + bias)
+// output = activation(batch_norm(conv(input, weight) + bias) + residual)
+//
+// The BatchNorm is that of inference, and is left out unless `norm_mean` is given.
 struct ConvArgs {
   std::size_t struct_size = sizeof(ConvArgs);
   Precision precision = Precision::kFloat32;
   Activation activation = Activation::kNone;
+  float eps = 1e-5f;
   ConvGeometry geometry;
-  Tensor input;   // (N, C_in, ...)
-  Tensor weight;  // (C_out, C_in / groups, ...) or, if transposed, (C_in, C_out / groups, ...)
-  Tensor bias;    // (C_out), optional
-  Tensor output;  // (N, C_out, ...), any strides
+  Tensor input;          // (N, C_in, ...)
+  Tensor weight;         // (C_out, C_in / groups, ...) or, if transposed, (C_in, C_out / groups, ...)
+  Tensor bias;           // (C_out), optional
+  Tensor output;         // (N, C_out, ...), any strides
+  Tensor residual;       // optional; laid out as `output`, with the type of `input`
+  Tensor norm_mean;      // (C_out), optional; the type of `input`, or float32
+  Tensor norm_variance;  // likewise, and given with it
+  Tensor norm_weight;    // likewise, and optional beside it
+  Tensor norm_bias;
+  float negative_slope = kDefaultNegativeSlope;
 };
 
 FUSEWRIGHT_API Status query(const ConvArgs& args, const Context& context, Plan& plan);
@@ -48,6 +57,8 @@ struct ConvGroupNormArgs {
   Tensor norm_weight;  // (C_out), optional; the type of `output`, or float32
   Tensor norm_bias;    // likewise
   Tensor output;       // contiguous or channels-last
+  float negative_slope = kDefaultNegativeSlope;
+  float pre_negative_slope = kDefaultNegativeSlope;
 };
 
 FUSEWRIGHT_API Status query(const ConvGroupNormArgs& args, const Context& context, Plan& plan);

@@ -19,6 +19,7 @@ struct ConvTranspose2dArgs {
   Tensor weight;  // (C_in, C_out / groups, kH, kW)
   Tensor bias;    // (C_out), optional
   Tensor output;  // (N, C_out, H_out, W_out), any strides
+  float negative_slope = kDefaultNegativeSlope;
 };
 
 FUSEWRIGHT_API Status query(const ConvTranspose2dArgs& args, const Context& context, Plan& plan);
@@ -43,6 +44,8 @@ struct ConvTranspose2dGroupNormArgs {
   Tensor norm_weight;           // (C_out), optional; the type of `output`, or float32
   Tensor norm_bias;             // likewise
   Tensor output;                // (N, C_out, H_out, W_out), contiguous or channels-last
+  float negative_slope = kDefaultNegativeSlope;
+  float pre_negative_slope = kDefaultNegativeSlope;
 };
 
 FUSEWRIGHT_API Status query(const ConvTranspose2dGroupNormArgs& args, const Context& context, Plan& plan);

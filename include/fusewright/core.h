@@ -19,7 +19,10 @@ namespace fusewright {
 
 enum class DType : std::int32_t { kFloat32, kFloat16, kBFloat16 };
 
-enum class Activation : std::int32_t { kNone, kGelu, kGeluTanh, kSilu, kRelu, kTanh, kSigmoid };
+// kLeakyRelu takes the `negative_slope` with which an argument struct ends.
+enum class Activation : std::int32_t { kNone, kGelu, kGeluTanh, kSilu, kRelu, kTanh, kSigmoid, kLeakyRelu };
+
+inline constexpr float kDefaultNegativeSlope = 0.01f;
 
 // How float32 operands may be multiplied. It has no effect on 16-bit operands.
 enum class Precision : std::int32_t {

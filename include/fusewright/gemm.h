@@ -32,6 +32,7 @@ struct AddmmArgs {
   Tensor b;
   Tensor addend;  // optional; it broadcasts to `output`
   Tensor output;
+  float negative_slope = kDefaultNegativeSlope;
 };
 
 FUSEWRIGHT_API Status query(const AddmmArgs& args, const Context& context, Plan& plan);
@@ -48,6 +49,7 @@ struct LinearArgs {
   Tensor bias;            // (N), optional
   Tensor output;          // (..., N)
   Tensor pre_activation;  // optional: receives input @ weight.T + bias; laid out as `output`
+  float negative_slope = kDefaultNegativeSlope;
 };
 
 FUSEWRIGHT_API Status query(const LinearArgs& args, const Context& context, Plan& plan);
@@ -66,6 +68,7 @@ struct GatedLinearArgs {
   Tensor output;       // (..., N)
   Tensor gate;         // optional: receives the first product with its bias; laid out as `output`
   Tensor up;           // optional: likewise for the second
+  float negative_slope = kDefaultNegativeSlope;
 };
 
 FUSEWRIGHT_API Status query(const GatedLinearArgs& args, const Context& context, Plan& plan);
@@ -87,12 +90,13 @@ struct EpilogueBackwardArgs {
   float scale = 1.0f;
   Tensor grad_output;          // (M, N)
   Tensor pre_activation;       // (M, N); optional without an activation, or with `activated`
-  Tensor activated;            // (M, N), optional: activation(pre_activation), for relu, tanh and sigmoid
+  Tensor activated;            // (M, N), optional: activation(pre_activation), unless it is a GELU or SiLU
   Tensor grad_pre_activation;  // (M, N), optional
   Tensor grad_bias;            // (N), optional
   Tensor up;                   // (M, N), only for `gated_linear`
   Tensor grad_up;              // (M, N), optional
   Tensor grad_up_bias;         // (N), optional
+  float negative_slope = kDefaultNegativeSlope;
 };
 
 FUSEWRIGHT_API Status query(const EpilogueBackwardArgs& args, const Context& context, Plan& plan);

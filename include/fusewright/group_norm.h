@@ -25,6 +25,8 @@ struct GroupNormArgs {
   // What PyTorch's own norm keeps for backward. It is smaller than `saved`, and rounded.
   Tensor mean;               // (N, num_groups), optional; contiguous; the type of `input`, or float32
   Tensor inverse_deviation;  // as `mean`, and given with it
+  float negative_slope = kDefaultNegativeSlope;
+  float pre_negative_slope = kDefaultNegativeSlope;
 };
 
 FUSEWRIGHT_API Status query(const GroupNormArgs& args, const Context& context, Plan& plan);
@@ -48,6 +50,8 @@ struct GroupNormBackwardArgs {
   Tensor grad_bias;    // likewise
   Tensor mean;
   Tensor inverse_deviation;
+  float negative_slope = kDefaultNegativeSlope;
+  float pre_negative_slope = kDefaultNegativeSlope;
 };
 
 FUSEWRIGHT_API Status query(const GroupNormBackwardArgs& args, const Context& context, Plan& plan);

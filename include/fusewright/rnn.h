@@ -1,4 +1,4 @@
-// Elman recurrences. All tensors of a call have one type and any strides. No result may overlap an input.
+// Recurrences. All tensors of a call have one type and any strides. No result may overlap an input.
 #pragma once
 
 #include "fusewright/core.h"
@@ -40,38 +40,48 @@ struct VanillaRnnArgs {
 FUSEWRIGHT_API Status query(const VanillaRnnArgs& args, const Context& context, Plan& plan);
 FUSEWRIGHT_API Status vanilla_rnn(const VanillaRnnArgs& args, const Context& context);
 
+// The cells of torch.nn.RNN, LSTM and GRU. They have G = 1, 4 and 3 gates, in torch's order.
+enum class RnnKind : std::int32_t { kElman, kLstm, kGru };
+
+// How many values of each unit and step an LSTM or a GRU saves for backward.
+inline constexpr int kRnnSavedValues = 5;
+
 // One direction's parameters of a layer, or their gradients. Like Tensor, this never grows.
 struct RnnWeights {
-  Tensor weight_ih;  // (H, I)
-  Tensor weight_hh;  // (H, H)
-  Tensor bias_ih;    // (H), optional
-  Tensor bias_hh;    // (H), optional
+  Tensor weight_ih;  // (G H, I)
+  Tensor weight_hh;  // (G H, H)
+  Tensor bias_ih;    // (G H), optional
+  Tensor bias_hh;    // (G H), optional
 };
 
-// One layer of torch.nn.RNN: `rnn_cell` over a whole sequence. With `reverse` there are D = 2 directions, and
-// the second runs from the last step to the first.
+// One recurrent layer over a whole sequence. With `reverse` there are D = 2 directions, and the second runs
+// from the last step to the first.
 //
 // In a packed sequence the samples are sorted by falling length, and step t has the first `batch_sizes[t]` of
 // them. Its tensors have one axis of rows, step after step, in place of (T, B).
 struct RnnArgs {
   std::size_t struct_size = sizeof(RnnArgs);
   Precision precision = Precision::kFloat32;
-  Activation nonlinearity = Activation::kTanh;  // or kRelu
+  Activation nonlinearity = Activation::kTanh;  // or kRelu, for kElman
   const std::int64_t* batch_sizes = nullptr;    // if packed; in host memory, and read during the call
   std::int64_t packed_steps = 0;                // the length of `batch_sizes`
   Tensor input;                                 // (T, B, I) with T > 0
   Tensor hidden;                                // (D, B, H), optional: zeros
   RnnWeights forward;
-  RnnWeights reverse;  // optional
-  Tensor output;       // (T, B, D H)
-  Tensor last_hidden;  // (D, B, H), optional
+  RnnWeights reverse;      // optional
+  Tensor output;           // (T, B, D H)
+  Tensor last_hidden;      // (D, B, H), optional
+  Tensor cell_state;       // (D, B, H), for kLstm; optional: zeros
+  Tensor last_cell_state;  // likewise
+  Tensor saved;  // (T, B, D kRnnSavedValues H), for kLstm and kGru; optional: receives what backward needs
+  RnnKind kind = RnnKind::kElman;
 };
 
 FUSEWRIGHT_API Status query(const RnnArgs& args, const Context& context, Plan& plan);
 FUSEWRIGHT_API Status rnn(const RnnArgs& args, const Context& context);
 
-// The gradients of `rnn`, and with T = 1 of `rnn_cell`. The fields up to `output` are those of the forward
-// call. Every later one is optional, and has the shape of what it is the gradient of.
+// The gradients of `rnn`, and with T = 1 of `rnn_cell`. Fields that RnnArgs has too are those of the
+// forward call. Every other one is optional, and has the shape of what it is the gradient of.
 struct RnnBackwardArgs {
   std::size_t struct_size = sizeof(RnnBackwardArgs);
   Precision precision = Precision::kFloat32;
@@ -89,6 +99,10 @@ struct RnnBackwardArgs {
   Tensor grad_hidden;
   RnnWeights grad_forward;
   RnnWeights grad_reverse;
+  Tensor saved;                 // which kLstm and kGru need
+  Tensor grad_last_cell_state;  // given
+  Tensor grad_cell_state;
+  RnnKind kind = RnnKind::kElman;
 };
 
 FUSEWRIGHT_API Status query(const RnnBackwardArgs& args, const Context& context, Plan& plan);

@@ -8,9 +8,11 @@ from fusewright.ops._activation import ActivationName, gated_activation, gelu, s
 from fusewright.ops._conv import (
     conv1d,
     conv2d,
+    conv3d,
     conv_transpose1d,
     conv_transpose2d,
     conv_transpose2d_group_norm,
+    conv_transpose3d,
 )
 from fusewright.ops._gated_linear import gated_linear
 from fusewright.ops._group_norm import group_norm
@@ -27,9 +29,11 @@ __all__ = [
     "SwapReport",
     "conv1d",
     "conv2d",
+    "conv3d",
     "conv_transpose1d",
     "conv_transpose2d",
     "conv_transpose2d_group_norm",
+    "conv_transpose3d",
     "disable",
     "enable",
     "enabled",

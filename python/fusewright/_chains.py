@@ -19,6 +19,8 @@ CHAINS: tuple[Chain, ...] = (
     ("activation", "norm"),
     ("activation", "norm", "activation"),
     ("instance_norm", "activation"),
+    ("conv", "instance_norm"),
+    ("conv", "instance_norm", "activation"),
 )
 LONGEST_CHAIN = max(map(len, CHAINS))
 

@@ -12,6 +12,7 @@ import fusewright as fw
 from fusewright import _accuracy, _info, _reference
 from fusewright._native import extension
 from fusewright._steering import portable_kernels
+from fusewright.ops._gated_rnn import gated_rnn
 
 ARITHMETICS = (torch.float32, False), (torch.float32, True), (torch.float16, False), (torch.bfloat16, False)
 """A type, and whether TF32 is allowed."""
@@ -49,7 +50,7 @@ def _product_cases(draw: Callable[..., Tensor]) -> Iterator[Case]:
             "linear",
             (draw(400, 256), *parameters),
             {"activation": activation, "scale": 2.0},
-            activation != "relu",
+            "relu" not in str(activation),
         )
 
 
@@ -82,7 +83,19 @@ def _norm_and_convolution_cases(draw: Callable[..., Tensor]) -> Iterator[Case]:
         x, weight = args[:2]
         yield Case("conv2d", (x, weight.transpose(0, 1), None, kernel - 2, 1), has_backward=True)
         yield Case("conv_transpose1d", (x.flatten(2), weight.flatten(2), None, 4), has_backward=True)
+        volume, cubes = draw(2, in_channels, 5, 6, 7), draw(in_channels, out_channels, 3, 3, 3) / 8
+        yield Case("conv3d", (volume, cubes.transpose(0, 1), None, 1, 1), has_backward=True)
+        yield Case("conv_transpose3d", (volume, cubes, None, 2), has_backward=True)
         yield Case("instance_norm", (x,), {"activation": "silu"}, has_backward=True)
+
+
+def gated_layer_case(draw: Callable[..., Tensor], steps: int, batch: int, width: int, gates: int) -> Case:
+    """An LSTM has four gates, and a GRU three."""
+    is_lstm, rows = gates == 4, gates * width
+    states = draw(1, batch, width), draw(1, batch, width) if is_lstm else None
+    weights = draw(rows, 32) / 8, draw(rows, width) * width**-0.5, draw(rows), draw(rows), *(None,) * 4
+    args = draw(steps, batch, 32), *states, *weights, is_lstm, True, None, batch
+    return Case("gated_rnn", args, has_backward=True)
 
 
 def cases(dtype: torch.dtype) -> Iterator[Case]:
@@ -102,6 +115,7 @@ def cases(dtype: torch.dtype) -> Iterator[Case]:
     for width in (32, 96, 200, 400, 900):
         weights = draw(width, 32 + width) * width**-0.5, None, draw(64, width) / 16, None
         yield Case("vanilla_rnn", (draw(9, 12, 32), draw(12, width), *weights), has_backward=True)
+        yield from (gated_layer_case(draw, steps, 8, width, gates) for steps in (1, 9) for gates in (3, 4))
     for batch in (8, 200):
         hidden = draw(batch, 256)
         yield Case(
@@ -112,6 +126,10 @@ def cases(dtype: torch.dtype) -> Iterator[Case]:
             yield Case(
                 "vanilla_rnn", (x, hidden, draw(256, 352) / 16, draw(256), draw(64, 256) / 16, draw(64))
             )
+
+
+def ours_and_stock(op: str) -> tuple[Callable[..., Any], Callable[..., Any]]:
+    return (gated_rnn, gated_rnn.stock) if op == "gated_rnn" else (getattr(fw, op), getattr(_reference, op))
 
 
 def results_of(function: Callable[..., Any], case: Case, args: tuple[Any, ...]) -> tuple[Tensor, ...]:
@@ -127,9 +145,9 @@ def results_of(function: Callable[..., Any], case: Case, args: tuple[Any, ...]) 
 
 
 def _verify(case: Case, unit: float | None, passed: dict[str, int]) -> None:
-    stock = getattr(_reference, case.op)
+    function, stock = ours_and_stock(case.op)
     with fw.strict(), fw.record() as calls, _accuracy.poisoned_memory():
-        ours = results_of(getattr(fw, case.op), case, case.args)
+        ours = results_of(function, case, case.args)
     wide = _accuracy.in_float64(case.args)
     magnitude = wide[0].abs() @ wide[1].abs() if case.op == "matmul" else None
     for results in zip(ours, results_of(stock, case, case.args), results_of(stock, case, wide), strict=True):

@@ -25,8 +25,8 @@ DISPATCH_MODE = "a dispatch mode is active"
 
 # What the stock spellings of our operations, and torch's modules, look up when they run.
 _IN_FUNCTIONAL = (
-    *("linear", "group_norm", "instance_norm", "gelu", "silu", "relu"),
-    *("conv1d", "conv2d", "conv_transpose1d", "conv_transpose2d"),
+    *("linear", "group_norm", "instance_norm", "batch_norm", "gelu", "silu", "relu", "leaky_relu"),
+    *("conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d"),
 )
 _IN_TORCH = ("matmul", "addmm", "group_norm", "relu", "tanh", "sigmoid")
 

@@ -18,6 +18,7 @@ ACTIVATIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
     "relu": torch.relu,
     "tanh": torch.tanh,
     "sigmoid": torch.sigmoid,
+    "leaky_relu": lambda x: F.leaky_relu(x),
 }
 
 silu = F.silu
@@ -80,8 +81,10 @@ def _activated(name: str) -> Callable[..., Tensor]:
     return function
 
 
-conv1d, conv2d = _activated("conv1d"), _activated("conv2d")
-conv_transpose1d, conv_transpose2d = _activated("conv_transpose1d"), _activated("conv_transpose2d")
+conv1d, conv2d, conv3d = (_activated(f"conv{axes}d") for axes in (1, 2, 3))
+conv_transpose1d, conv_transpose2d, conv_transpose3d = (
+    _activated(f"conv_transpose{axes}d") for axes in (1, 2, 3)
+)
 
 
 def conv_transpose2d_group_norm(

@@ -51,24 +51,26 @@ class Mailbox {
 #endif
   }
 
-  // Writes 8 or 16 bytes to where `place` lies in block `rank`.
+  // Writes 4, 8 or 16 bytes to where `place` lies in block `rank`.
   template <class Value>
   __device__ __forceinline__ void send(Value* place, uint32_t rank, const Value& value) const {
     static_assert(alignof(Value) == sizeof(Value));
 #if __CUDA_ARCH__ >= 900
-#define FUSEWRIGHT_SEND(vector, list, ...)                                                       \
-  asm volatile(                                                                                  \
-      "{ .reg .b32 place, barrier; mapa.shared::cluster.u32 place, %0, %2; "                     \
-      "mapa.shared::cluster.u32 barrier, %1, %2; "                                               \
-      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes." vector ".b32 [place], " list \
-      ", [barrier]; }" ::"r"(shared_address(place)),                                             \
-      "r"(shared_address(this)), "r"(rank), __VA_ARGS__                                          \
+#define FUSEWRIGHT_SEND(vector, list, ...)                                                      \
+  asm volatile(                                                                                 \
+      "{ .reg .b32 place, barrier; mapa.shared::cluster.u32 place, %0, %2; "                    \
+      "mapa.shared::cluster.u32 barrier, %1, %2; "                                              \
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes" vector ".b32 [place], " list \
+      ", [barrier]; }" ::"r"(shared_address(place)),                                            \
+      "r"(shared_address(this)), "r"(rank), __VA_ARGS__                                         \
       : "memory")
     const auto* words = reinterpret_cast<const uint32_t*>(&value);
-    if constexpr (sizeof(Value) == 8) {
-      FUSEWRIGHT_SEND("v2", "{%3, %4}", "r"(words[0]), "r"(words[1]));
+    if constexpr (sizeof(Value) == 4) {
+      FUSEWRIGHT_SEND("", "%3", "r"(words[0]));
+    } else if constexpr (sizeof(Value) == 8) {
+      FUSEWRIGHT_SEND(".v2", "{%3, %4}", "r"(words[0]), "r"(words[1]));
     } else {
-      FUSEWRIGHT_SEND("v4", "{%3, %4, %5, %6}", "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]));
+      FUSEWRIGHT_SEND(".v4", "{%3, %4, %5, %6}", "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]));
     }
 #undef FUSEWRIGHT_SEND
 #endif

@@ -16,7 +16,7 @@ struct Epilogue {
   int64_t column_stride = 1;
   ChannelVector bias;             // one value a column, of the operands' type
   DType dtype = DType::kFloat32;  // of the output: the operands' type, or float32
-  Activation activation = Activation::kNone;
+  ActivationFunction activation = Activation::kNone;
   float scale = 1.0f;
 
   // One that adds `other_bias` and stores into `target`, which is laid out as the output.

@@ -8,7 +8,7 @@
 #include <cmath>
 #include <type_traits>
 
-#include "fusewright/core.h"
+#include "math/activation_function.h"
 #include "math/fast.h"
 
 namespace fusewright {
@@ -96,6 +96,14 @@ struct Relu {
   FUSEWRIGHT_HOST_DEVICE static float slope_at_output(float y) { return y <= 0.0f ? 0.0f : 1.0f; }
 };
 
+// Its result has its argument's sign, unless the slope is negative.
+struct LeakyRelu {
+  float negative_slope;
+
+  FUSEWRIGHT_HOST_DEVICE float value(float x) const { return x > 0.0f ? x : x * negative_slope; }
+  FUSEWRIGHT_HOST_DEVICE float slope(float x) const { return x > 0.0f ? 1.0f : negative_slope; }
+};
+
 struct Tanh {
   FUSEWRIGHT_HOST_DEVICE static float value(float x) { return tanhf(x); }
   FUSEWRIGHT_HOST_DEVICE static float slope(float x) { return slope_at_output(value(x)); }
@@ -125,8 +133,8 @@ FUSEWRIGHT_HOST_DEVICE inline float times_slope(Function function, float grad, f
 // Calls `body` with the functor of `activation`. Kernels branch here once for many values, which costs
 // less than compiling each of them once per activation.
 template <bool kPrecise, class Body>
-FUSEWRIGHT_HOST_DEVICE inline void dispatch_activation(Activation activation, Body body) {
-  switch (activation) {
+FUSEWRIGHT_HOST_DEVICE inline void dispatch_activation(ActivationFunction activation, Body body) {
+  switch (activation.kind) {
     case Activation::kNone: return body(Identity{});
     case Activation::kGelu: return body(Gelu<kPrecise>{});
     case Activation::kGeluTanh: return body(GeluTanh<kPrecise>{});
@@ -134,11 +142,12 @@ FUSEWRIGHT_HOST_DEVICE inline void dispatch_activation(Activation activation, Bo
     case Activation::kRelu: return body(Relu{});
     case Activation::kTanh: return body(Tanh{});
     case Activation::kSigmoid: return body(Sigmoid<kPrecise>{});
+    case Activation::kLeakyRelu: return body(LeakyRelu{activation.negative_slope});
   }
 }
 
 template <bool kPrecise, int kCount>
-FUSEWRIGHT_HOST_DEVICE inline void apply_activation(Activation activation, float (&values)[kCount]) {
+FUSEWRIGHT_HOST_DEVICE inline void apply_activation(ActivationFunction activation, float (&values)[kCount]) {
   if (activation == Activation::kNone) return;
   dispatch_activation<kPrecise>(activation, [&](auto function) {
     for (int i = 0; i < kCount; ++i) values[i] = function.value(values[i]);
@@ -146,7 +155,7 @@ FUSEWRIGHT_HOST_DEVICE inline void apply_activation(Activation activation, float
 }
 
 template <bool kPrecise, int kCount>
-FUSEWRIGHT_HOST_DEVICE inline void apply_slope(Activation activation, float (&grads)[kCount],
+FUSEWRIGHT_HOST_DEVICE inline void apply_slope(ActivationFunction activation, float (&grads)[kCount],
                                                const float (&arguments)[kCount]) {
   if (activation == Activation::kNone) return;
   dispatch_activation<kPrecise>(activation, [&](auto function) {

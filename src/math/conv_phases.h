@@ -21,6 +21,9 @@ struct ConvAxis {
   int dilation;
   bool is_ordinary = false;
 
+  FUSEWRIGHT_HOST_DEVICE bool is_trivial() const {
+    return input == 1 && output == 1 && kernel == 1 && stride == 1 && padding == 0;
+  }
   FUSEWRIGHT_HOST_DEVICE int phases() const { return is_ordinary ? 1 : stride; }
   FUSEWRIGHT_HOST_DEVICE int output_shift() const { return is_ordinary ? 0 : padding; }
 };

@@ -49,7 +49,7 @@ template <class Args, class Problem>
 struct Entry {
   const char* name;
   Problem (*describe)(const Args&);
-  std::size_t tensors_offset;  // every struct has its options first, and then only tensors
+  std::size_t tensors_offset;  // a struct has its options, its tensors, and slopes, which no plan depends on
 
   Status query(const Args& args, const Context& context, Plan& plan) const noexcept {
     return to_status(name, [&] {

@@ -48,7 +48,7 @@ const std::string& signature_of(const char* operation, Args args, std::size_t te
               device.hopper, candidate});
   if constexpr (requires { args.batch_sizes; }) {
     const int64_t steps = args.batch_sizes ? std::max<int64_t>(args.packed_steps, 0) : -1;
-    writer.add({steps});
+    writer.add({steps, static_cast<int64_t>(args.kind)});
     // Each step has a row, so a longer list will be refused unread.
     if (steps > 0 && steps <= args.input.sizes[0])
       writer.add_bytes(args.batch_sizes, steps * sizeof(int64_t));
@@ -56,7 +56,7 @@ const std::string& signature_of(const char* operation, Args args, std::size_t te
   }
   __builtin_clear_padding(&args);
   writer.add_bytes(&args, tensors_offset);
-  for (std::size_t offset = tensors_offset; offset < sizeof(Args); offset += sizeof(Tensor))
+  for (std::size_t offset = tensors_offset; offset + sizeof(Tensor) <= sizeof(Args); offset += sizeof(Tensor))
     writer.add(*reinterpret_cast<const Tensor*>(reinterpret_cast<const char*>(&args) + offset));
   return text;
 }

@@ -121,9 +121,10 @@ const Argument& Argument::is_writable() const {
   return *this;
 }
 
-void check_activation(Activation activation) {
-  require(activation >= Activation::kNone && activation <= Activation::kSigmoid, "unknown activation ",
+ActivationFunction checked_activation(Activation activation, float negative_slope) {
+  require(activation >= Activation::kNone && activation <= Activation::kLeakyRelu, "unknown activation ",
           static_cast<int>(activation));
+  return {activation, negative_slope};
 }
 
 void check_precision(Precision precision) {

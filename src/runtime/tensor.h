@@ -6,7 +6,7 @@
 #include <span>
 
 #include "fusewright/core.h"
-#include "math/integer.h"
+#include "math/activation_function.h"
 #include "runtime/error.h"
 
 namespace fusewright {
@@ -78,7 +78,7 @@ class Argument {
   const Tensor& tensor_;
 };
 
-void check_activation(Activation activation);
+ActivationFunction checked_activation(Activation activation, float negative_slope = kDefaultNegativeSlope);
 void check_precision(Precision precision);
 
 }  // namespace fusewright

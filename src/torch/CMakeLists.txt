@@ -2,7 +2,8 @@
 add_library(torch_ops SHARED
   aten/convolution.cpp aten/group_norm.cpp aten/products.cpp
   activation.cpp conv.cpp gemm.cpp group_norm.cpp instance_norm.cpp layout.cpp library_call.cpp registry.cpp
-  rnn.cpp)
+  rnn.cpp
+  rnn_layer.cpp)
 target_compile_definitions(torch_ops PRIVATE TORCH_TARGET_VERSION=0x020a000000000000)
 target_include_directories(torch_ops PRIVATE ${PROJECT_SOURCE_DIR}/src)
 target_include_directories(torch_ops SYSTEM PRIVATE ${FUSEWRIGHT_TORCH_DIR}/include)

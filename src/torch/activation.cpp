@@ -6,11 +6,11 @@ namespace {
 struct Activate {
   static constexpr char kSchema[] = "(Tensor x, Tensor? up, str? activation) -> Tensor";
   Handle x, up;
-  Activation activation;
+  ActivationFunction activation;
 
   void describe(LibraryCall& call) const {
     auto& args = call.start(activate);
-    args.activation = activation, args.input = call.view("x", x), args.up = call.view("up", up);
+    set_activation(args, activation), args.input = call.view("x", x), args.up = call.view("up", up);
     if (up &&
         (args.up.dtype != args.input.dtype || !std::ranges::equal(sizes_of(args.up), sizes_of(args.input))))
       call.decline("gate or up is a scalar");
@@ -22,11 +22,11 @@ struct Activate {
 struct ActivateBackward {
   static constexpr char kSchema[] = "(Tensor grad, Tensor x, Tensor? up, str? activation) -> Tensor[]";
   Handle grad, x, up;
-  Activation activation;
+  ActivationFunction activation;
 
   void describe(LibraryCall& call) const {
     auto& args = call.start(activate_backward);
-    args.activation = activation, args.grad_output = call.view("grad", grad);
+    set_activation(args, activation), args.grad_output = call.view("grad", grad);
     args.input = call.view("x", x), args.up = call.view("up", up);
     call.add_result(args.grad_input, like(args.input));
     if (up) call.add_result(args.grad_up, like(args.up));

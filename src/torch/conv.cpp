@@ -70,18 +70,42 @@ struct Conv {
       "(Tensor x, Tensor weight, Tensor? bias, " GEOMETRY ", str? activation) -> Tensor";
   Handle x, weight, bias;
   Geometry geometry;
-  Activation activation;
+  ActivationFunction activation;
 
-  void describe(LibraryCall& call) const {
+  ConvArgs& describe(LibraryCall& call) const {
     auto& args = call.start(conv);
     const bool is_channels_last = geometry.set(args, call, kKind, x, weight);
-    args.activation = activation, args.bias = call.view("bias", bias);
+    set_activation(args, activation), args.bias = call.view("bias", bias);
     call.add_result(args.output,
                     output_of(args.geometry, args.input, args.weight, args.input.dtype, is_channels_last));
+    return args;
   }
 
   stock::Arrays stock() const {
     return {stock::activate(geometry.stock(kKind, x, weight, bias), activation)};
+  }
+};
+
+template <ConvKind kKind>
+struct ConvShortcut {
+  static constexpr char kSchema[] =
+      "(Tensor x, Tensor weight, Tensor? bias, Tensor? residual, Tensor? mean, Tensor? variance, Tensor? "
+      "norm_weight, "
+      "Tensor? norm_bias, " GEOMETRY ", float eps, str? activation) -> Tensor";
+  Handle x, weight, bias, residual, mean, variance, norm_weight, norm_bias;
+  Geometry geometry;
+  double eps;
+  ActivationFunction activation;
+
+  void describe(LibraryCall& call) const {
+    ConvArgs& args = Conv<kKind>{x, weight, bias, geometry, activation}.describe(call);
+    args.norm_mean = call.view("mean", mean), args.norm_variance = call.view("variance", variance);
+    args.norm_weight = call.view("norm_weight", norm_weight),
+    args.norm_bias = call.view("norm_bias", norm_bias);
+    args.residual = call.view("residual", residual), args.eps = static_cast<float>(eps);
+    if (std::ranges::equal(sizes_of(args.residual), sizes_of(args.output)) &&
+        args.residual.dtype == args.output.dtype)
+      call.lay_out(args.residual, residual, args.output);
   }
 };
 
@@ -107,13 +131,10 @@ struct ConvGroupNorm {
 
   // The norm is still ours, if it can be.
   stock::Arrays stock() const {
-    const auto name = [](Activation activation) -> std::optional<std::string> {
-      if (activation == Activation::kNone) return std::nullopt;
-      return std::string(kActivationNames[static_cast<int>(activation) - 1]);
-    };
     return {stock::call("fusewright::group_norm", "", geometry.stock(kKind, x, weight, bias),
                         stock::if_any(norm_weight), stock::if_any(norm_bias), options.num_groups, options.eps,
-                        name(options.pre_activation), name(options.activation), options.float32_output)};
+                        stock::of(options.pre_activation), stock::of(options.activation),
+                        options.float32_output)};
   }
 };
 
@@ -139,13 +160,13 @@ struct Backward {
 #define OPERATORS(name, ...)                                             \
   &define<Conv<ConvKind{__VA_ARGS__}>>(name),                            \
       &define<ConvGroupNorm<ConvKind{__VA_ARGS__}>>(name "_group_norm"), \
+      &define<ConvShortcut<ConvKind{__VA_ARGS__}>>(name "_shortcut"),    \
       &define<Backward<ConvKind{__VA_ARGS__}>>(name "_backward")
 
 [[maybe_unused]] const Operator* const kOperators[] = {
-    OPERATORS("conv1d", 1, false),
-    OPERATORS("conv2d", 2, false),
-    OPERATORS("conv_transpose1d", 1, true),
-    OPERATORS("conv_transpose2d", 2, true),
+    OPERATORS("conv1d", 1, false),          OPERATORS("conv2d", 2, false),
+    OPERATORS("conv3d", 3, false),          OPERATORS("conv_transpose1d", 1, true),
+    OPERATORS("conv_transpose2d", 2, true), OPERATORS("conv_transpose3d", 3, true),
 };
 
 }  // namespace

@@ -45,14 +45,14 @@ struct Linear {
   static constexpr const char* kSchema =
       kTraining ? LINEAR_ARGUMENTS " -> (Tensor, Tensor)" : LINEAR_ARGUMENTS " -> Tensor";
   Handle x, weight, bias;
-  Activation activation;
+  ActivationFunction activation;
   double scale;
 
   void describe(LibraryCall& call) const {
     auto& args = call.start(linear);
     args.input = call.view("x", x), args.weight = call.view("weight", weight),
     args.bias = call.view("bias", bias);
-    args.activation = activation, args.scale = static_cast<float>(scale);
+    set_activation(args, activation), args.scale = static_cast<float>(scale);
     check_projection(call, args.input, args.weight, args.bias);
     args.precision = call.precision(args.input, Flag::kMatmulTf32);
     space_rows_evenly(call, args.input, x);
@@ -93,11 +93,11 @@ struct GatedLinear {
   static constexpr const char* kSchema =
       kTraining ? GATED_ARGUMENTS " -> (Tensor, Tensor, Tensor)" : GATED_ARGUMENTS " -> Tensor";
   Handle x, gate_weight, up_weight, gate_bias, up_bias;
-  Activation activation;
+  ActivationFunction activation;
 
   void describe(LibraryCall& call) const {
     auto& args = call.start(gated_linear);
-    args.activation = activation, args.input = call.view("x", x);
+    set_activation(args, activation), args.input = call.view("x", x);
     args.gate_weight = call.view("gate_weight", gate_weight),
     args.up_weight = call.view("up_weight", up_weight);
     args.gate_bias = call.view("gate_bias", gate_bias), args.up_bias = call.view("up_bias", up_bias);
@@ -126,14 +126,14 @@ struct EpilogueBackward {
       "(Tensor grad, Tensor? kept, str? activation, float scale, bool is_output, bool sums_columns) -> "
       "(Tensor, Tensor)";
   Handle grad, kept;
-  Activation activation;
+  ActivationFunction activation;
   double scale;
   bool is_output, sums_columns;
 
   void describe(LibraryCall& call) const {
     auto& args = call.start(epilogue_backward);
-    args.activation = activation, args.scale = static_cast<float>(scale),
-    args.grad_output = call.view("grad", grad);
+    set_activation(args, activation), args.scale = static_cast<float>(scale),
+                                      args.grad_output = call.view("grad", grad);
     (is_output ? args.activated : args.pre_activation) = call.view("kept", kept);
     call.add_result(args.grad_pre_activation, dense(args.grad_output.dtype, sizes_of(args.grad_output)));
     call.add_result(args.grad_bias, column_sums_of(args.grad_output), sums_columns);
@@ -157,12 +157,12 @@ struct GatingBackward {
       "(Tensor grad, Tensor gate, Tensor up, str? activation, bool sums_columns) -> (Tensor, Tensor, Tensor, "
       "Tensor)";
   Handle grad, gate, up;
-  Activation activation;
+  ActivationFunction activation;
   bool sums_columns;
 
   void describe(LibraryCall& call) const {
     auto& args = call.start(epilogue_backward);
-    args.activation = activation, args.grad_output = call.view("grad", grad);
+    set_activation(args, activation), args.grad_output = call.view("grad", grad);
     args.pre_activation = call.view("gate", gate), args.up = call.view("up", up);
     for (Tensor* matrix : {&args.grad_pre_activation, &args.grad_up})
       call.add_result(*matrix, dense(args.grad_output.dtype, sizes_of(args.grad_output)));

@@ -10,13 +10,14 @@ namespace fusewright::operators {
 struct NormOptions {
   int64_t num_groups;
   double eps;
-  Activation pre_activation, activation;
+  ActivationFunction pre_activation, activation;
   bool float32_output;
 
   template <class Args>
   void set(Args& args) const {
     args.num_groups = num_groups, args.eps = static_cast<float>(eps);
-    args.pre_activation = pre_activation, args.activation = activation;
+    args.pre_activation = pre_activation.kind, args.pre_negative_slope = pre_activation.negative_slope;
+    set_activation(args, activation);
   }
 
   DType output_type(const Tensor& x) const { return float32_output ? DType::kFloat32 : x.dtype; }

@@ -13,7 +13,7 @@ struct InstanceNorm {
       kMeasures ? ARGUMENTS " -> (Tensor, Tensor, Tensor)" : ARGUMENTS " -> Tensor";
   Handle x, weight, bias;
   double eps;
-  Activation activation;
+  ActivationFunction activation;
 
   void describe(LibraryCall& call) const {
     auto& args = call.start(group_norm);
@@ -21,7 +21,7 @@ struct InstanceNorm {
     if (given.rank < 3 || std::ranges::count(sizes_of(given).subspan(2), 1) == given.rank - 2)
       throw std::domain_error("x must have more than 1 spatial element");
     args.weight = call.view("weight", weight), args.bias = call.view("bias", bias);
-    args.num_groups = given.sizes[1], args.eps = static_cast<float>(eps), args.activation = activation;
+    args.num_groups = given.sizes[1], args.eps = static_cast<float>(eps), set_activation(args, activation);
     call.lay_out(args.input, x, layout);
     call.add_result(args.output, layout);
     if (!kMeasures) return;

@@ -3,12 +3,14 @@
 #pragma once
 
 #include <atomic>
+#include <charconv>
 #include <span>
 #include <string>
 #include <string_view>
 #include <vector>
 
 #include "fusewright/conv.h"
+#include "math/activation_function.h"
 
 struct AtenTensorOpaque;
 
@@ -53,7 +55,7 @@ enum class Kind {
 // One argument. It converts to the member that its kind has set.
 union Value {
   Handle tensor;
-  Activation activation;
+  ActivationFunction activation;
   int64_t integer;
   double real;
   bool flag;
@@ -61,7 +63,8 @@ union Value {
   Needs needs;
 
   operator Handle() const { return tensor; }
-  operator Activation() const { return activation; }
+  operator Activation() const { return activation.kind; }
+  operator ActivationFunction() const { return activation; }
   operator int64_t() const { return integer; }
   operator double() const { return real; }
   operator bool() const { return flag; }
@@ -69,18 +72,28 @@ union Value {
   operator Needs() const { return needs; }
 };
 
-inline constexpr int kMostArguments = 18, kMostResults = 10;
+inline constexpr int kMostArguments = 21, kMostResults = 11;
 
 // In the order of Activation, from its second value on.
-inline constexpr std::string_view kActivationNames[] = {"gelu", "gelu_tanh", "silu",
-                                                        "relu", "tanh",      "sigmoid"};
+inline constexpr std::string_view kActivationNames[] = {"gelu", "gelu_tanh", "silu",      "relu",
+                                                        "tanh", "sigmoid",   "leaky_relu"};
 
-// kNone if there is no such activation.
-constexpr Activation activation_named(std::string_view name) {
+// kNone if there is no such activation. A slope is part of the name, as in "leaky_relu(0.2)". "leaky_relu_"
+// computes the same, and tells Python that stock's spelling works in place.
+inline ActivationFunction activation_named(std::string_view name) {
   for (int i = 0; i < std::ssize(kActivationNames); ++i) {
     if (kActivationNames[i] == name) return Activation(i + 1);
   }
-  return Activation::kNone;
+  double slope = 0;
+  const bool is_leaky = (name.starts_with("leaky_relu(") || name.starts_with("leaky_relu_(")) &&
+                        name.ends_with(')') &&
+                        std::from_chars(&name[name.find('(')] + 1, &name.back(), slope).ptr == &name.back();
+  return {is_leaky ? Activation::kLeakyRelu : Activation::kNone, static_cast<float>(slope)};
+}
+
+template <class Args>
+void set_activation(Args& args, ActivationFunction activation) {
+  args.activation = activation.kind, args.negative_slope = activation.negative_slope;
 }
 
 // What torch's C interface cannot tell. Without Python all are false, which gives the exact route.

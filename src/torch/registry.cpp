@@ -43,7 +43,7 @@ struct Unboxed {
       return Value{.tensor = given && given->defined() ? tensors.emplace_back(*given).get() : nullptr};
     };
     const auto activation = [&](const std::optional<std::string>& name) {
-      const Activation found = activation_named(name.value_or(""));
+      const ActivationFunction found = activation_named(name.value_or(""));
       if (name && found == Activation::kNone) fault = "there is no activation '" + *name + "'";
       return Value{.activation = found};
     };

@@ -41,11 +41,13 @@ inline Integers of(const PerAxis& list) {
   return {list.values, list.values + std::min<std::size_t>(list.count, kMaxConvAxes)};
 }
 
-inline Array activate(const Array& x, Activation activation) {
-  if (activation == Activation::kNone) return x;
-  if (activation == Activation::kGelu || activation == Activation::kGeluTanh)
-    return call("aten::gelu", "", x, std::string(activation == Activation::kGelu ? "none" : "tanh"));
-  return call(("aten::" + std::string(kActivationNames[static_cast<int>(activation) - 1])).c_str(), "", x);
+inline std::optional<std::string> of(ActivationFunction activation) {
+  if (activation == Activation::kNone) return std::nullopt;
+  const std::string name(kActivationNames[static_cast<int>(activation.kind) - 1]);
+  if (activation != Activation::kLeakyRelu) return name;
+  char slope[32];
+  return name + "(" +
+         std::string(slope, std::to_chars(slope, std::end(slope), activation.negative_slope).ptr) + ")";
 }
 
 inline Array linear(const Array& x, Handle weight, Handle bias) {
@@ -57,6 +59,15 @@ inline Array scaled(const Array& x, double scale) {
   Handle factor = nullptr;
   check(aoti_torch_scalar_to_tensor_float64(scale, &factor), "making a scalar");
   return call("aten::mul", "Tensor", x, Array(factor));
+}
+
+inline Array activate(const Array& x, ActivationFunction activation) {
+  if (activation == Activation::kNone) return x;
+  if (activation == Activation::kGelu || activation == Activation::kGeluTanh)
+    return call("aten::gelu", "", x, std::string(activation == Activation::kGelu ? "none" : "tanh"));
+  if (activation == Activation::kLeakyRelu)
+    return call("aten::where", "self", call("aten::signbit", "", x), scaled(x, activation.negative_slope), x);
+  return call(("aten::" + *of(activation)).c_str(), "", x);
 }
 
 inline Array as_type(const Array& x, torch::headeronly::ScalarType type) {

@@ -2,12 +2,14 @@
 
 #include "ops/activation/plan.h"
 #include "ops/conv/columns.h"
+#include "ops/conv/sm90/correlation.h"
 #include "ops/conv/sm90/resident.h"
 #include "ops/conv/sm90/weight_gradient.h"
 #include "ops/gemm/epilogue_backward.h"
 #include "ops/gemm/kernels.h"
 #include "ops/gemm/sm90/plan.h"
 #include "ops/group_norm/plan.h"
+#include "ops/rnn/layer.h"
 #include "ops/rnn/recurrence.h"
 
 namespace fusewright {
@@ -60,6 +62,7 @@ void launch_tiled_weight_gradient(const WeightGradient&, const PackedInput&, con
 void launch_per_output_weight_gradient(const WeightGradient&, const Execution& e) { count(e); }
 void launch_bias_gradient(const WeightGradient&, bool, const Execution& e) { count(e); }
 void launch_persistent(const Recurrence&, const PersistentPlan&, const Execution& e) { count(e); }
+void launch_single_step(const RnnArgs&, const Execution& e) { count(e); }
 void launch_narrow(const Recurrence&, const Execution& e) { count(e); }
 void launch_padding(void*, int64_t, int64_t, const Execution& e) { count(e); }
 void launch_turn(const Recurrence&, int, const TurnBuffers&, const Execution& e) { count(e); }
@@ -98,6 +101,11 @@ void launch_conv(const ConvProblem&, const ConvPlan&, const PackedOperands&, con
 }
 void launch_weight_gradient(const WeightGradient&, const ConvPlan&, const PackedOperands&, const PackedInput&,
                             const Execution& e) {
+  count(e);
+}
+void launch_strip_packing(const CorrelationPlan&, char*, const Execution& e) { count(e); }
+void launch_correlation(const CorrelationPlan&, const ConvPlan&, const PackedOperands&, const char*,
+                        const Execution& e) {
   count(e);
 }
 void launch_resident_conv(const ConvProblem&, const GroupNormProblem*, const ResidentPlan&, char*,

@@ -11,9 +11,9 @@ using namespace fusewright;
 
 namespace {
 
-constexpr Activation kActivations[] = {Activation::kNone,   Activation::kGelu, Activation::kGeluTanh,
-                                       Activation::kSilu,   Activation::kRelu, Activation::kTanh,
-                                       Activation::kSigmoid};
+constexpr Activation kActivations[] = {Activation::kNone,    Activation::kGelu,     Activation::kGeluTanh,
+                                       Activation::kSilu,    Activation::kRelu,     Activation::kTanh,
+                                       Activation::kSigmoid, Activation::kLeakyRelu};
 
 double reference(Activation activation, double x) {
   switch (activation) {
@@ -22,6 +22,7 @@ double reference(Activation activation, double x) {
       return x * (1 + std::tanh(std::sqrt(2 / std::numbers::pi) * (x + 0.044715 * x * x * x))) / 2;
     case Activation::kSilu: return x / (1 + std::exp(-x));
     case Activation::kRelu: return x < 0 ? 0 : x;
+    case Activation::kLeakyRelu: return x > 0 ? x : x * kDefaultNegativeSlope;
     case Activation::kTanh: return std::tanh(x);
     case Activation::kSigmoid: return 1 / (1 + std::exp(-x));
     default: return x;

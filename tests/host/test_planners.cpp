@@ -241,7 +241,7 @@ TEST(resident_convolutions_fit_a_block_and_cover_their_output) {
                         .y = random_axis(),
                         .x = random_axis(),
                         .scratch_allowed = 28'000'000};
-    problem.output_strides = {0, problem.y.output * problem.x.output, problem.x.output, 1};
+    problem.output_strides = {0, problem.y.output * problem.x.output, 0, problem.x.output, 1};
     const auto choice = any_plan(kH100, trial / 2, [&](const Device& card) {
       return sm90::plan_resident(problem, trial % 2 ? &norm : nullptr, card);
     });
@@ -271,9 +271,9 @@ TEST(columns_in_panels_cost_the_sum_of_their_panels) {
                               .out_channels = 512,
                               .y = axis,
                               .x = axis,
-                              .input_strides = {192 * 16, 16, 4, 1},
-                              .weight_strides = {512 * 64, 64, 8, 1},
-                              .output_strides = {512 * 256, 256, 16, 1},
+                              .input_strides = {192 * 16, 16, 16, 4, 1},
+                              .weight_strides = {512 * 64, 64, 64, 8, 1},
+                              .output_strides = {512 * 256, 256, 256, 16, 1},
                               .scratch_allowed = scratch_allowed};
     return plan_columns(problem, kH100).value().estimate.microseconds;
   };
@@ -288,18 +288,21 @@ TEST(persistent_recurrences_hold_their_weights) {
     for (int trial = 0; trial < 20'000; ++trial) {
       const Recurrence recurrence{.dtype = random_dtype(),
                                   .precision = static_cast<Precision>(trial % 2),
+                                  .kind = static_cast<RnnKind>(trial % 3),
+                                  .is_backward = trial % 5 < 2,
                                   .batch = static_cast<int>(random_size(5000)),
                                   .width = static_cast<int>(random_size(1500)),
                                   .direction_count = 1 + trial / 2 % 2};
       const auto choice =
           any_plan(device, trial / 4, [&](const Device& card) { return plan_persistent(recurrence, card); });
-      CHECK(choice || recurrence.width > (device.hopper ? 512 : 128));
+      CHECK(choice || recurrence.width > (device.hopper ? 512 : 128) / (trial % 3 ? 2 : 1));
       if (!choice) continue;
       const PersistentPlan* plan = &choice->plan;
       const int cluster = plan->cluster.value();
-      CHECK(cluster <= (device.hopper ? kMaxCluster : 1) && cluster <= ceil_div(recurrence.width, kTileRows));
-      CHECK(cluster * plan->rows() >= recurrence.width && plan->cells() <= kMostCells);
-      CHECK(plan->pieces * plan->spans * kSpanBytes >= recurrence.width * element_bytes(recurrence.dtype));
+      CHECK(cluster <= (device.hopper ? kMaxCluster : 1) && cluster <= ceil_div(plan->all_rows, kTileRows));
+      CHECK(plan->all_rows >= recurrence.rows() && plan->depth >= recurrence.depth());
+      CHECK(cluster * plan->rows() >= plan->all_rows && plan->cells() <= kMostCells);
+      CHECK(plan->pieces * plan->spans * kSpanBytes >= plan->depth * element_bytes(recurrence.dtype));
       CHECK(plan->shared_bytes() <= device.shared_bytes_per_block);
       CHECK(!plan->uses_tensor_cores ||
             arithmetic_for(recurrence.dtype, recurrence.precision) != Arithmetic::kSplitFloat32);

@@ -222,9 +222,26 @@ SUBJECTS = {
     "swap_tracked_norm": swapped(
         lambda: Sequential(nn.InstanceNorm1d(4, track_running_stats=True), nn.SiLU()), SEQUENCE
     ),
+    "swap_leaky": swapped(
+        lambda: Sequential(linear(), nn.LeakyReLU(0.2, True), linear(), nn.LeakyReLU(0.3)), ROWS
+    ),
+    "swap_discriminator": swapped(
+        lambda: Sequential(
+            nn.Conv2d(8, 8, 3, 1, 1),
+            nn.LeakyReLU(0.2, True),
+            nn.Conv2d(8, 8, 3, 1, 1),
+            nn.LeakyReLU(0.1, True),
+            norm(),
+            nn.LeakyReLU(0.3, True),
+        ),
+        IMAGES,
+    ),
     "swap_vocoder": swapped(vocoder, SEQUENCE),
     "swap_cell": swapped(lambda: Unrolled(nn.RNNCell(WIDTH, WIDTH)), STEPS),
     "swap_rnn": swapped(lambda: Output(nn.RNN(WIDTH, WIDTH, 2, bidirectional=True)), STEPS),
+    "swap_gru_cell": swapped(lambda: Unrolled(nn.GRUCell(WIDTH, WIDTH)), STEPS),
+    "swap_lstm": swapped(lambda: Output(nn.LSTM(WIDTH, WIDTH, 2, bidirectional=True)), STEPS),
+    "swap_gru": swapped(lambda: Output(nn.GRU(WIDTH, WIDTH)), STEPS),
     "nn_drop_ins": of_layers(
         lambda n: Sequential(conv(n), n.GELU("tanh"), norm(n), n.SiLU(), n.Linear(6, 6)), IMAGES
     ),

@@ -462,5 +462,5 @@ def exported(program):
 @use(is_slow=True)
 def compiled(program):
     torch.compiler.reset()
-    is_traceable = not any(isinstance(module, torch.nn.RNN) for module in program.model.modules())
+    is_traceable = not any(isinstance(module, torch.nn.RNNBase) for module in program.model.modules())
     program.model = torch.compile(program.model, fullgraph=is_traceable, backend="aot_eager")

@@ -19,7 +19,7 @@ def operations():
     modules = [module for name, module in sys.modules.items() if name.startswith("fusewright.ops.")]
     values = [value for module in modules for value in vars(module).values()]
     for each in CONVOLUTIONS.values():
-        values += each.plain, each.plain.gradients, each.with_group_norm
+        values += each.plain, each.plain.gradients, each.with_group_norm, each.with_shortcut
     return {value for value in values if isinstance(value, Operation)}
 
 

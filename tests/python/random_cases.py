@@ -77,7 +77,7 @@ class Builder:
     def __init__(self, draw, trains):
         self.draw, self.trains = draw, trains
         # Where an argument that was computed lies within rounding of zero, ReLU's slope is chance.
-        self.activations = [name for name in ACTIVATIONS if name != "relu" or not trains]
+        self.activations = [name for name in ACTIVATIONS if "relu" not in str(name) or not trains]
 
     def size(self, largest, smallest=1):
         return self.draw(sizes(largest, smallest))
@@ -168,7 +168,7 @@ class Builder:
         return size, kernel, stride, padding, self.pick(0, 0, max(stride, dilation) - 1), dilation
 
     def convolution(self, count, is_transposed, multiple=1):
-        axes = [self.axis((1500, 48)[count - 1], is_transposed) for _ in range(count)]
+        axes = [self.axis((1500, 48, 14)[count - 1], is_transposed) for _ in range(count)]
         image, kernel, stride, padding, output_padding, dilation = zip(*axes, strict=True)
         groups, inputs = self.pick(1, 1, 1, 1, 2, 5), self.size(160)
         outputs = multiple * self.size(160 // multiple)
@@ -186,6 +186,8 @@ class Builder:
         partialmethod(convolution, 1, True),
         partialmethod(convolution, 2, True),
     )
+
+    conv3d, conv_transpose3d = partialmethod(convolution, 3, False), partialmethod(convolution, 3, True)
 
     def conv_transpose2d_group_norm(self):
         groups = self.pick(8, 1, 2, 4)

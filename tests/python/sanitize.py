@@ -34,10 +34,10 @@ TOOLS = ["memcheck", "racecheck", "synccheck", "initcheck"]
 BRANCHES_ON_VALUES = r"(float|inline_split|register_fed)_gemm|sm80::gemm|conv\w*_kernel|plane_gradient"
 
 
-def packed_rnn(x):
+def packed_rnn(x, kind):
     torch.manual_seed(0)
     # Made on the GPU, it would copy its weights before it has drawn them, which initcheck reports.
-    module = fw.nn.RNN(x.shape[-1], 20, bidirectional=True).to(x)
+    module = getattr(fw.nn, kind)(x.shape[-1], 20, bidirectional=True).to(x)
     return module(pack_padded_sequence(x, [3, 2, 2]))[0].data
 
 
@@ -76,7 +76,9 @@ def small_cases(dtype):
     for steps, width in ((3, 20), (3, 40), (3, 100), (3, 150), (3, 200), (1, 900)):
         weights = draw(width, 8 + width), None, draw(8, width), None
         yield _check.Case("vanilla_rnn", (draw(steps, 2, 8), draw(2, width), *weights), has_backward=True)
-    yield _check.Case(packed_rnn, (draw(3, 3, 8),), has_backward=True)
+        yield from (_check.gated_layer_case(draw, steps, 2, width, gates) for gates in (3, 4))
+    for kind in ("RNN", "LSTM", "GRU"):
+        yield _check.Case(packed_rnn, (draw(3, 3, 8), kind), has_backward=True)
     for inputs, outputs, stride in product((24, 72), (8, 40, 128), (1, 2)):
         args = draw(2, inputs, 6, 7), draw(inputs, outputs, 2, 2), draw(outputs), stride
         yield _check.Case("conv_transpose2d", args, has_backward=True)
@@ -141,7 +143,7 @@ def run(case, dtype, tf32, is_portable, candidate, autocasts, is_odd):
         torch.autocast("cuda", torch.float16 if dtype == torch.float32 else dtype, autocasts),
         _accuracy.tf32_flags(matmul=tf32, convolution=tf32),
     ):
-        function = case.op if callable(case.op) else getattr(fw, case.op)
+        function = case.op if callable(case.op) else _check.ours_and_stock(case.op)[0]
         if not is_odd:
             return case.args, _check.results_of(function, case, case.args)
 

@@ -228,6 +228,16 @@ def signal_block(x, w, gamma):
     return F.group_norm(F.conv_transpose1d(x, w, None, 2, 1).tanh(), 4, gamma)
 
 
+@spelling(((None, 6, 4, 5, 5), (16, 6, 3, 3, 3), (16,)), "conv3d leaky_relu_(0.2)")
+def volume_block(x, w, b):
+    return F.leaky_relu(F.conv3d(x, w, b, padding=1), 0.2, True)
+
+
+@spelling(LAYER, "linear leaky_relu(0.01) 2.0")
+def leaky_layer(x, w, b):
+    return 2 * F.leaky_relu(F.linear(x, w, b))
+
+
 @spelling(IMAGES, "instance_norm relu")
 def instance_norm(x, gamma, beta):
     return F.instance_norm(x, weight=gamma, bias=beta).relu_()

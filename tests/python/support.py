@@ -143,6 +143,11 @@ def sample_call(op, dtype=torch.float32, device=DEVICE, batch=40):
             (draw(batch, 16, 6, 7), draw(320, 16, 4, 3, scale=0.1), draw(320), 1, 1),
             {"activation": "tanh"},
         ),
+        "conv3d": lambda: ((draw(batch, 16, 3, 4, 5), draw(320, 16, 2, 3, 2, scale=0.1), draw(320)), {}),
+        "conv_transpose3d": lambda: (
+            (draw(batch, 16, 2, 3, 2), draw(16, 320, 2, 3, 2, scale=0.1), draw(320), 2),
+            {},
+        ),
         "conv_transpose1d": lambda: ((draw(batch, 16, 9), draw(16, 320, 4, scale=0.1), draw(320), 2, 1), {}),
         "conv_transpose2d": lambda: (convolution(), {"activation": "silu"}),
         "conv_transpose2d_group_norm": lambda: (

@@ -1,4 +1,6 @@
-"""Ordinary convolutions, and those along one axis. test_conv_transpose.py has the transposed 2-D kind."""
+"""All kinds of convolution but the transposed 2-D one, which test_conv_transpose.py has."""
+
+import copy
 
 import fusewright as fw
 import pytest
@@ -6,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from fusewright import _accuracy, _reference
 from fusewright._accuracy import in_float64, tf32_flags
+from fusewright._swap import _leaves
 from fusewright.ops._conv import CONVOLUTIONS
 from support import (
     DEVICE,
@@ -19,6 +22,7 @@ from support import (
     verify_gradients,
     with_gaps,
 )
+from torch import nn
 
 pytestmark = [pytest.mark.gpu, pytest.mark.simulable]
 
@@ -44,6 +48,32 @@ LAYERS = {
     "depthwise": ("conv2d", (2, 36, 9, 11), 36, (3, 3), {"padding": 1, "groups": 36}),
     "same": ("conv2d", (2, 16, 9, 11), 16, (3, 4), {"padding": "same", "dilation": (2, 1)}),
     "valid": ("conv2d", (4, 16, 9, 11), 16, (3, 3), {"padding": "valid"}),
+    "atrous": ("conv2d", (2, 16, 15, 14), 24, (3, 3), {"dilation": (4, 2), "padding": (4, 1)}),
+    "volume": ("conv3d", (2, 16, 5, 6, 7), 24, (3, 3, 3), {"padding": 1}),
+    "halved_volume": ("conv3d", (2, 16, 7, 8, 9), 24, (3, 3, 3), {"stride": 2, "padding": 1}),
+    "odd_volume": (
+        "conv3d",
+        (2, 18, 9, 6, 7),
+        20,
+        (2, 3, 1),
+        {"stride": (2, 1, 3), "dilation": (3, 1, 1), "padding": (2, 0, 1), "groups": 2},
+    ),
+    "depthwise_volume": ("conv3d", (2, 12, 5, 6, 7), 12, (3, 3, 3), {"padding": 1, "groups": 12}),
+    "doubled_volume": ("conv_transpose3d", (2, 24, 3, 4, 5), 16, (2, 2, 2), {"stride": 2}),
+    "k3_volume": (
+        "conv_transpose3d",
+        (2, 16, 3, 4, 5),
+        24,
+        (3, 3, 3),
+        {"stride": 2, "padding": 1, "output_padding": 1},
+    ),
+    "sparse_volume": (
+        "conv_transpose3d",
+        (2, 16, 4, 3, 5),
+        16,
+        (2, 3, 4),
+        {"stride": (3, 1, 2), "dilation": (1, 2, 1)},
+    ),
     "audio": ("conv1d", (2, 24, 150), 24, (7,), {"dilation": 3, "padding": 9}),
     "strided_audio": ("conv1d", (3, 16, 201), 32, (10,), {"stride": 5}),
     "vocoder": ("conv_transpose1d", (2, 32, 40), 16, (16,), {"stride": 8, "padding": 4}),
@@ -55,6 +85,7 @@ LAYERS = {
         {"stride": 3, "output_padding": 2, "groups": 2},
     ),
 }
+GEOMETRY = {"stride": 1, "padding": 0, "output_padding": 0, "groups": 1, "dilation": 1}
 
 
 def layer(name, dtype=torch.float32):
@@ -95,20 +126,22 @@ def test_strides_and_the_biass_gradient(name, lay_out):
         output = getattr(fw, op)(lay_out(x), weight, bias.requires_grad_(), **options)
         output.backward(grad := torch.randint_like(output, -2, 3))  # whose sums are exact
     assert torch.equal(bias.grad, grad.sum((0, *range(2, x.ndim))))
-    if x.ndim > 3 and name != "dilated":  # the CPU's dilated kernel has a rule of its own
+    if x.ndim > 3 and (
+        DEVICE == "cuda" or (x.ndim == 4 and name != "dilated")
+    ):  # the CPU's rules differ for those
         assert output.stride() == getattr(_reference, op)(lay_out(x), weight, **options).stride()
 
 
 @pytest.mark.parametrize("route", ["conv_sm80.*", "conv_sm90"])
 @pytest.mark.parametrize("value", NON_FINITE)
 @pytest.mark.parametrize("argument", [0, 1], ids=["input", "weight"])
-@pytest.mark.parametrize("name", ["k3", "k3s2"])
+@pytest.mark.parametrize("name", ["k3", "k3s2", "atrous", "volume", "halved_volume", "k3_volume"])
 def test_non_finite_values_stay_in_place(name, argument, value, route):
     op, args, options = layer(name, torch.float16)
-    args[argument][-1, -1, -1, -1] = value
+    args[argument].view(-1)[-1] = value
     if route == "conv_sm90" and DEVICE == "cuda" and torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("needs a Hopper GPU")
-    with on_route(route, lambda: fw.conv2d(*args, **options)):
+    with on_route(route, lambda: getattr(fw, op)(*args, **options)):
         verify(op, *args, **options, reference_device="cpu")
 
 
@@ -151,13 +184,10 @@ def test_unbatched_and_empty_input(name):
 
 
 @pytest.mark.usefixtures("kernel_set")
-@pytest.mark.parametrize("name", ["k3", "k3s2", "audio", "vocoder"])
+@pytest.mark.parametrize("name", ["k3", "k3s2", "audio", "vocoder", "volume", "k3_volume"])
 def test_with_a_norm(name, dtype):
     op, (x, weight, bias), options = layer(name, dtype)
-    geometry = [
-        options.get(*each)
-        for each in (("stride", 1), ("padding", 0), ("output_padding", 0), ("groups", 1), ("dilation", 1))
-    ]
+    geometry = [options.get(*each) for each in GEOMETRY.items()]
 
     def stock(x, weight, bias):
         return F.silu(F.group_norm(F.gelu(getattr(F, op)(x, weight, bias, **options)), 4, bias))
@@ -178,17 +208,7 @@ def test_a_depthwise_layer_keeps_float32_where_stock_does():
     assert _accuracy.assert_accurate(ours, stock, reference).ours < 1e-6
 
 
-@pytest.mark.parametrize("name", ["k3s2", "audio"])
-def test_ordinary_convolutions_are_stocks_by_default(name):
-    """Also where the flags would keep a transposed one from stock."""
-    op, args, options = layer(name)
-    for flags in ({"enabled": True}, {"enabled": False}, {"enabled": True, "deterministic": True}):
-        with torch.backends.cudnn.flags(**flags), fw.enabled(), fw.record() as calls:
-            gradients(getattr(fw, op), args, options)
-        assert {call.route for call in calls} == {"stock"}
-
-
-@pytest.mark.parametrize("name", ["k3s2", "audio", "vocoder"])
+@pytest.mark.parametrize("name", ["k3s2", "audio", "vocoder", "volume", "k3_volume"])
 def test_through_the_switch(name):
     op, args, options = layer(name)
     with fw.enabled(), fw.strict(), fw.record() as calls:
@@ -202,3 +222,92 @@ def test_through_the_switch(name):
     )
     for results in zip(ours, stock, reference, strict=True):
         _accuracy.assert_accurate(*results, unit=unit_for(op, torch.float32))
+
+
+@pytest.mark.parametrize("name", ["k3", "k4s2", "atrous", "audio", "volume", "doubled_volume", "k3_volume"])
+@pytest.mark.parametrize("scale", [1, 1e-38])
+def test_exact_float32_on_hoppers_planes(name, scale):
+    op, (x, weight, _), options = layer(name)
+    if DEVICE == "cuda" and torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs a Hopper GPU")
+    args = x * scale, weight * min(1 / scale, 1e30)
+    with (
+        tf32_flags(matmul=False, convolution=False),
+        on_route("conv_sm90", lambda: getattr(fw, op)(*args, **options)),
+    ):
+        verify(op, *args, **options)
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_a_swapped_block_gathers_its_instance_norms_moments(in_place, monkeypatch):
+    monkeypatch.setattr(_leaves, "suits_kernels", lambda weight: True)
+    stock = nn.Sequential(
+        nn.Conv3d(16, 24, 3, 1, 1), nn.InstanceNorm3d(24, affine=True), nn.LeakyReLU(0.2, in_place)
+    ).to(DEVICE)
+    fw.swap(ours := copy.deepcopy(stock))
+    x = randn(2, 16, 8, 9, 10)
+    with torch.no_grad():
+        with fw.strict(), fw.record() as calls, _accuracy.poisoned_memory():
+            output = ours(x)
+        assert [call.op for call in calls] == ["conv3d_group_norm"]
+        _accuracy.assert_accurate(output, stock(x), stock.double()(x.double()), unit=_accuracy.TF32_UNIT)
+
+
+@pytest.mark.usefixtures("kernel_set")
+@pytest.mark.parametrize("lay_out", [torch.clone, channels_last])
+@pytest.mark.parametrize("name", ["k3", "k3s2", "grouped", "depthwise", "vocoder", "k3_volume"])
+def test_with_a_batch_norm_and_a_residual(name, lay_out, dtype):
+    op, (x, weight, bias), options = layer(name, dtype)
+    geometry = [options.get(*each) for each in GEOMETRY.items()]
+    residual = torch.randn_like(getattr(F, op)(x, weight, **options))
+    norm = torch.randn_like(bias), torch.rand_like(bias) + 0.1, torch.randn_like(bias), torch.randn_like(bias)
+
+    def stock(x, weight, bias, residual, *norm):
+        return (F.batch_norm(getattr(F, op)(x, weight, bias, **options), *norm, eps=1e-3) + residual).relu()
+
+    args = lay_out(x), weight, bias, residual, *norm
+    with fw.strict(), _accuracy.poisoned_memory():
+        ours = CONVOLUTIONS[op].convolve_with_shortcut((*args[:3], *geometry), args[3:], 1e-3, "relu")
+    _accuracy.assert_accurate(ours, stock(*args), stock(*in_float64(args)), unit=unit_for(op, dtype))
+
+
+@pytest.mark.parametrize("value", [1.0, torch.inf])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "k3",
+        "k3s2",
+        "k4s2",
+        "pointwise",
+        "stem",
+        "grouped",
+        "atrous",
+        "audio",
+        "vocoder",
+        "volume",
+        "halved_volume",
+        "k3_volume",
+    ],
+)
+def test_the_weights_gradient_on_wgmma(name, dtype, value):
+    """Whole numbers, whose sums are exact. An infinity at the edge must stay out of the taps that miss it."""
+    op, (x, weight, _), options = layer(name, dtype)
+    x, grad = (torch.randint_like(t, -2, 3) for t in (x, getattr(F, op)(x, weight, **options)))
+    (grad if "transpose" in op else x).view(-1)[-1] = value
+
+    def differentiate(function, *tensors):
+        return torch.autograd.grad(
+            function(tensors[0], tensors[1].requires_grad_(), **options), tensors[1], tensors[2]
+        )[0]
+
+    if DEVICE == "cuda" and torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs a Hopper GPU")
+    expected = differentiate(getattr(F, op), *(t.double().cpu() for t in (x, weight, grad))).to(dtype)
+    with (
+        on_route(".*correlation", lambda: differentiate(getattr(fw, op), x, weight, grad)),
+        fw.strict(),
+        _accuracy.poisoned_memory(),
+    ):
+        found = differentiate(getattr(fw, op), x, weight, grad)
+    torch.testing.assert_close(found.cpu(), expected, rtol=0, atol=0, equal_nan=True)

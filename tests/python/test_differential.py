@@ -37,7 +37,9 @@ def device(request, monkeypatch):
 
 def needs_gpu(name, uses):
     # On the CPU, stock's RNN saves a copy, and older norms crash on a channels_last input that is frozen.
-    minds_layout = name == "swap_rnn" or (SUBJECTS[name].shape == IMAGES and torch.__version__ < (2, 14))
+    minds_layout = name in ("swap_rnn", "swap_lstm", "swap_gru") or (
+        SUBJECTS[name].shape == IMAGES and torch.__version__ < (2, 14)
+    )
     # There, too, InstanceNorm keeps the statistics of 16-bit input in 16 bits.
     if bfloat16 in uses and any(
         isinstance(each, _InstanceNorm) for each in SUBJECTS[name].twins()[1].modules()

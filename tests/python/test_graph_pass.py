@@ -260,3 +260,17 @@ def test_the_planner_decides_what_inductor_gets(rows, dtype, fuses, placed, monk
     with on_an_h100(), fw.enabled():
         torch.compile(swish)(*args)
     assert bool(placed) == fuses
+
+
+def test_a_residual_networks_blocks_are_fused_in_inference(device, placed):
+    resnet = pytest.importorskip("torchvision").models.resnet
+    downsample = torch.nn.Sequential(torch.nn.Conv2d(8, 16, 1, 2), torch.nn.BatchNorm2d(16))
+    block, x = resnet.BasicBlock(8, 16, 2, downsample).to(device), torch.randn(4, 8, 12, 12, device=device)
+    block(x)  # which moves its statistics
+    compiled = torch.compile(block.eval(), backend="fusewright", fullgraph=True)
+    with torch.no_grad(), fw.strict():
+        torch.testing.assert_close(compiled(x), block(x))
+    assert sorted(placed) == ["conv2d_shortcut", "conv2d_shortcut relu", "conv2d_shortcut relu"]
+    placed.clear()
+    torch.testing.assert_close(compiled(x), block(x))
+    assert placed == ["conv2d"] * 3

@@ -1,7 +1,8 @@
-"""`fw.nn.RNN` beside torch's."""
+"""`fw.nn.RNN`, `LSTM` and `GRU` beside torch's."""
 
 import copy
 import io
+import random
 import warnings
 from contextlib import nullcontext
 
@@ -9,7 +10,8 @@ import fusewright as fw
 import pytest
 import torch
 from fusewright import _accuracy
-from support import NON_FINITE, at_offset, randn, with_gaps
+from fusewright._steering import forced_candidate
+from support import DEVICE, NON_FINITE, at_offset, randn, tensors_in, with_gaps
 from torch import nn
 from torch.nn.utils import parametrizations
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence
@@ -17,24 +19,40 @@ from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence
 gpu = pytest.mark.gpu
 
 
-def twins(*args, dtype=torch.float32, **kwargs):
+@pytest.fixture(params=["RNN", "LSTM", "GRU"])
+def kind(request):
+    return request.param
+
+
+def twins(kind, *args, dtype=torch.float32, **kwargs):
     """Ours, stock's and stock's in float64, with the same weights."""
-    ours = fw.nn.RNN(*args, **kwargs, device="cuda", dtype=dtype)
-    others = [nn.RNN(*args, **kwargs, device="cuda", dtype=kind) for kind in (dtype, torch.float64)]
+    ours = getattr(fw.nn, kind)(*args, **kwargs, device=DEVICE, dtype=dtype)
+    others = [
+        getattr(nn, kind)(*args, **kwargs, device=DEVICE, dtype=each) for each in (dtype, torch.float64)
+    ]
     for other in others:
         other.load_state_dict(ours.state_dict())
     return ours, *others
 
 
+def as_state(module, tensors):
+    """None, the hidden state, or an LSTM's pair."""
+    if not tensors:
+        return None
+    return (tensors[0], tensors[-1]) if isinstance(module, nn.LSTM) else tensors[0]
+
+
 def results_of(module, x, hidden, lengths, used):
-    """Both results, then the gradients of the inputs and of all parameters."""
+    """The output and the last states, then the gradients of the inputs and of all parameters."""
     dtype = next(module.parameters()).dtype
-    leaves = [t.detach().to(dtype).requires_grad_() for t in (x, hidden) if t is not None]
+    cell = 2 * hidden.flip(-1) if hidden is not None and isinstance(module, nn.LSTM) else None
+    leaves = [t.detach().to(dtype).requires_grad_() for t in (x, hidden, cell) if t is not None]
     sequence = (
         leaves[0] if lengths is None else pack_padded_sequence(leaves[0], lengths, enforce_sorted=False)
     )
-    output, last = module(sequence, *leaves[1:])
-    results = output.data if isinstance(output, PackedSequence) else output, last
+    output, last = module(sequence, as_state(module, leaves[1:]))
+    results = output.data if isinstance(output, PackedSequence) else output, *tensors_in(last)
+    used = used or range(len(results))
     generator = torch.Generator(x.device).manual_seed(1)
     grads = [
         torch.randint(-8, 9, results[i].shape, generator=generator, device=x.device).to(dtype) / 8
@@ -44,7 +62,7 @@ def results_of(module, x, hidden, lengths, used):
     return [*(result.detach() for result in results), *found]
 
 
-def verify(modules, x, hidden=None, lengths=None, used=(0, 1), count=None):
+def verify(modules, x, hidden=None, lengths=None, used=None, count=None):
     with fw.strict(), fw.record() as calls, _accuracy.poisoned_memory():
         ours = results_of(modules[0], x, hidden, lengths, used)
     stock, reference = (results_of(module, x, hidden, lengths, used) for module in modules[1:])
@@ -70,49 +88,52 @@ class TestKernels:
             (4, 300, 8, 100),
             (3, 9, 8, 1100),
             (5, 0, 8, 8),
+            (1, 7, 300, 333),
         ],
         ids=str,
     )
-    def test_sizes(self, size, dtype):
+    def test_sizes(self, kind, size, dtype):
         steps, batch, features, width = size
         verify(
-            twins(features, width, dtype=dtype),
+            twins(kind, features, width, dtype=dtype),
             randn(steps, batch, features, dtype=dtype),
             randn(1, batch, width, dtype=dtype),
         )
 
     @pytest.mark.parametrize("width", [70, 256, 500, 700])
-    def test_float32_accuracy_when_tf32_is_off(self, width):
+    def test_float32_accuracy_when_tf32_is_off(self, kind, width):
         with _accuracy.tf32_flags(matmul=False, convolution=False):
-            verify(twins(24, width, bidirectional=True), randn(11, 13, 24))
+            verify(twins(kind, 24, width, bidirectional=True), randn(11, 13, 24))
 
     @pytest.mark.parametrize("width", [66, 320, 1030])
     @pytest.mark.parametrize("has_hidden", [False, True])
-    def test_packed_in_both_directions(self, has_hidden, width, dtype):
+    def test_packed_in_both_directions(self, kind, has_hidden, width, dtype):
         lengths = [3, 11, 1, 7, 11, 2, 9, 9, 4, 1, 6]
         hidden = randn(4, 11, width, dtype=dtype) if has_hidden else None
         verify(
-            twins(12, width, 2, bidirectional=True, dtype=dtype),
+            twins(kind, 12, width, 2, bidirectional=True, dtype=dtype),
             randn(11, 11, 12, dtype=dtype),
             hidden,
             lengths,
         )
 
-    def test_a_packed_sequence_of_many_steps(self):
-        verify(twins(8, 64), randn(1000, 6, 8), lengths=[1000, 961, 960, 480, 479, 1])
+    def test_a_packed_sequence_of_many_steps(self, kind):
+        verify(twins(kind, 8, 64), randn(1000, 6, 8), lengths=[1000, 961, 960, 480, 479, 1])
 
-    @pytest.mark.parametrize("used", [(0,), (1,)], ids=["output", "last"])
-    def test_the_gradient_of_one_result(self, used):
-        verify(twins(16, 96, bidirectional=True), randn(6, 7, 16), used=used)
+    @pytest.mark.parametrize("used", [(0,), (-1,)], ids=["output", "last"])
+    def test_the_gradient_of_one_result(self, kind, used):
+        verify(twins(kind, 16, 96, bidirectional=True), randn(6, 7, 16), used=used)
 
     @pytest.mark.parametrize("width", [96, 800])
     def test_relu(self, width):
         with _accuracy.tf32_flags(matmul=False, convolution=False):
-            verify(twins(16, width, nonlinearity="relu", bias=False), randn(6, 7, 16), randn(1, 7, width))
+            verify(
+                twins("RNN", 16, width, nonlinearity="relu", bias=False), randn(6, 7, 16), randn(1, 7, width)
+            )
 
     @pytest.mark.parametrize("scatter", [lambda t: at_offset(t, 1), with_gaps], ids=["1", "gaps"])
-    def test_every_argument_strided(self, scatter, dtype):
-        modules = twins(24, 128, dtype=dtype)
+    def test_every_argument_strided(self, kind, scatter, dtype):
+        modules = twins(kind, 24, 128, dtype=dtype)
         for parameter in modules[0].parameters():
             parameter.data = scatter(parameter.data)
         verify(
@@ -122,34 +143,118 @@ class TestKernels:
         )
 
     @pytest.mark.parametrize("value", NON_FINITE)
-    def test_non_finite_values_stay_in_their_sample(self, value, dtype):
+    def test_non_finite_values_stay_in_their_sample(self, kind, value, dtype):
         x = randn(6, 7, 24, dtype=dtype)
         x[3, 2, -1] = value
-        verify(twins(24, 130, dtype=dtype), x, count=2)
+        verify(twins(kind, 24, 130, dtype=dtype), x, count=2)
 
     @pytest.mark.parametrize("tf32", [False, True])
-    def test_error_after_1024_steps(self, tf32, dtype):
+    def test_error_after_1024_steps(self, kind, tf32, dtype):
         with _accuracy.tf32_flags(matmul=False, convolution=tf32):
-            verify(twins(32, 256, dtype=dtype), randn(1024, 4, 32, dtype=dtype))
+            verify(twins(kind, 32, 256, dtype=dtype), randn(1024, 4, 32, dtype=dtype))
 
-    def test_4096_units(self):
+    def test_saturated_gates(self, kind, dtype):
+        with _accuracy.tf32_flags(matmul=False, convolution=False):
+            verify(twins(kind, 32, 128, dtype=dtype), randn(64, 9, 32, dtype=dtype, scale=30))
+
+    @pytest.mark.parametrize("seed", range(12))
+    def test_random_layers_on_any_candidate(self, kind, seed):
+        dice = random.Random(f"{kind} {seed}")
+        steps, batch, features, width = (
+            round(2 ** dice.uniform(*bits)) for bits in ((0, 3), (3, 5), (3, 6), (4.5, 8.5))
+        )
+        dtype = dice.choice([torch.float32, torch.float32, torch.float16, torch.bfloat16])
+        layers, directions = dice.choices((1, 2), k=2)
+        options = {"bias": dice.random() < 0.7, "bidirectional": directions == 2, "dtype": dtype}
+        hidden = dice.choice([None, randn(layers * directions, batch, width, dtype=dtype)])
+        lengths = dice.choice([None, [dice.randint(1, steps) for _ in range(batch)]])
+        modules, x = (
+            twins(kind, features, width, layers, **options),
+            randn(steps, batch, features, dtype=dtype),
+        )
+        with (
+            forced_candidate(dice.randrange(1, 257)),
+            _accuracy.tf32_flags(matmul=False, convolution=dice.random() < 0.5),
+        ):
+            verify(modules, x, hidden, lengths)
+
+    def test_4096_units(self, kind):
         assert (
-            verify(twins(16, 4096, dtype=torch.float16), randn(3, 4, 16, dtype=torch.float16))
+            verify(twins(kind, 16, 4096, dtype=torch.float16), randn(3, 4, 16, dtype=torch.float16))
             == "rnn_stepwise"
         )
+
+
+@gpu
+@pytest.mark.simulable
+class TestRoutes:
+    """Small enough for the simulator."""
+
+    @pytest.mark.parametrize(
+        ("width", "lengths"),
+        [(40, None), (37, None), (34, [2, 4, 1, 4, 3, 1, 2, 2, 3])],
+        ids=["even", "odd", "packed"],
+    )
+    @pytest.mark.parametrize("has_hidden", [False, True])
+    def test_every_route_in_both_directions(self, kind, has_hidden, width, lengths, dtype):
+        modules, x = twins(kind, 12, width, bidirectional=True, dtype=dtype), randn(4, 9, 12, dtype=dtype)
+        hidden = randn(2, 9, width, dtype=dtype) if has_hidden else None
+        with fw.record() as calls:
+            for number in range(1, 5):
+                with forced_candidate(number):
+                    verify(modules, x, hidden, lengths)
+        for passes in (calls[::2], calls[1::2]):
+            assert {call.route for call in passes} >= {
+                "rnn_persistent",
+                "rnn_persistent_cluster",
+                "rnn_stepwise",
+            }
+
+    @pytest.mark.parametrize("kind", ["LSTM", "GRU"])
+    @pytest.mark.parametrize(
+        "scatter", [torch.clone, lambda t: at_offset(t, 1), with_gaps], ids=["dense", "1", "gaps"]
+    )
+    @pytest.mark.parametrize(("batch", "features"), [(8, 600), (3, 21)])
+    def test_a_single_step(self, kind, batch, features, scatter, dtype):
+        modules = twins(kind, features, 72, dtype=dtype)
+        for parameter in modules[0].parameters():
+            parameter.data = scatter(parameter.data)
+        x, hidden = randn(1, batch, features, dtype=dtype), randn(1, batch, 72, dtype=dtype)
+        assert verify(modules, scatter(x), hidden if batch == 8 else None) == "rnn_single_step"
+
+    @pytest.mark.parametrize("kind", ["LSTMCell", "GRUCell"])
+    @pytest.mark.parametrize("batch", [(), (5,), (20,)], ids=str)
+    @pytest.mark.parametrize("bias", [False, True])
+    def test_cells_in_a_loop(self, kind, bias, batch, dtype):
+        def results_of_loop(cell, steps):
+            state = None
+            for x in steps:
+                state = cell(x, state)
+                tensors_in(state)[0].mul_(2)  # as on stock, it is free to be written
+            loss = sum(each.square().sum() for each in tensors_in(state))
+            return *tensors_in(state), *torch.autograd.grad(loss, list(cell.parameters()))
+
+        ours, *others = twins(kind, 24, 128, bias=bias, dtype=dtype)
+        x = randn(3, *batch, 24, dtype=dtype)
+        with fw.strict():
+            found = results_of_loop(ours, x)
+        for results in zip(
+            found, *(results_of_loop(cell, x.to(cell.weight_ih.dtype)) for cell in others), strict=True
+        ):
+            _accuracy.assert_accurate(*results)
 
 
 @gpu
 class TestInterface:
     @pytest.mark.parametrize("batch_first", [False, True])
     @pytest.mark.parametrize("shape", [(9, 7, 20), (9, 20)], ids=["batched", "unbatched"])
-    def test_layouts(self, shape, batch_first):
-        modules = twins(20, 64, 3, batch_first=batch_first, bidirectional=True)
+    def test_layouts(self, kind, shape, batch_first):
+        modules = twins(kind, 20, 64, 3, batch_first=batch_first, bidirectional=True)
         batch = () if len(shape) == 2 else (shape[not batch_first],)
         verify(modules, randn(*shape), randn(6, *batch, 64))
 
-    def test_dropout_acts_between_layers_in_training_only(self):
-        ours, stock, _ = twins(8, 32, 2, dropout=1.0)
+    def test_dropout_acts_between_layers_in_training_only(self, kind):
+        ours, stock, _ = twins(kind, 8, 32, 2, dropout=1.0)
         x = randn(5, 3, 8)
         for training in (True, False):
             with _accuracy.tf32_flags(matmul=False, convolution=False):
@@ -157,12 +262,12 @@ class TestInterface:
         ours.dropout = 0.5
         assert not torch.equal(ours.train()(x)[0], ours(x)[0])
 
-    def test_backward_in_eval_mode(self):
-        ours, *others = twins(8, 64)
+    def test_backward_in_eval_mode(self, kind):
+        ours, *others = twins(kind, 8, 64)
         verify((ours.eval(), *others), randn(5, 9, 8))
 
-    def test_parametrized_weights_and_updates_through_data(self):
-        modules = twins(8, 64)
+    def test_parametrized_weights_and_updates_through_data(self, kind):
+        modules = twins(kind, 8, 64)
         for module in modules:
             parametrizations.weight_norm(module, "weight_hh_l0")
             module.flatten_parameters()
@@ -177,40 +282,40 @@ class TestInterface:
 
     @pytest.mark.parametrize("low", [torch.float16, torch.bfloat16])
     @pytest.mark.parametrize("is_lowered", [False, True])
-    def test_autocast(self, low, is_lowered):
-        modules, x = twins(8, 64), randn(5, 9, 8, dtype=low if is_lowered else torch.float32)
+    def test_autocast(self, kind, low, is_lowered):
+        modules, x = twins(kind, 8, 64), randn(5, 9, 8, dtype=low if is_lowered else torch.float32)
         with torch.autocast("cuda", low):
             ours, stock = (module(x)[0] for module in modules[:2])
         _accuracy.assert_accurate(ours, stock, modules[2](x.double())[0])
         ours.sum().backward()
         assert modules[0].weight_hh_l0.grad.dtype == torch.float32
 
-    def test_second_derivatives(self):
+    def test_second_derivatives(self, kind):
         def penalty_gradients(module, x):
             x = x.clone().requires_grad_()
             (first,) = torch.autograd.grad(module(x)[0].sin().sum(), x, create_graph=True)
             return torch.autograd.grad(first.square().sum(), module.weight_hh_l0)[0]
 
-        modules, x = twins(8, 64), randn(5, 9, 8)
+        modules, x = twins(kind, 8, 64), randn(5, 9, 8)
         with torch.backends.cudnn.flags(enabled=False):
             found = [penalty_gradients(module, x.to(module.weight_hh_l0.dtype)) for module in modules]
         _accuracy.assert_accurate(*found)
 
-    def test_a_graph_replays_a_packed_sequence(self):
-        module = fw.nn.RNN(8, 256, device="cuda")
+    def test_a_graph_replays_a_packed_sequence(self, kind):
+        module = getattr(fw.nn, kind)(8, 256, device="cuda")
         sequence = pack_padded_sequence(randn(9, 3, 8), [9, 5, 2])
         graph = torch.cuda.CUDAGraph()
-        with torch.no_grad():
+        with torch.no_grad(), fw.strict():
             module(sequence)
             with torch.cuda.graph(graph):
                 _, last = module(sequence)
             sequence.data.mul_(0.5)
             graph.replay()
-            assert torch.equal(last, module(sequence)[1])
+            torch.testing.assert_close(last, module(sequence)[1], rtol=0, atol=0)
 
-    def test_streams_that_together_want_more_than_the_card(self):
-        module, x = fw.nn.RNN(8, 512, device="cuda"), randn(200, 96, 8)
-        with torch.no_grad():
+    def test_streams_that_together_want_more_than_the_card(self, kind):
+        module, x = getattr(fw.nn, kind)(8, 512 if kind == "RNN" else 256, device="cuda"), randn(200, 96, 8)
+        with torch.no_grad(), fw.strict():
             expected, results = module(x)[1], []
             for _ in range(8):
                 stream = torch.cuda.Stream()
@@ -218,7 +323,7 @@ class TestInterface:
                 with torch.cuda.stream(stream):
                     results.append(module(x)[1])
         torch.cuda.synchronize()
-        assert all(torch.equal(result, expected) for result in results)
+        torch.testing.assert_close(results, [expected] * len(results), rtol=0, atol=0)
 
     @pytest.mark.parametrize(
         "shapes",
@@ -233,32 +338,33 @@ class TestInterface:
         ],
         ids=str,
     )
-    def test_refuses_what_stock_refuses(self, shapes):
+    def test_refuses_what_stock_refuses(self, kind, shapes):
         errors = []
-        for module in twins(8, 16)[:2]:
+        for module in twins(kind, 8, 16)[:2]:
             with pytest.raises((RuntimeError, ValueError, AssertionError)) as caught:
-                module(*(randn(*shape) for shape in shapes))
+                module(randn(*shapes[0]), as_state(module, [randn(*shape) for shape in shapes[1:]]))
             errors.append((caught.type, str(caught.value)))
         assert errors[0] == errors[1]
 
     @pytest.mark.parametrize("is_packed", [False, True])
-    def test_compiles_whole(self, is_packed):
+    def test_compiles_whole(self, kind, is_packed):
         torch.compiler.reset()
-        module = fw.nn.RNN(8, 32, 2, bidirectional=True, device="cuda")
+        module = getattr(fw.nn, kind)(8, 32, 2, bidirectional=True, device="cuda")
         compiled = torch.compile(module, fullgraph=True, dynamic=True, backend="aot_eager")
         with torch._dynamo.config.patch(allow_rnn=True):
             for steps in (5, 7):
                 x = randn(steps, 3, 8)
                 x = pack_padded_sequence(x, [2, steps, 3], enforce_sorted=False) if is_packed else x
-                lasts = [function(x)[1] for function in (compiled, module)]
+                with fw.strict():
+                    lasts = [tensors_in(function(x)[1])[-1] for function in (compiled, module)]
                 grads = [torch.autograd.grad(last.sum(), list(module.parameters())) for last in lasts]
                 torch.testing.assert_close((lasts[0], grads[0]), (lasts[1], grads[1]), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=gpu)])
-def test_checkpoints_and_copies(device):
+def test_checkpoints_and_copies(kind, device):
     arguments = {"input_size": 8, "hidden_size": 16, "num_layers": 2, "bidirectional": True, "device": device}
-    ours, stock, again = fw.nn.RNN(**arguments), nn.RNN(**arguments), fw.nn.RNN(**arguments)
+    ours, stock, again = (getattr(each, kind)(**arguments) for each in (fw.nn, nn, fw.nn))
     stock.load_state_dict(ours.state_dict())
     again.load_state_dict(stock.state_dict())
     stored = io.BytesIO()
@@ -268,3 +374,12 @@ def test_checkpoints_and_copies(device):
     with fw.strict() if device != "cpu" else nullcontext():
         for twin in (again, copy.deepcopy(ours), torch.load(stored, weights_only=False)):
             torch.testing.assert_close(twin(x), ours(x), rtol=0, atol=0)
+
+
+def test_a_projection_is_left_to_stock():
+    ours, stock = (each.LSTM(8, 16, proj_size=4) for each in (fw.nn, nn))
+    stock.load_state_dict(ours.state_dict())
+    x = torch.randn(4, 3, 8)
+    with fw.record() as calls, torch.backends.mkldnn.flags(enabled=False):
+        torch.testing.assert_close(ours(x), stock(x), rtol=0, atol=0)
+    assert "proj_size" in calls[0].reason

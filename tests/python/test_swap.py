@@ -330,9 +330,9 @@ def test_the_report_says_what_was_left_and_why():
     ):
         assert line in str(report)
     assert "No kernel for: LayerNorm (2), MultiheadAttention (1)" in str(report)
-    assert str(fw.swap(nn.Conv1d(1, 1, 1))).splitlines() == [
+    assert str(fw.swap(nn.Embedding(1, 1))).splitlines() == [
         "Nothing was swapped: the model has no layer that fusewright replaces.",
-        "No kernel for: Conv1d (1)",
+        "No kernel for: Embedding (1)",
     ]
 
 

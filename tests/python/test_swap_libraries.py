@@ -273,7 +273,7 @@ def test_the_report_counts_the_layers_that_run():
     assert set(report.swapped) <= called
     assert list(report.swapped.values()).count("Linear") == 28
     assert report.bypassing["features.1.0.attn"] == "uses the weights of qkv, proj itself"
-    assert set(report.without_kernel.values()) == {"Conv2d", "LayerNorm"}
+    assert set(report.without_kernel.values()) == {"LayerNorm"}
 
 
 @pytest.mark.parametrize("is_fast", [False, True])

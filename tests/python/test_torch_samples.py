@@ -16,7 +16,7 @@ from test_properties import sensitivities
 
 FUNCTIONS = ["gelu", "silu", "linear", "matmul", "group_norm", *CONVOLUTIONS]
 MODULES = [
-    *("GELU", "SiLU", "Linear", "GroupNorm", "RNN", "RNNCell"),
+    *("GELU", "SiLU", "Linear", "GroupNorm", "RNN", "LSTM", "GRU", "RNNCell", "LSTMCell", "GRUCell"),
     *(kind.__name__ for kind in (*CONV_CLASSES, *INSTANCE_NORM_CLASSES)),
 ]
 

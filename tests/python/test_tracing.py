@@ -122,7 +122,12 @@ def custom_op_samples(device):
         geometry = [2] * axes, [1] * axes, [0] * axes, 1, [1] * axes
         yield name, (x, weight, draw(4), *geometry, "tanh")
         yield f"{name}_group_norm", (x, weight, None, draw(4), draw(4), *geometry, *norm)
-        grad = draw(2, 4, *[9 if convolution.is_transposed else 3] * axes)
+        shape = 2, 4, *[9 if convolution.is_transposed else 3] * axes
+        yield (
+            f"{name}_shortcut",
+            (x, weight, None, draw(*shape), None, None, None, None, *geometry, 1e-5, "tanh"),
+        )
+        grad = draw(*shape)
         # torch cannot trace its derivative with dynamic shapes.
         yield f"{name}_backward", (grad.detach(), x.detach(), weight.detach(), *geometry, [True] * 3)
 
@@ -155,6 +160,15 @@ def custom_op_samples(device):
             True,
             None,
             3,
+        ),
+        "gated_rnn": (
+            *(draw(2, 3, 4), draw(2, 3, 5), draw(2, 3, 5)),
+            *(draw(20, 4), draw(20, 5), draw(20), draw(20), draw(20, 4), draw(20, 5), None, None),
+            *(True, True, None, 3),
+        ),
+        "gated_rnn_training": (
+            *(draw(2, 3, 4), draw(1, 3, 5), None, draw(15, 4), draw(15, 5), draw(15), draw(15), *(None,) * 4),
+            *(False, True, None, 3),
         ),
         "vanilla_rnn": (draw(2, 3, 4), draw(3, 5), draw(5, 9), draw(5), draw(2, 5), draw(2)),
     }

@@ -10,6 +10,7 @@ from torch.fx.node import map_arg
 
 from fusewright._compile._nodes import name_of, tensor_of
 from fusewright._compile._symbols import steady_number
+from fusewright.ops._activation import DEFAULT_SLOPE, leaky_relu_named
 
 _MOST_TERMS = 4
 
@@ -83,6 +84,9 @@ ELEMENTWISE: dict[str | None, Callable[..., Any]] = {
     "tanh": lambda input: input.through("tanh"),
     "sigmoid": lambda input: input.through("sigmoid"),
     "relu": lambda input, inplace=False: input.through("relu"),
+    "leaky_relu": lambda input, negative_slope=DEFAULT_SLOPE, inplace=False: input.through(
+        leaky_relu_named(negative_slope)
+    ),
     "silu": lambda input, inplace=False: input * input.through("sigmoid"),
     "gelu": _gelu,
 }
@@ -104,7 +108,9 @@ class Activation(NamedTuple):
 
 
 def _named(formula: Formula) -> tuple[str | None, float] | None:
-    for name, known in _ACTIVATIONS.items():
+    functions = [factor[0] for term in formula.terms for factor in term if isinstance(factor, tuple)]
+    leaky = {name: _X.through(name) for name in functions if name.startswith("leaky_relu")}
+    for name, known in (_ACTIVATIONS | leaky).items():
         if formula.terms.keys() == known.terms.keys():
             scales = [formula.terms[term] / factor for term, factor in known.terms.items()]
             if len({c_float(scale).value for scale in scales}) == 1:

@@ -10,7 +10,14 @@ from torch.fx import Node
 
 from fusewright._chains import LONGEST_CHAIN, longest_chain
 from fusewright._compile._layers import Layer, activation_after, layer_at, layers_from, linear_at
-from fusewright._compile._nodes import name_of, only_user, read, tensor_of, written_by
+from fusewright._compile._nodes import (
+    batch_norm_of_inference,
+    name_of,
+    only_user,
+    read,
+    tensor_of,
+    written_by,
+)
 from fusewright._compile._symbols import are_equal, insist_on_equal
 from fusewright._precision import lowered
 from fusewright.ops._activation import gated_activation, gelu, silu
@@ -49,10 +56,26 @@ def conv(kind: str, activation: str | None, **given: Any) -> Tensor:
     return CONVOLUTIONS[kind].convolve(*arguments, activation=activation)
 
 
+SHORTCUT = "residual", "mean", "variance", "norm_weight", "norm_bias"
+
+
+def conv_shortcut(kind: str, eps: float, activation: str | None, **given: Any) -> Tensor:
+    arguments = [given[name] for name in ("x", "weight", "bias", *GEOMETRY)]
+    return CONVOLUTIONS[kind].convolve_with_shortcut(
+        arguments, [given[name] for name in SHORTCUT], eps, activation
+    )
+
+
 def conv_group_norm(kind: str, **given: Any) -> Tensor:
     arguments = [given[name] for name in ("x", "weight", "bias", *GEOMETRY)]
     norm = "norm_weight", "norm_bias", "num_groups", "eps", "pre_activation", "activation"
     return CONVOLUTIONS[kind].convolve_and_normalize(arguments, *(given[name] for name in norm))
+
+
+def conv_instance_norm(kind: str, **given: Any) -> Tensor:
+    arguments = [given[name] for name in ("x", "weight", "bias", *GEOMETRY)]
+    norm = "norm_weight", "norm_bias", "eps", "activation"
+    return CONVOLUTIONS[kind].convolve_and_normalize_instances(arguments, *(given[name] for name in norm))
 
 
 def _fusion(
@@ -70,10 +93,10 @@ def _fusion(
     return Fusion(nodes, nodes[-1:], function, arguments, transposed)
 
 
-def _other_factor(node: Node) -> tuple[Node, Node] | None:
-    """The product that is its only use, and the tensor just like it by which it is multiplied."""
+def _other_operand(node: Node, operation: str = "mul") -> tuple[Node, Node] | None:
+    """The product or sum that is its only use, and the other operand, which is a tensor just like it."""
     product = only_user(node)
-    if product is None or name_of(product) != "mul" or len(product.args) != 2 or product.kwargs:
+    if product is None or name_of(product) != operation or len(product.args) != 2 or product.kwargs:
         return None
     other: Any = product.args[product.args[0] is node]
     own, value = tensor_of(node), tensor_of(other)
@@ -117,7 +140,7 @@ def _linear_before(output: Node) -> Layer | None:
 
 def _gated_linears(gate: Layer) -> Iterator[Fusion]:
     activation = activation_after(gate.output, is_sole_use=True)
-    if activation is None or (found := _other_factor(activation.output)) is None:
+    if activation is None or (found := _other_operand(activation.output)) is None:
         return
     product, factor = found
     up = _linear_before(factor)
@@ -132,7 +155,7 @@ def _linears(layer: Layer) -> Iterator[Fusion]:
     is_view = user is not None and name_of(user) == "view" and tensor_of(user) is not None
     view = user if is_view and tensor_of(user).dtype == tensor_of(layer.output).dtype else None
     if activation := activation_after(view or layer.output, is_sole_use=True, may_scale=True):
-        options = {"activation": activation.options["name"], "scale": activation.options["scale"]}
+        options = {"activation": activation.options["final_name"], "scale": activation.options["scale"]}
         fusion = _fusion((layer, activation), linear, {"x": layer.input, **options}, **{"": layer})
         yield fusion._replace(nodes=[*fusion.nodes, view], view=view) if view else fusion
 
@@ -140,28 +163,55 @@ def _linears(layer: Layer) -> Iterator[Fusion]:
 def _chained(layers: Sequence[Layer]) -> Fusion:
     """A convolution, a norm or both, with their activations."""
     kinds, first = [layer.kind for layer in layers], layers[0]
-    arguments = {"x": first.input, "activation": layers[-1].options.get("name")}
-    if "norm" not in kinds:
-        return _fusion(layers, conv if first.kind == "conv" else instance_norm, arguments | first.options)
-    at = kinds.index("norm")
-    norm = layers[at].options
-    arguments["pre_activation"] = layers[at - 1].options.get("name") if at else None
+    arguments = {"x": first.input, "activation": layers[-1].options.get("final_name")}
+    at = next((i for i, kind in enumerate(kinds) if kind.endswith("norm")), None)
+    if at is None:
+        return _fusion(layers, conv, arguments | first.options)
+    norm, is_instance = layers[at].options, kinds[at] == "instance_norm"
+    if not is_instance:
+        arguments["pre_activation"] = layers[at - 1].options.get("name") if at else None
     if first.kind != "conv":
-        return _fusion(layers, group_norm, arguments | norm)
+        return _fusion(layers, instance_norm if is_instance else group_norm, arguments | norm)
     renamed = {f"norm_{name}" if name in ("weight", "bias") else name: value for name, value in norm.items()}
-    return _fusion(layers, conv_group_norm, arguments | first.options | renamed)
+    return _fusion(
+        layers, conv_instance_norm if is_instance else conv_group_norm, arguments | first.options | renamed
+    )
 
 
 def _chains(first: Layer) -> Iterator[Fusion]:
     layers = list(islice(layers_from(first), LONGEST_CHAIN))
     while chain := longest_chain(layer.kind for layer in layers):
-        yield _chained(layers[: len(chain)])
+        inner = [layer.options for layer in layers[: len(chain) - 1] if layer.kind == "activation"]
+        if all(options["name"] == options["final_name"] for options in inner):
+            yield _chained(layers[: len(chain)])
         layers = layers[: len(chain) - 1]
+
+
+def _shortcuts(layer: Layer) -> Iterator[Fusion]:
+    """A convolution with a BatchNorm, a residual or both, in inference."""
+    nodes, arguments = [layer.output], dict.fromkeys(SHORTCUT) | {"x": layer.input, "eps": 0.0}
+    user = only_user(layer.output)
+    if user and (norm := batch_norm_of_inference(user)) and norm.pop("input") is layer.output:
+        nodes.append(user)
+        arguments |= norm
+    if (
+        tensor_of(nodes[-1]) is not None
+        and (found := _other_operand(nodes[-1], "add"))
+        and written_by(found[0]) is not found[1]
+    ):
+        nodes.append(found[0])
+        arguments["residual"] = found[1]
+    if len(nodes) == 1 or tensor_of(nodes[-1]) is None or tensor_of(nodes[-1]).requires_grad:
+        return
+    activation = activation_after(nodes[-1], is_sole_use=True)
+    nodes += activation.nodes if activation else ()
+    arguments["activation"] = activation and activation.options["name"]
+    yield Fusion(nodes, nodes[-1:], conv_shortcut, arguments | layer.options)
 
 
 def _activations(layer: Layer) -> Iterator[Fusion]:
     name, x = layer.options["name"], layer.input
-    if (found := _other_factor(layer.output)) and written_by(found[0]) is not found[1]:
+    if (found := _other_operand(layer.output)) and written_by(found[0]) is not found[1]:
         yield _fusion((layer,), gated_activation, {"gate": x, "up": found[1], "activation": name}, found[0])
     if name in ("gelu", "gelu_tanh"):
         yield _fusion((layer,), gelu, {"x": x, "approximate": "none" if name == "gelu" else "tanh"})
@@ -177,6 +227,7 @@ def fusions_at(node: Node) -> Iterator[Fusion]:
         yield from _gated_linears(layer)
         yield from _linears(layer)
     elif layer is not None:
+        yield from _shortcuts(layer) if layer.kind == "conv" else ()
         yield from _chains(layer)
     if activation := activation_after(node, is_sole_use=False):
         yield from _chains(activation)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusewright._compile._fusions import GEOMETRY, Fusion, conv, conv_group_norm
+from fusewright._compile._fusions import GEOMETRY, SHORTCUT, Fusion, conv, conv_group_norm, conv_shortcut
 from fusewright._compile._nodes import tensor_of, value_of
 from fusewright._compile._symbols import example_of
 from fusewright.ops import _gated_linear, _linear, _rnn
@@ -28,6 +28,9 @@ def _operation_of(fusion: Fusion) -> tuple[Operation, str] | None:
     geometry = " ".join(GEOMETRY)
     if fusion.function is conv:
         return CONVOLUTIONS[fusion.arguments["kind"]].plain, f"x weight bias {geometry} activation"
+    if fusion.function is conv_shortcut:
+        names = f"x weight bias {' '.join(SHORTCUT)} {geometry} eps activation"
+        return CONVOLUTIONS[fusion.arguments["kind"]].with_shortcut, names
     if fusion.function is conv_group_norm:
         options = "num_groups eps pre_activation activation widens"
         names = f"x weight bias norm_weight norm_bias {geometry} {options}"

@@ -9,7 +9,7 @@ from fusewright._chains import Kind
 from fusewright._compile._formulas import activations_of
 from fusewright._compile._nodes import name_of, only_user, read, tensor_of, written_by
 from fusewright._compile._symbols import are_equal
-from fusewright.ops._conv import TRANSPOSE1D, TRANSPOSE2D
+from fusewright.ops._conv import CONVOLUTIONS
 
 
 class Layer(NamedTuple):
@@ -85,6 +85,18 @@ def _conv_options(
     bias: Node | None = None,
     stride: Any = 1,
     padding: Any = 0,
+    dilation: Any = 1,
+    groups: Any = 1,
+) -> dict[str, Any]:
+    return dict(locals(), output_padding=0)
+
+
+def _transposed_conv_options(
+    input: Node,
+    weight: Node,
+    bias: Node | None = None,
+    stride: Any = 1,
+    padding: Any = 0,
     output_padding: Any = 0,
     groups: Any = 1,
     dilation: Any = 1,
@@ -121,11 +133,14 @@ def layer_at(node: Node) -> Layer | None:
     """Any but an activation."""
     if tensor_of(node) is None:
         return None
-    for convolution in (TRANSPOSE1D, TRANSPOSE2D):
-        if (options := read(node, convolution.name, _conv_options)) and tensor_of(
-            node
-        ).ndim == convolution.axes + 2:
-            return Layer("conv", options.pop("input"), [node], options | {"kind": convolution.name})
+    for name, convolution in CONVOLUTIONS.items():
+        options = read(node, name, _transposed_conv_options if convolution.is_transposed else _conv_options)
+        if (
+            options
+            and tensor_of(node).ndim == convolution.axes + 2
+            and not isinstance(options["padding"], str)
+        ):
+            return Layer("conv", options.pop("input"), [node], options | {"kind": name})
     if found := read(node, "instance_norm", _instance_norm_options):
         return Layer("instance_norm", found.pop("input"), [node], found)
     if options := read(node, "group_norm", _norm_options):
@@ -138,7 +153,12 @@ def activation_after(source: Node, *, is_sole_use: bool, may_scale: bool = False
     for name, scale, nodes in activations_of(source):
         suits = set(nodes).issuperset(source.users) if is_sole_use else source not in map(written_by, nodes)
         if suits and (may_scale or (scale == 1.0 and name is not None)):
-            return Layer("activation", source, nodes, {"name": name, "scale": scale})
+            # As the last layer of a fusion, it saves what stock's in-place form does.
+            is_in_place = len(nodes) == 1 and written_by(nodes[0]) is source and "(-" not in str(name)
+            final_name = name and name.replace("leaky_relu", "leaky_relu_" if is_in_place else "leaky_relu")
+            return Layer(
+                "activation", source, nodes, {"name": name, "final_name": final_name, "scale": scale}
+            )
     return None
 
 

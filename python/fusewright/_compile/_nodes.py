@@ -17,8 +17,8 @@ from fusewright import _routing
 T = TypeVar("T")
 
 _HOMES_OF_BUILTINS = ("torch", "torch._C._nn", "_operator", "builtins")
-_WITH_INPLACE_OPTION = (F.silu, F.relu)
-_PYTHON_FUNCTIONS = (*_WITH_INPLACE_OPTION, F.sigmoid, F.tanh, F.group_norm, F.instance_norm)
+_WITH_INPLACE_OPTION = (F.silu, F.relu, F.leaky_relu)
+_PYTHON_FUNCTIONS = (*_WITH_INPLACE_OPTION, F.sigmoid, F.tanh, F.group_norm, F.instance_norm, F.batch_norm)
 _AUGMENTED = {f"i{name}" for name in ("add", "sub", "mul", "truediv", "floordiv", "pow", "matmul", "mod")} | {
     f"i{name}" for name in ("and", "or", "xor", "lshift", "rshift")
 }
@@ -62,7 +62,7 @@ def written_by(node: Node) -> Node | None:
     name = _spelling(node) or ""
     is_in_place = name in _AUGMENTED or (name.endswith("_") and not name.endswith("__"))
     if node.target in _WITH_INPLACE_OPTION:
-        is_in_place = bool(node.kwargs.get("inplace", any(node.args[1:])))
+        is_in_place = bool(node.kwargs.get("inplace", any(node.args[1 + (node.target is F.leaky_relu) :])))
     first: Any = node.args[0] if node.args else node.kwargs.get("input")
     return first if is_in_place and isinstance(value_of(first), Tensor) else None
 
@@ -75,7 +75,7 @@ def is_pure(node: Node) -> bool:
     if name is None or name.startswith("_") or name.endswith("_") or "out" in node.kwargs:
         return False
     if name in ("batch_norm", "native_batch_norm", "instance_norm"):  # these write their running statistics
-        return False
+        return batch_norm_of_inference(node) is not None
     return value_of(node) is not None and written_by(node) is None
 
 
@@ -102,6 +102,25 @@ def read(node: Node, name: str, reader: Callable[..., T]) -> T | None:
     except TypeError:
         return None
     return reader(*node.args, **node.kwargs)
+
+
+def batch_norm_of_inference(node: Node) -> dict[str, Any] | None:
+    def options(
+        input: Node,
+        running_mean: Any,
+        running_var: Any,
+        weight: Any = None,
+        bias: Any = None,
+        training: Any = False,
+        momentum: Any = 0.1,
+        eps: Any = 1e-5,
+    ) -> dict[str, Any] | None:
+        found = {"mean": running_mean, "variance": running_var, "norm_weight": weight, "norm_bias": bias}
+        return (
+            found | {"input": input, "eps": eps} if training is False and running_mean is not None else None
+        )
+
+    return read(node, "batch_norm", options) if node.target is F.batch_norm else None
 
 
 def only_user(node: Node) -> Node | None:

@@ -11,7 +11,7 @@ from fusewright._swap._classes import derivation_of, is_untouched
 from fusewright.nn._children import STOCK_CLASSES
 from fusewright.nn._drop_in import GELU, SWAP_MARK, SiLU
 from fusewright.nn._patches import is_intercepted, is_patched
-from fusewright.ops._activation import ActivationName, check_activation
+from fusewright.ops._activation import DEFAULT_SLOPE, ActivationName, checked_activation, leaky_relu_named
 
 # By their paths, so that their libraries need not be imported.
 _OF_LIBRARIES: dict[str, ActivationName] = {
@@ -31,7 +31,12 @@ _OF_LIBRARIES: dict[str, ActivationName] = {
 }
 _REGISTERED: dict[type, ActivationName] = {}
 
-FUSED_ONLY: dict[type[nn.Module], ActivationName] = {nn.ReLU: "relu", nn.Tanh: "tanh", nn.Sigmoid: "sigmoid"}
+FUSED_ONLY: dict[type[nn.Module], ActivationName] = {
+    nn.ReLU: "relu",
+    nn.Tanh: "tanh",
+    nn.Sigmoid: "sigmoid",
+    nn.LeakyReLU: "leaky_relu",
+}
 """On their own, these gain nothing, and keep their classes."""
 
 _FUNCTIONS: tuple[tuple[Any, ActivationName], ...] = (
@@ -54,7 +59,7 @@ def register_activation(cls: type[nn.Module], name: ActivationName) -> None:
     """
     if not (isinstance(cls, type) and issubclass(cls, nn.Module)):
         raise TypeError(f"register_activation: cls must be a subclass of nn.Module, but is {cls!r}")
-    check_activation(name, "name")
+    checked_activation(name, argument="name")
     if name is None:
         raise ValueError("register_activation: name must be an activation, but is None")
     _REGISTERED[cls] = name
@@ -69,6 +74,22 @@ class Activation(NamedTuple):
     in_place: bool = False
     widens: bool = False
     """Whether it is spelled with operations that autocast runs in float32."""
+    in_place_name: ActivationName | None = None
+    """If its in-place form saves less."""
+
+    @property
+    def final_name(self) -> ActivationName:
+        """As the last step of a run."""
+        return self.in_place_name or self.name
+
+
+def _leaky_relu(negative_slope: Any = DEFAULT_SLOPE, inplace: bool = False) -> Activation | None:
+    if not isinstance(negative_slope, (int, float)) or (
+        inplace and negative_slope < 0
+    ):  # stock has no gradient then
+        return None
+    in_place_name = leaky_relu_named(negative_slope, in_place=True) if inplace else None
+    return Activation(leaky_relu_named(negative_slope), inplace, in_place_name=in_place_name)
 
 
 _BY_CLASS: dict[type, ActivationName] = {**FUSED_ONLY, SiLU: "silu"}
@@ -81,6 +102,8 @@ def _of_function(function: Any) -> Activation | None:
     options = {}
     if isinstance(function, functools.partial) and not function.args:
         function, options = function.func, function.keywords
+    if function is F.leaky_relu and set(options) <= {"negative_slope", "inplace"}:
+        return _leaky_relu(**options)
     for known, name in _FUNCTIONS:
         if function is known:
             if not options:
@@ -102,6 +125,8 @@ def activation_of(step: Any) -> Activation | None:
     if kind is GELU:
         return _GELUS.get(str(step.approximate))
     in_place = "inplace" in step.__dict__ and bool(step.inplace)
+    if kind is nn.LeakyReLU:
+        return _leaky_relu(step.negative_slope, in_place)
     if kind in _OF_TORCH:
         return _OF_TORCH[kind][1 if in_place else 0]
     derivation, mark = derivation_of(kind), getattr(step, SWAP_MARK)

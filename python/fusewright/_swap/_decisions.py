@@ -17,7 +17,7 @@ from fusewright._swap._runs import Run, Steps, gated_run, is_linear, longest_run
 from fusewright.nn._drop_in import SWAP_MARK, Linear
 from fusewright.nn._patches import GLOBAL_HOOKS
 
-_SETTINGS = ("approximate", "inplace")
+_SETTINGS = ("approximate", "inplace", "negative_slope")
 """What finding a run reads, beside the attributes that a library's activation was seen to read."""
 _MOST_VARIANTS = 4
 

@@ -19,6 +19,7 @@ from fusewright._swap import _activations
 from fusewright._swap._classes import derivation_of, derive, obstacle_to_deriving, with_base_replaced
 from fusewright._swap._examination import examine
 from fusewright.nn._children import is_plain
+from fusewright.nn._conv import CONV_CLASSES
 from fusewright.nn._drop_in import SWAP_MARK, is_left_to_compiler, run_norm
 from fusewright.nn._instance_norm import INSTANCE_NORM_CLASSES
 from fusewright.nn._patches import own_forward
@@ -33,10 +34,8 @@ DROP_INS: dict[type[nn.Module], type[nn.Module]] = {
         ours.SiLU,
         ours.GroupNorm,
         *INSTANCE_NORM_CLASSES,
-        ours.ConvTranspose1d,  # the ordinary kinds would only pay for asking the planner
-        ours.ConvTranspose2d,
-        ours.RNN,
-        ours.RNNCell,
+        *CONV_CLASSES,
+        *(ours.RNN, ours.LSTM, ours.GRU, ours.RNNCell, ours.LSTMCell, ours.GRUCell),
     )
 }
 
@@ -100,7 +99,7 @@ def _norm_then_activation(module: Any, x: Tensor) -> Any:
     fuses = getattr(module, SWAP_MARK)["fuse"] and may_fuse(*module._parameters.values())
     activation = _activations.activation_of(module.act) if fuses else None
     if activation is not None and is_plain(module.drop, nn.Identity) and _activations.is_ready(module.act):
-        return _norm(module, x, activation.name)
+        return _norm(module, x, activation.final_name)
     normalized = _norm(module, x)
     return None if normalized is None else module.act(module.drop(normalized))
 

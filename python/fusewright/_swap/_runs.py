@@ -14,7 +14,7 @@ from fusewright._swap._activations import Activation, activation_of, in_stock_ty
 from fusewright._swap._leaves import role_of, transposed_weight
 from fusewright.nn._conv import CONV_CLASSES, arguments_of, is_as_usual
 from fusewright.nn._drop_in import GroupNorm, Linear, in_norms_format, is_left_to_compiler, run_norm
-from fusewright.nn._instance_norm import INSTANCE_NORM_CLASSES, run_instance_norm
+from fusewright.nn._instance_norm import INSTANCE_NORM_CLASSES, is_stateless, run_instance_norm
 from fusewright.ops._activation import stock_activation
 from fusewright.ops._gated_linear import gated_linear
 from fusewright.ops._linear import linear
@@ -42,9 +42,9 @@ def _weight(layer: Any) -> Any:
 def _run_linear(activation: Activation, steps: Steps, x: Tensor) -> Tensor:
     layer = steps[0]
     if not is_dynamo_compiling() and type(layer) is Linear and (operands := stock_operands(layer, x, True)):
-        output = stock_activation(F.linear(x, *operands), activation.name)
+        output = stock_activation(F.linear(x, *operands), activation.final_name)
     else:
-        output = linear(x, _weight(layer), layer.bias, activation=activation.name)
+        output = linear(x, _weight(layer), layer.bias, activation=activation.final_name)
     return in_stock_type(output, activation)
 
 
@@ -57,17 +57,21 @@ def _run_gated(activation: Activation, steps: Steps, x: Tensor) -> Tensor:
 def _run_conv(activation: Activation, steps: Steps, x: Tensor) -> Tensor:
     conv = steps[0]
     if is_as_usual(conv):
-        output = conv._convolution.convolve(*arguments_of(conv, x), activation=activation.name)
+        output = conv._convolution.convolve(*arguments_of(conv, x), activation=activation.final_name)
     else:
-        output = stock_activation(conv(x), activation.name)
+        output = stock_activation(conv(x), activation.final_name)
     return in_stock_type(output, activation)
 
 
-def _run_instance_norm(activation: Activation, steps: Steps, x: Tensor) -> Tensor:
-    return in_stock_type(run_instance_norm(type(steps[0]).__base__, steps[0], x, activation.name), activation)
-
-
-_WITH_ACTIVATION = {"linear": _run_linear, "conv": _run_conv, "instance_norm": _run_instance_norm}
+def _run_instance_norm(has_conv: bool, after: Activation | None, steps: Steps, x: Tensor) -> Tensor:
+    conv, norm, name = steps[0], steps[int(has_conv)], after and after.final_name
+    is_batch = has_conv and x.ndim == conv._convolution.axes + 2 == norm._get_no_batch_dim() + 1
+    if is_batch and is_as_usual(conv) and is_stateless(norm) and conv.out_channels == norm.num_features:
+        options = norm.weight, norm.bias, norm.eps, name
+        output = conv._convolution.convolve_and_normalize_instances(arguments_of(conv, x), *options)
+    else:
+        output = run_instance_norm(type(norm).__base__, norm, conv(x) if has_conv else x, name)
+    return output if after is None else in_stock_type(output, after)
 
 
 def _run_norm(has_conv: bool, before: Any, after: Any, steps: Steps, x: Tensor) -> Tensor:
@@ -98,14 +102,19 @@ def longest_run(steps: Sequence[Any]) -> Run | None:
     ]
     if not chain or (chain[0] == "activation" and activations[0].in_place):  # the caller may see its writes
         return None
+    has_conv, last = chain[0] == "conv", activations[-1]
+    if "instance_norm" in chain:
+        return Run(len(chain), partial(_run_instance_norm, has_conv, last), (0, 1) if has_conv else (0,))
     if "norm" not in chain:
-        return Run(2, partial(_WITH_ACTIVATION[str(chain[0])], activations[1]), (0,))
-    at, has_conv = chain.index("norm"), chain[0] == "conv"
-    before, after = (
-        activations[i].name if 0 <= i < len(chain) and activations[i] is not None else None
-        for i in (at - 1, at + 1)
-    )
-    return Run(len(chain), partial(_run_norm, has_conv, before, after), (0, at) if has_conv else (at,))
+        return Run(2, partial(_run_conv if has_conv else _run_linear, last), (0,))
+    at = chain.index("norm")
+    before = activations[at - 1] if at else None
+    if (
+        before is not None and before.in_place_name
+    ):  # it spares no tensor that would pay for a norm's statistics
+        return longest_run(steps[:at])
+    compute = partial(_run_norm, has_conv, before and before.name, last and last.final_name)
+    return Run(len(chain), compute, (0, at) if has_conv else (at,))
 
 
 def gated_run(steps: Sequence[Any]) -> Run | None:
@@ -121,9 +130,9 @@ def _run_perceptron(layers: Sequence[tuple[int, Activation | None]], steps: Step
     for at, activation in layers:
         if operands := stock_operands(steps[at], x, activation is not None):
             x = F.linear(x, *operands)
-            x = x if activation is None else stock_activation(x, activation.name)
+            x = x if activation is None else stock_activation(x, activation.final_name)
         else:
-            x = linear(x, steps[at].weight, steps[at].bias, activation=activation and activation.name)
+            x = linear(x, steps[at].weight, steps[at].bias, activation=activation and activation.final_name)
     return x
 
 

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from fusewright.nn._drop_in import is_stocks
 from fusewright.nn._patches import has_stock_helper
-from fusewright.ops._conv import CONV1D, CONV2D, TRANSPOSE1D, TRANSPOSE2D, Convolution
+from fusewright.ops._conv import CONV1D, CONV2D, CONV3D, TRANSPOSE1D, TRANSPOSE2D, TRANSPOSE3D, Convolution
 
 
 def is_as_usual(conv: Any) -> bool:
@@ -50,6 +50,13 @@ class Conv2d(nn.Conv2d):
         return _forward(Conv2d, self, input)
 
 
+class Conv3d(nn.Conv3d):
+    _convolution: ClassVar[Convolution] = CONV3D
+
+    def forward(self, input: Tensor) -> Tensor:
+        return _forward(Conv3d, self, input)
+
+
 class ConvTranspose1d(nn.ConvTranspose1d):
     _convolution: ClassVar[Convolution] = TRANSPOSE1D
 
@@ -64,4 +71,11 @@ class ConvTranspose2d(nn.ConvTranspose2d):
         return _forward(ConvTranspose2d, self, input, output_size)
 
 
-CONV_CLASSES = Conv1d, Conv2d, ConvTranspose1d, ConvTranspose2d
+class ConvTranspose3d(nn.ConvTranspose3d):
+    _convolution: ClassVar[Convolution] = TRANSPOSE3D
+
+    def forward(self, input: Tensor, output_size: list[int] | None = None) -> Tensor:
+        return _forward(ConvTranspose3d, self, input, output_size)
+
+
+CONV_CLASSES = Conv1d, Conv2d, Conv3d, ConvTranspose1d, ConvTranspose2d, ConvTranspose3d

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from fusewright.nn._children import is_plain
 from fusewright.nn._conv import ConvTranspose2d, arguments_of
 from fusewright.nn._drop_in import GroupNorm, Linear
-from fusewright.ops._activation import ActivationName, check_activation, stock_activation
+from fusewright.ops._activation import DEFAULT_SLOPE, ActivationName, checked_activation, stock_activation
 from fusewright.ops._conv import conv_transpose2d_group_norm
 from fusewright.ops._group_norm import group_norm
 from fusewright.ops._linear import linear, scaled
@@ -27,14 +27,14 @@ class LinearActivation(nn.Module):
         bias: bool = True,
         *,
         activation: ActivationName | None = None,
+        negative_slope: float = DEFAULT_SLOPE,
         scale: float = 1.0,
         device: _Device = None,
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        check_activation(activation)
         self.linear = Linear(in_features, out_features, bias, device=device, dtype=dtype)
-        self.activation = activation
+        self.activation = checked_activation(activation, negative_slope)
         self.scale = scale
 
     def forward(self, x: Tensor) -> Tensor:
@@ -49,12 +49,12 @@ class LinearActivation(nn.Module):
 class _AroundNorm(nn.Module):
     norm: GroupNorm
 
-    def __init__(self, pre_activation: ActivationName | None, activation: ActivationName | None) -> None:
+    def __init__(
+        self, pre_activation: ActivationName | None, activation: ActivationName | None, negative_slope: float
+    ) -> None:
         super().__init__()
-        check_activation(pre_activation, "pre_activation")
-        check_activation(activation)
-        self.pre_activation = pre_activation
-        self.activation = activation
+        self.pre_activation = checked_activation(pre_activation, negative_slope, "pre_activation")
+        self.activation = checked_activation(activation, negative_slope)
 
     def _call_norm(self, x: Tensor) -> Tensor:
         normed = self.norm(stock_activation(x, self.pre_activation))
@@ -76,10 +76,11 @@ class GroupNormActivation(_AroundNorm):
         *,
         pre_activation: ActivationName | None = None,
         activation: ActivationName | None = None,
+        negative_slope: float = DEFAULT_SLOPE,
         device: _Device = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        super().__init__(pre_activation, activation)
+        super().__init__(pre_activation, activation, negative_slope)
         self.norm = GroupNorm(num_groups, num_channels, eps, affine, device=device, dtype=dtype)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -117,10 +118,11 @@ class ConvTranspose2dGroupNorm(_AroundNorm):
         affine: bool = True,
         pre_activation: ActivationName | None = None,
         activation: ActivationName | None = None,
+        negative_slope: float = DEFAULT_SLOPE,
         device: _Device = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        super().__init__(pre_activation, activation)
+        super().__init__(pre_activation, activation, negative_slope)
         self.conv = ConvTranspose2d(
             in_channels,
             out_channels,

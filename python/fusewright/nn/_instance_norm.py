@@ -12,6 +12,15 @@ from fusewright.ops._activation import stock_activation
 from fusewright.ops._instance_norm import instance_norm, with_statistics
 
 
+def is_stateless(norm: Any) -> bool:
+    """Whether it computes `instance_norm` of any batch with its number of channels."""
+    return (
+        norm.running_mean is None
+        and not norm.track_running_stats
+        and has_stock_helper(norm, "_apply_instance_norm")
+    )
+
+
 def _has_kernel(norm: Any, x: Tensor) -> bool:
     """Stock has the warnings and errors for an odd shape, and applies running statistics as a BatchNorm."""
     axes = norm._get_no_batch_dim() - 1

@@ -19,10 +19,11 @@ def own_forward(kind: type[nn.Module]) -> Any:
 _STOCK_FORWARDS: dict[type, Any] = {
     kind: own_forward(kind)
     for kind in (
-        *(nn.Linear, nn.GroupNorm, nn.RNN, nn.RNNCell, nn.Sequential),
-        *(nn.Conv1d, nn.Conv2d, nn.ConvTranspose1d, nn.ConvTranspose2d),
+        *(nn.Linear, nn.GroupNorm, nn.Sequential),
+        *(nn.RNN, nn.LSTM, nn.GRU, nn.RNNCell, nn.LSTMCell, nn.GRUCell),
+        *(nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d),
         *(nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d),
-        *(nn.GELU, nn.SiLU, nn.ReLU, nn.Tanh, nn.Sigmoid, nn.Identity),
+        *(nn.GELU, nn.SiLU, nn.ReLU, nn.LeakyReLU, nn.Tanh, nn.Sigmoid, nn.Identity),
     )
 }
 

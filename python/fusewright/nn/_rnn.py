@@ -1,5 +1,6 @@
-"""`nn.RNN` on the persistent kernels."""
+"""`nn.RNN`, `nn.LSTM` and `nn.GRU` on the persistent kernels."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -12,101 +13,148 @@ from fusewright import _routing, _watching
 from fusewright._observers import REAL_TYPES, are_saves_hooked
 from fusewright._precision import lowered
 from fusewright.nn._drop_in import is_stocks
-from fusewright.ops._operation import needs_gradient
+from fusewright.ops._gated_rnn import gated_rnn
+from fusewright.ops._operation import Operation, needs_gradient
 from fusewright.ops._rnn_layer import rnn_layer
+
+States = Sequence[Any]
+"""The hidden state and, but for `nn.RNN`, the cell state. Each may be None."""
+
+_OPERATIONS: dict[str, tuple[Operation, Any]] = {
+    "RNN_TANH": (rnn_layer, "tanh"),
+    "RNN_RELU": (rnn_layer, "relu"),
+    "LSTM": (gated_rnn, True),
+    "GRU": (gated_rnn, False),
+}
+"""For each mode, with the option that selects it."""
 
 
 class RNN(nn.RNN):
     def forward(self, input: Any, hx: Tensor | None = None) -> tuple[Any, Tensor]:
-        is_packed = isinstance(input, PackedSequence)
-        data = input.data if is_packed else input
-        if is_stocks(self, RNN, "rnn") or self._needs_stocks_graph(data):
-            return nn.RNN.forward(self, input, hx)
-        # By name, because a parametrization computes its weight when it is read.
-        tensors = data, hx, *[getattr(self, name) for name in self._flat_weights_names]
-        if _routing.declines("rnn", tensors):
-            return super().forward(input, hx)
+        results = None if is_stocks(self, RNN, "rnn") else _run(self, input, (hx,))
+        return nn.RNN.forward(self, input, hx) if results is None else (results[0], results[1])
 
-        # Whatever type autocast has, stock runs cuDNN's recurrences in float16.
-        is_cudnn = is_compiling() or torch.backends.cudnn.enabled
-        x, hidden, *weights = lowered(*tensors, dtype=torch.float16 if is_cudnn else None)
-        assert x is not None
-        if is_packed:
-            batch = _packed_batch(input, hx)
-        elif x.ndim == 2:
-            x, hidden, batch = (
-                x.unsqueeze(1),
-                None if hidden is None else hidden.unsqueeze(min(hidden.ndim, 1)),
-                1,
-            )
-        elif x.ndim == 3:
-            x = x.transpose(0, 1) if self.batch_first else x
-            batch = x.shape[1]
-        if not self._fits(x, hidden, weights[0], 2 if is_packed else 3) or (
-            hidden is not None and hidden.shape[1] != batch
-        ):
-            return super().forward(input, hx)  # for its error messages
-        batch_sizes = input.batch_sizes if is_packed else None
-        layers = self._layers(weights, batch_sizes, batch)
-        may_leave = not (is_compiling() or needs_gradient(*tensors)) and type(x) in REAL_TYPES
-        if may_leave and (reason := rnn_layer.stock_advantage((x, None, *layers[0]))):
-            _watching.admit_stock("rnn", reason)
-            return super().forward(input, hx)
 
-        if is_packed:
-            hidden = None if hidden is None else self.permute_hidden(hidden, input.sorted_indices)
-            output, hidden = self._run_layers(x, hidden, layers)
-            return PackedSequence(output, *input[1:]), self.permute_hidden(hidden, input.unsorted_indices)
-        output, hidden = self._run_layers(x, hidden, layers)
-        if input.ndim == 2:
-            return output.squeeze(1), hidden.squeeze(1)
-        if self.batch_first:  # as on stock, it is no view, unless it was saved
-            output = (
-                output.transpose(0, 1) if output.requires_grad or is_compiling() else output.transpose_(0, 1)
-            )
-        return output, hidden
+class LSTM(nn.LSTM):
+    def forward(
+        self, input: Any, hx: tuple[Tensor, Tensor] | None = None
+    ) -> tuple[Any, tuple[Tensor, Tensor]]:
+        states = lstm_states(hx)
+        results = None if is_stocks(self, LSTM, "gated_rnn") or not states else _run(self, input, states)
+        return nn.LSTM.forward(self, input, hx) if results is None else (results[0], (results[1], results[2]))
 
-    def _needs_stocks_graph(self, x: Tensor) -> bool:
-        """No kernel of ours can save what cuDNN does. In eval mode, cuDNN has no gradient to agree with."""
-        if are_saves_hooked() and (self.training or not torch.cudnn_is_acceptable(x)):
-            _watching.admit_stock_graph("rnn")
-            return True
-        return False
 
-    def _fits(self, x: Tensor, hidden: Tensor | None, weight: Any, ndim: int) -> bool:
-        if x.ndim != ndim or x.shape[0] == 0 or x.shape[-1] != self.input_size or x.dtype != weight.dtype:
-            return False
-        states = self.num_layers * (1 + self.bidirectional)
-        return hidden is None or (hidden.ndim == 3 and hidden.shape[::2] == (states, self.hidden_size))
+class GRU(nn.GRU):
+    def forward(self, input: Any, hx: Tensor | None = None) -> tuple[Any, Tensor]:
+        results = None if is_stocks(self, GRU, "gated_rnn") else _run(self, input, (hx, None))
+        return nn.GRU.forward(self, input, hx) if results is None else (results[0], results[1])
 
-    def _layers(self, weights: list[Any], batch_sizes: Tensor | None, batch: int) -> list[tuple[Any, ...]]:
-        """The operator's arguments for each, from its weights on."""
-        remaining = iter(weights)
-        present: tuple[bool, ...] = (True, True, self.bias, self.bias)
-        present += present if self.bidirectional else (False,) * 4
-        options = "tanh" if self.mode == "RNN_TANH" else "relu", True, batch_sizes, batch
-        return [
-            (*[next(remaining) if exists else None for exists in present], *options)
-            for _ in range(self.num_layers)
-        ]
 
-    def _run_layers(
-        self, x: Tensor, hidden: Tensor | None, layers: list[tuple[Any, ...]]
-    ) -> tuple[Tensor, Tensor]:
-        first_states = (
-            (hidden,) * self.num_layers
-            if hidden is None or self.num_layers == 1
-            else hidden.split(1 + self.bidirectional)
+def lstm_states(hx: Any) -> States:
+    """Empty if they are not a pair, which stock is left to judge."""
+    if hx is None:
+        return None, None
+    is_pair = isinstance(hx, (tuple, list)) and len(hx) == 2 and all(isinstance(t, Tensor) for t in hx)
+    return tuple(hx) if is_pair else ()
+
+
+def _run(module: nn.RNNBase, input: Any, states: States) -> tuple[Any, ...] | None:
+    """The output and the last states, or None to leave the call to stock, as for its error messages."""
+    operation, option = _OPERATIONS[module.mode]
+    is_packed = isinstance(input, PackedSequence)
+    data = input.data if is_packed else input
+    if _needs_stocks_graph(module, data):
+        _watching.admit_stock_graph(operation.name)
+        return None
+    if module.proj_size:
+        _watching.admit_stock(operation.name, "no kernel takes proj_size")
+        return None
+    # By name, because a parametrization computes its weight when it is read.
+    tensors = data, *states, *[getattr(module, name) for name in module._flat_weights_names]
+    if _routing.declines(operation.name, tensors):
+        return None
+
+    # Whatever type autocast has, stock runs cuDNN's recurrences in float16.
+    is_cudnn = is_compiling() or torch.backends.cudnn.enabled
+    cast: Any = lowered(*tensors, dtype=torch.float16 if is_cudnn else None)
+    x, states, weights = cast[0], cast[1 : 1 + len(states)], cast[1 + len(states) :]
+    if x.ndim not in ((2,) if is_packed else (2, 3)):
+        return None
+    if is_packed:
+        batch = _packed_batch(input, states[0])
+    elif x.ndim == 2:
+        x, states, batch = (
+            x.unsqueeze(1),
+            [s if s is None else s.unsqueeze(min(s.ndim, 1)) for s in states],
+            1,
         )
-        last_states = []
-        for layer, first in enumerate(first_states):
-            if layer > 0 and self.dropout > 0:
-                x = F.dropout(x, self.dropout, self.training)
-            x, last = rnn_layer(x, first, *layers[layer])
-            last_states.append(last)
-        if x.requires_grad and not is_compiling() and not torch.cudnn_is_acceptable(x):
-            x = x.clone()  # only cuDNN saves its output, so the caller may write to it
-        return x, last_states[0] if self.num_layers == 1 else torch.cat(last_states)
+    else:
+        x = x.transpose(0, 1) if module.batch_first else x
+        batch = x.shape[1]
+    if not _fits(module, x, states, weights[0], batch):
+        return None
+
+    layers = _layers(module, weights, (option, True, input.batch_sizes if is_packed else None, batch))
+    # cuDNN has no gradient in eval mode. It has no second derivative either, which `RNN` promises.
+    may_leave = not needs_gradient(*tensors) or (module.training and operation is gated_rnn)
+    if may_leave and not is_compiling() and type(x) in REAL_TYPES:
+        reason = operation.stock_advantage((x, *(None,) * len(states), *layers[0]))
+        if reason:
+            _watching.admit_stock(operation.name, reason)
+            return None
+
+    if is_packed:
+        output, *last = _run_layers(module, x, _permuted(states, input.sorted_indices), layers)
+        return PackedSequence(output, *input[1:]), *_permuted(last, input.unsorted_indices)
+    output, *last = _run_layers(module, x, states, layers)
+    if input.ndim == 2:
+        return output.squeeze(1), *(state.squeeze(1) for state in last)
+    if module.batch_first:  # as on stock, it is no view, unless it was saved
+        output = output.transpose(0, 1) if output.requires_grad or is_compiling() else output.transpose_(0, 1)
+    return output, *last
+
+
+def _needs_stocks_graph(module: nn.RNNBase, x: Tensor) -> bool:
+    """No kernel of ours can save what cuDNN does. In eval mode, cuDNN has no gradient to agree with."""
+    return are_saves_hooked() and (module.training or not torch.cudnn_is_acceptable(x))
+
+
+def _fits(module: nn.RNNBase, x: Tensor, states: States, weight: Tensor, batch: int) -> bool:
+    if x.shape[0] == 0 or x.shape[-1] != module.input_size or x.dtype != weight.dtype:
+        return False
+    shape = module.num_layers * (1 + module.bidirectional), batch, module.hidden_size
+    return all(state is None or state.shape == shape for state in states)
+
+
+def _layers(module: nn.RNNBase, weights: Sequence[Any], options: tuple[Any, ...]) -> list[tuple[Any, ...]]:
+    """The operator's arguments for each, from its weights on."""
+    remaining = iter(weights)
+    present: tuple[bool, ...] = (True, True, module.bias, module.bias)
+    present += present if module.bidirectional else (False,) * 4
+    return [
+        (*[next(remaining) if exists else None for exists in present], *options)
+        for _ in range(module.num_layers)
+    ]
+
+
+def _run_layers(
+    module: nn.RNNBase, x: Tensor, states: States, layers: list[tuple[Any, ...]]
+) -> tuple[Tensor, ...]:
+    count, operation = len(layers), _OPERATIONS[module.mode][0]
+    firsts = [(s,) * count if s is None or count == 1 else s.split(1 + module.bidirectional) for s in states]
+    lasts = []
+    for layer, arguments in enumerate(layers):
+        if layer > 0 and module.dropout > 0:
+            x = F.dropout(x, module.dropout, module.training)
+        x, *last = operation(x, *[first[layer] for first in firsts], *arguments)
+        lasts.append(last if module.mode == "LSTM" else last[:1])
+    if x.requires_grad and not is_compiling() and not torch.cudnn_is_acceptable(x):
+        x = x.clone()  # only cuDNN saves its output, so the caller may write to it
+    return x, *(lasts[0] if count == 1 else [torch.cat(each) for each in zip(*lasts, strict=True)])
+
+
+def _permuted(states: States, order: Tensor | None) -> States:
+    return [state if state is None or order is None else state.index_select(1, order) for state in states]
 
 
 def _packed_batch(sequence: PackedSequence, hidden: Tensor | None) -> int:

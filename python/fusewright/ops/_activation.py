@@ -14,23 +14,46 @@ from fusewright._watching import admit_stock_graph
 from fusewright.ops._autograd import Gradients, Results, differentiate
 from fusewright.ops._operation import Form, Gradient, Operation, needs_gradient, or_empty
 
-ActivationName = Literal["gelu", "gelu_tanh", "silu", "relu", "tanh", "sigmoid"]
+ActivationName = Literal["gelu", "gelu_tanh", "silu", "relu", "tanh", "sigmoid", "leaky_relu"]
+"""Within the package, and in the operators, a name also holds its slope, as "leaky_relu(0.2)" does."""
+
+DEFAULT_SLOPE = 0.01
 
 _NAMES = (None, *get_args(ActivationName))
 
-# Stock saves the argument of the first kind for backward, and the result of the second.
-SLOPE_FROM_INPUT = ("gelu", "gelu_tanh", "silu")
-SLOPE_FROM_OUTPUT = ("relu", "tanh", "sigmoid")
+
+def leaky_relu_named(negative_slope: float, *, in_place: bool = False) -> Any:
+    """Stock's in-place form saves its result. It may end a fusion, whose intermediate it then writes to."""
+    return f"leaky_relu{'_' if in_place else ''}({float(negative_slope)!r})"
+
+
+@constant
+def _slope_in(name: str) -> float | None:
+    kind, _, rest = name.partition("(")
+    return float(rest[:-1] or DEFAULT_SLOPE) if kind in ("leaky_relu", "leaky_relu_") else None
+
+
+@constant
+def saves_output(name: str | None) -> bool:
+    """Whether stock saves the activation's result for backward."""
+    return name is not None and name.startswith(("relu", "tanh", "sigmoid", "leaky_relu_"))
+
+
+def saves_input(name: str | None) -> bool:
+    return name is not None and not saves_output(name)
 
 
 @constant
 def _is_known(name: str) -> bool:
-    return name in _NAMES
+    return name in _NAMES or _slope_in(name) is not None
 
 
-def check_activation(name: str | None, argument: str = "activation") -> None:
+def checked_activation(
+    name: str | None, negative_slope: float = DEFAULT_SLOPE, argument: str = "activation"
+) -> Any:
     if not (name is None or (isinstance(name, str) and _is_known(name))):
         raise ValueError(f"{argument} must be one of {', '.join(map(repr, _NAMES))}, but is {name!r}")
+    return leaky_relu_named(negative_slope) if name == "leaky_relu" else name
 
 
 def stock_activation(x: Tensor, name: str | None) -> Tensor:
@@ -40,6 +63,8 @@ def stock_activation(x: Tensor, name: str | None) -> Tensor:
         return F.gelu(x, approximate="none" if name == "gelu" else "tanh")
     if name == "silu":
         return F.silu(x)
+    if (slope := _slope_in(name)) is not None:
+        return F.leaky_relu(x, slope, inplace=saves_output(name))
     result: Tensor = getattr(torch, name)(x)
     return result
 
@@ -48,6 +73,8 @@ def recomputed_activation(x: Tensor, name: str | None) -> Any:
     """For backward, in which a patched function has no say."""
     if name == "gelu_tanh":
         return torch.ops.aten.gelu(x, approximate="tanh")
+    if name is not None and (slope := _slope_in(name)) is not None:
+        return torch.ops.aten.leaky_relu(x, slope)
     return x if name is None else getattr(torch.ops.aten, name)(x)
 
 
@@ -63,6 +90,8 @@ def stock_times_slope(grad: Any, kept: Tensor, activation: str | None, is_output
             return aten.silu_backward(grad, kept)
         sigmoid = kept.sigmoid()  # that operator has no derivative of its own
         return grad * sigmoid * (1 + kept * (1 - sigmoid))
+    if (slope := _slope_in(activation)) is not None:
+        return aten.leaky_relu_backward(grad, kept, slope, is_output)
     output = kept if is_output else recomputed_activation(kept, activation)
     if activation == "relu":
         return aten.threshold_backward(grad, output, 0)
@@ -80,10 +109,10 @@ class _Elementwise(Operation):
         return extension.is_brief(x, None)
 
     def saves_as_stock(self, x: Tensor, up: Tensor | None, activation: str | None) -> bool:
-        return up is None and activation in SLOPE_FROM_INPUT
+        return up is None and saves_input(activation)
 
     def training_form(self, x: Tensor, up: Tensor | None, activation: str | None) -> Form | None:
-        return (self, (x, up, activation)) if activation in SLOPE_FROM_INPUT and x.requires_grad else None
+        return (self, (x, up, activation)) if saves_input(activation) and x.requires_grad else None
 
     def saved(self, args: Sequence[Any], results: Results, needs: Sequence[bool]) -> tuple[Gradients, Any]:
         return args[:2], args[2]
@@ -157,9 +186,15 @@ def silu(x: Tensor) -> Tensor:
     return _silu(x, None, "silu")[0]
 
 
-def gated_activation(gate: Tensor, up: Tensor, *, activation: ActivationName | None = "silu") -> Tensor:
+def gated_activation(
+    gate: Tensor,
+    up: Tensor,
+    *,
+    activation: ActivationName | None = "silu",
+    negative_slope: float = DEFAULT_SLOPE,
+) -> Tensor:
     """`activation(gate) * up`. The halves of one tensor, as `chunk` gives them, are read in place."""
-    check_activation(activation)
+    activation = checked_activation(activation, negative_slope)
     if (gate.shape != up.shape or gate.dtype != up.dtype) and gate.ndim and up.ndim:
         if declines("gated_activation", (gate, up)):
             return _gated.stock(gate, up, activation)[0]

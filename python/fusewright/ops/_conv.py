@@ -1,4 +1,4 @@
-"""Convolution along one or two axes, ordinary or transposed, alone or followed by GroupNorm."""
+"""Convolution along one to three axes, ordinary or transposed, alone or followed by GroupNorm."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,10 +7,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fusewright._precision import lowered
-from fusewright._routing import declines
-from fusewright.ops._activation import ActivationName, activate, check_activation
-from fusewright.ops._conv_operations import ConvKind, Plain, WithGroupNorm
+from fusewright._routing import declines, inspect
+from fusewright.ops._activation import DEFAULT_SLOPE, ActivationName, activate, checked_activation
+from fusewright.ops._conv_operations import ConvKind, Plain, WithGroupNorm, WithShortcut
 from fusewright.ops._group_norm import norm_arguments
+from fusewright.ops._instance_norm import instance_norm
 from fusewright.ops._operation import needs_gradient, unviewed
 
 PerAxis = int | Sequence[int]
@@ -24,14 +25,15 @@ class Convolution:
     def __init__(self, axes: int, *, is_transposed: bool) -> None:
         self.name = f"conv_transpose{axes}d" if is_transposed else f"conv{axes}d"
         self.axes, self.is_transposed = axes, is_transposed
-        kind = ConvKind(self.name, axes, is_transposed)
+        self.kind = kind = ConvKind(self.name, axes, is_transposed)
         self.plain = Plain(kind)
+        self.with_shortcut = WithShortcut(kind)
         self.with_group_norm = WithGroupNorm(kind, self.plain)
 
     def on_each_axis(self, name: str, value: Padding) -> list[Any]:
         values = list(value) if isinstance(value, (tuple, list)) else [value]
         if len(values) not in (1, self.axes) or isinstance(value, str):
-            count = ("one integer", "one or two integers")[self.axes - 1]
+            count = ("one integer", "one or two integers", "one or three integers")[self.axes - 1]
             raise RuntimeError(f"{self.name}: {name} must be {count}, but is {value!r}")
         return values * (self.axes // len(values))
 
@@ -66,8 +68,10 @@ class Convolution:
         paddings = self.on_each_axis("padding", padding), self.on_each_axis("output_padding", output_padding)
         return (x, weight, bias), (stride, *paddings, groups, dilation)
 
-    def convolve(self, *arguments: Any, activation: str | None = None) -> Tensor:
-        check_activation(activation)
+    def convolve(
+        self, *arguments: Any, activation: str | None = None, negative_slope: float = DEFAULT_SLOPE
+    ) -> Tensor:
+        activation = checked_activation(activation, negative_slope)
         x, padding = arguments[0], arguments[4]
         is_batched = x.ndim != self.axes + 1
         if (isinstance(padding, str) or not is_batched) and declines(self.name, arguments[:3]):
@@ -81,16 +85,44 @@ class Convolution:
         (output,) = self.plain(*batch, *geometry, activation)
         return unviewed(output, output.shape[1:])
 
+    def convolve_with_shortcut(
+        self, arguments: Sequence[Any], others: Sequence[Any], eps: float, activation: Any
+    ) -> Tensor:
+        """Of a batch. `others` are a residual, and a BatchNorm's mean, variance, weight and bias."""
+        tensors, geometry = self._arguments(*arguments)
+        return self.with_shortcut(*tensors, *others, *geometry, float(eps), activation)[0]
+
     def convolve_and_normalize(self, arguments: Sequence[Any], *norm: Any) -> Tensor:
         """Of a batch. `norm` is a GroupNorm's weight, bias, groups and eps, and its two activations."""
         tensors, geometry = self._arguments(*arguments)
         parameters, options = norm_arguments(arguments[0], *norm)
         return self.with_group_norm(*tensors, *parameters, *geometry, *options)[0]
 
+    def convolve_and_normalize_instances(
+        self, arguments: Sequence[Any], weight: Any, bias: Any, eps: float, activation: Any
+    ) -> Tensor:
+        """Of a batch. Without gradients, the convolution may gather the InstanceNorm's moments."""
+        tensors, geometry = self._arguments(*arguments)
+        x, kernel = tensors[:2]
+        is_fusable = (
+            x.is_contiguous() and kernel.is_contiguous() and not needs_gradient(*tensors, weight, bias)
+        )
+        sizes = self.kind.output_sizes(x, kernel, geometry) if is_fusable else []
+        if (
+            is_fusable
+            and any(size > 1 for size in sizes[2:])
+            and inspect((*tensors, weight, bias))[0] is None
+        ):
+            options = sizes[1], float(eps), None, activation, False
+            return self.with_group_norm(*tensors, weight, bias, *geometry, *options)[0]
+        return instance_norm(
+            self.plain(*tensors, *geometry, None)[0], weight, bias, eps, activation=activation
+        )
 
-CONV1D, CONV2D = Convolution(1, is_transposed=False), Convolution(2, is_transposed=False)
-TRANSPOSE1D, TRANSPOSE2D = Convolution(1, is_transposed=True), Convolution(2, is_transposed=True)
-CONVOLUTIONS = {each.name: each for each in (CONV1D, CONV2D, TRANSPOSE1D, TRANSPOSE2D)}
+
+CONV1D, CONV2D, CONV3D = (Convolution(axes, is_transposed=False) for axes in (1, 2, 3))
+TRANSPOSE1D, TRANSPOSE2D, TRANSPOSE3D = (Convolution(axes, is_transposed=True) for axes in (1, 2, 3))
+CONVOLUTIONS = {each.name: each for each in (CONV1D, CONV2D, CONV3D, TRANSPOSE1D, TRANSPOSE2D, TRANSPOSE3D)}
 
 
 def conv1d(
@@ -103,9 +135,21 @@ def conv1d(
     groups: int = 1,
     *,
     activation: ActivationName | None = None,
+    negative_slope: float = DEFAULT_SLOPE,
 ) -> Tensor:
     """`activation(torch.nn.functional.conv1d(...))`"""
-    return CONV1D.convolve(x, weight, bias, stride, padding, 0, groups, dilation, activation=activation)
+    return CONV1D.convolve(
+        x,
+        weight,
+        bias,
+        stride,
+        padding,
+        0,
+        groups,
+        dilation,
+        activation=activation,
+        negative_slope=negative_slope,
+    )
 
 
 def conv2d(
@@ -118,9 +162,48 @@ def conv2d(
     groups: int = 1,
     *,
     activation: ActivationName | None = None,
+    negative_slope: float = DEFAULT_SLOPE,
 ) -> Tensor:
     """`activation(torch.nn.functional.conv2d(...))`"""
-    return CONV2D.convolve(x, weight, bias, stride, padding, 0, groups, dilation, activation=activation)
+    return CONV2D.convolve(
+        x,
+        weight,
+        bias,
+        stride,
+        padding,
+        0,
+        groups,
+        dilation,
+        activation=activation,
+        negative_slope=negative_slope,
+    )
+
+
+def conv3d(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: PerAxis = 1,
+    padding: Padding = 0,
+    dilation: PerAxis = 1,
+    groups: int = 1,
+    *,
+    activation: ActivationName | None = None,
+    negative_slope: float = DEFAULT_SLOPE,
+) -> Tensor:
+    """`activation(torch.nn.functional.conv3d(...))`"""
+    return CONV3D.convolve(
+        x,
+        weight,
+        bias,
+        stride,
+        padding,
+        0,
+        groups,
+        dilation,
+        activation=activation,
+        negative_slope=negative_slope,
+    )
 
 
 def conv_transpose1d(
@@ -134,10 +217,13 @@ def conv_transpose1d(
     dilation: PerAxis = 1,
     *,
     activation: ActivationName | None = None,
+    negative_slope: float = DEFAULT_SLOPE,
 ) -> Tensor:
     """`activation(torch.nn.functional.conv_transpose1d(...))`"""
     geometry = stride, padding, output_padding, groups, dilation
-    return TRANSPOSE1D.convolve(x, weight, bias, *geometry, activation=activation)
+    return TRANSPOSE1D.convolve(
+        x, weight, bias, *geometry, activation=activation, negative_slope=negative_slope
+    )
 
 
 def conv_transpose2d(
@@ -151,10 +237,33 @@ def conv_transpose2d(
     dilation: PerAxis = 1,
     *,
     activation: ActivationName | None = None,
+    negative_slope: float = DEFAULT_SLOPE,
 ) -> Tensor:
     """`activation(torch.nn.functional.conv_transpose2d(...))`"""
     geometry = stride, padding, output_padding, groups, dilation
-    return TRANSPOSE2D.convolve(x, weight, bias, *geometry, activation=activation)
+    return TRANSPOSE2D.convolve(
+        x, weight, bias, *geometry, activation=activation, negative_slope=negative_slope
+    )
+
+
+def conv_transpose3d(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: PerAxis = 1,
+    padding: Padding = 0,
+    output_padding: PerAxis = 0,
+    groups: int = 1,
+    dilation: PerAxis = 1,
+    *,
+    activation: ActivationName | None = None,
+    negative_slope: float = DEFAULT_SLOPE,
+) -> Tensor:
+    """`activation(torch.nn.functional.conv_transpose3d(...))`"""
+    geometry = stride, padding, output_padding, groups, dilation
+    return TRANSPOSE3D.convolve(
+        x, weight, bias, *geometry, activation=activation, negative_slope=negative_slope
+    )
 
 
 def conv_transpose2d_group_norm(
@@ -173,6 +282,7 @@ def conv_transpose2d_group_norm(
     eps: float = 1e-5,
     pre_activation: ActivationName | None = None,
     activation: ActivationName | None = None,
+    negative_slope: float = DEFAULT_SLOPE,
 ) -> Tensor:
     """`activation(group_norm(pre_activation(conv_transpose2d(x))))` for a batch (N, C, H, W).
 
@@ -184,5 +294,5 @@ def conv_transpose2d_group_norm(
         )
     arguments = x, weight, bias, stride, padding, output_padding, groups, dilation
     return TRANSPOSE2D.convolve_and_normalize(
-        arguments, norm_weight, norm_bias, num_groups, eps, pre_activation, activation
+        arguments, norm_weight, norm_bias, num_groups, eps, pre_activation, activation, negative_slope
     )

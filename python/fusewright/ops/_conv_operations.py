@@ -8,9 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fusewright.ops._activation import (
-    SLOPE_FROM_INPUT,
-    SLOPE_FROM_OUTPUT,
     activate,
+    saves_input,
+    saves_output,
     stock_activation,
     stock_times_slope,
 )
@@ -36,7 +36,7 @@ class ConvKind(NamedTuple):
         output: Tensor = getattr(F, self.name)(x, weight, bias, *options)
         return output
 
-    def empty_output(self, x: Tensor, weight: Tensor, geometry: Sequence[Any], dtype: torch.dtype) -> Tensor:
+    def output_sizes(self, x: Tensor, weight: Tensor, geometry: Sequence[Any]) -> list[int]:
         stride, padding, output_padding, groups, dilation = geometry
         sizes = [x.shape[0], weight.shape[1] * groups if self.is_transposed else weight.shape[0]]
         for i in range(self.axes):
@@ -45,9 +45,12 @@ class ConvKind(NamedTuple):
                 sizes.append((size - 1) * stride[i] + span + output_padding[i] - 2 * padding[i])
             else:
                 sizes.append((size + 2 * padding[i] - span) // torch.sym_max(stride[i], 1) + 1)
+        return sizes
+
+    def empty_output(self, x: Tensor, weight: Tensor, geometry: Sequence[Any], dtype: torch.dtype) -> Tensor:
         # A size below zero is left for the operator, which knows the argument that is at fault.
-        shape = [torch.sym_max(size, 0) for size in sizes]
-        memory_format = _output_format(x, weight, stride, output_padding)
+        shape = [torch.sym_max(size, 0) for size in self.output_sizes(x, weight, geometry)]
+        memory_format = _output_format(x, weight, geometry[0], geometry[2])
         return torch.empty(*shape, dtype=dtype, device=x.device, memory_format=memory_format)
 
 
@@ -100,7 +103,7 @@ class Plain(Operation):
         return args[-1] is None
 
     def training_form(self, *args: Any) -> Form | None:
-        return None if args[-1] in SLOPE_FROM_INPUT else (self, args)
+        return None if saves_input(args[-1]) else (self, args)
 
     def in_steps(self, *args: Any) -> Results:
         return (activate(self(*args[:-1], None)[0], args[-1]),)
@@ -112,6 +115,24 @@ class Plain(Operation):
         *geometry, activation = facts
         grad = stock_times_slope(grads[0], saved.pop(), activation, is_output=True)
         return wanted(self.gradients(grad, *saved, *geometry, list(needs)), needs)
+
+
+class WithShortcut(Operation):
+    """Followed by a BatchNorm of inference, a residual and an activation. It has no backward of its own."""
+
+    def __init__(self, kind: ConvKind) -> None:
+        self.name, self._kind = f"{kind.name}_shortcut", kind
+        super().__init__()
+
+    def stock(self, x: Tensor, weight: Tensor, bias: Any, residual: Any, *rest: Any) -> Results:
+        norm, geometry, (eps, activation) = rest[:4], rest[4:-2], rest[-2:]
+        output = self._kind.stock(x, weight, bias, *geometry)
+        if norm[0] is not None:
+            output = F.batch_norm(output, norm[0], norm[1], norm[2], norm[3], eps=eps)
+        return (stock_activation(output if residual is None else output + residual, activation),)
+
+    def fake(self, x: Tensor, weight: Tensor, *rest: Any) -> Results:
+        return (self._kind.empty_output(x, weight, rest[6:-2], x.dtype),)
 
 
 class WithGroupNorm(Operation):
@@ -134,7 +155,7 @@ class WithGroupNorm(Operation):
     def in_steps(self, x: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> Results:
         parameters, geometry = rest[:2], rest[2 : 2 + _GEOMETRY_COUNT]
         num_groups, eps, pre_activation, *options = rest[2 + _GEOMETRY_COUNT :]
-        in_epilogue = pre_activation in SLOPE_FROM_OUTPUT  # the others are recomputed by the norm
+        in_epilogue = saves_output(pre_activation)  # the others are recomputed by the norm
         (convolved,) = self._plain(x, weight, bias, *geometry, pre_activation if in_epilogue else None)
         return normalize(
             convolved, *parameters, num_groups, eps, None if in_epilogue else pre_activation, *options

@@ -32,7 +32,7 @@ class _EpilogueBackward(Gradient):
 
     def training_form(self, *args: Any) -> Form | None:
         """Where the slope is constant, stock does not save the gradient."""
-        return None if args[2] in (None, "relu") else (self, args)
+        return None if args[2] is None or "relu" in args[2] else (self, args)
 
 
 class _BiasBackward(Operation):

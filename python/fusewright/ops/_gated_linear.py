@@ -9,7 +9,13 @@ from torch import Tensor
 
 from fusewright._native import extension
 from fusewright._precision import lowered
-from fusewright.ops._activation import ActivationName, activate, check_activation, stock_activation
+from fusewright.ops._activation import (
+    DEFAULT_SLOPE,
+    ActivationName,
+    activate,
+    checked_activation,
+    stock_activation,
+)
 from fusewright.ops._autograd import Gradients, Results
 from fusewright.ops._epilogue_backward import gating_backward
 from fusewright.ops._linear import Factors, as_rows, evenly_spaced, project, projection, projection_obstacle
@@ -116,9 +122,10 @@ def gated_linear(
     up_bias: Tensor | None = None,
     *,
     activation: ActivationName | None = "silu",
+    negative_slope: float = DEFAULT_SLOPE,
 ) -> Tensor:
     """`activation(x @ gate_weight.T + gate_bias) * (x @ up_weight.T + up_bias)`"""
-    check_activation(activation)
+    activation = checked_activation(activation, negative_slope)
     tensors = x, gate_weight, up_weight, gate_bias, up_bias
     if is_brief_under_autocast(x, gate_weight):
         return _gated.on_stock(BRIEF, (*tensors, activation))[0]

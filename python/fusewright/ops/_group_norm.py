@@ -15,11 +15,12 @@ from fusewright import _routing
 from fusewright._observers import REAL_TYPES, are_saves_hooked, observer
 from fusewright._precision import is_autocast
 from fusewright.ops._activation import (
-    SLOPE_FROM_INPUT,
+    DEFAULT_SLOPE,
     ActivationName,
     activate,
-    check_activation,
+    checked_activation,
     recomputed_activation,
+    saves_input,
     stock_activation,
     stock_times_slope,
 )
@@ -45,10 +46,11 @@ def norm_arguments(
     eps: float,
     pre_activation: str | None,
     activation: str | None,
+    negative_slope: float = DEFAULT_SLOPE,
 ) -> tuple[Sequence[Tensor | None], tuple[Any, ...]]:
     """The parameters and the operator's options. Under autocast a norm runs in float32, as stock's does."""
-    check_activation(pre_activation, "pre_activation")
-    check_activation(activation)
+    pre_activation = checked_activation(pre_activation, negative_slope, "pre_activation")
+    activation = checked_activation(activation, negative_slope)
     if num_groups <= 0:
         raise RuntimeError(f"group_norm: num_groups must be positive, but is {num_groups}")
     float32_output = is_autocast(x) and x.dtype != torch.float64 and not observer()
@@ -73,10 +75,8 @@ class _GroupNorm(Operation):
 
     def training_form(self, x: Tensor, weight: Any, bias: Any, *options: Any) -> Form | None:
         num_groups, eps, before, after, float32_output = options
-        keeps_before = before in SLOPE_FROM_INPUT and x.requires_grad
-        spares_a_tensor = (
-            keeps_before or after in SLOPE_FROM_INPUT or is_widened(x, weight, bias, float32_output)
-        )
+        keeps_before = saves_input(before) and x.requires_grad
+        spares_a_tensor = keeps_before or saves_input(after) or is_widened(x, weight, bias, float32_output)
         if spares_a_tensor and not _has_room(x, num_groups):
             return None
         if not keeps_before:
@@ -233,9 +233,12 @@ def group_norm(
     *,
     pre_activation: ActivationName | None = None,
     activation: ActivationName | None = None,
+    negative_slope: float = DEFAULT_SLOPE,
 ) -> Tensor:
     """`activation(group_norm(pre_activation(x)))`. A channels_last input gives a channels_last result."""
-    parameters, options = norm_arguments(x, weight, bias, num_groups, eps, pre_activation, activation)
+    parameters, options = norm_arguments(
+        x, weight, bias, num_groups, eps, pre_activation, activation, negative_slope
+    )
     if needs_gradient(x, weight, bias) and _is_shielded_on_stock(x, *parameters, *options):
         x = x.clone(memory_format=memory_format_of(x))
     return normalize(x, *parameters, *options)[0]

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fusewright.ops._activation import ActivationName, check_activation, stock_activation
+from fusewright.ops._activation import DEFAULT_SLOPE, ActivationName, checked_activation, stock_activation
 from fusewright.ops._autograd import Gradients, Results
 from fusewright.ops._group_norm import backward_from_statistics
 from fusewright.ops._operation import Form, Operation, wanted
@@ -77,7 +77,8 @@ def instance_norm(
     eps: float = 1e-5,
     *,
     activation: ActivationName | None = None,
+    negative_slope: float = DEFAULT_SLOPE,
 ) -> Tensor:
     """`activation(torch.nn.functional.instance_norm(x, weight=weight, bias=bias, eps=eps))`"""
-    check_activation(activation)
+    activation = checked_activation(activation, negative_slope)
     return _instance_norm(x, weight, bias, float(eps), activation)[0]

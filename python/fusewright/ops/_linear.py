@@ -12,10 +12,11 @@ from fusewright._native import extension
 from fusewright._precision import lowered
 from fusewright._routing import skips_routing
 from fusewright.ops._activation import (
-    SLOPE_FROM_OUTPUT,
+    DEFAULT_SLOPE,
     ActivationName,
     activate,
-    check_activation,
+    checked_activation,
+    saves_output,
     stock_activation,
 )
 from fusewright.ops._autograd import Gradients, Results
@@ -129,7 +130,7 @@ class _Linear(Operation):
     def training_form(
         self, x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None, scale: float
     ) -> Form:
-        suffices = activation is None or (activation in SLOPE_FROM_OUTPUT and scale == 1.0)
+        suffices = activation is None or (saves_output(activation) and scale == 1.0)
         return self if suffices else _linear_training, (evenly_spaced(x), weight, bias, activation, scale)
 
     def in_steps(
@@ -185,6 +186,7 @@ def linear(
     bias: Tensor | None = None,
     *,
     activation: ActivationName | None = None,
+    negative_slope: float = DEFAULT_SLOPE,
     scale: float = 1.0,
 ) -> Tensor:
     """`activation(x @ weight.T + bias) * scale`, with everything after the product done in its epilogue.
@@ -195,7 +197,7 @@ def linear(
         raise TypeError(f"linear: scale must be a number, but is a {type(scale).__name__}")
     if activation is None and scale == 1.0 and skips_routing(x):
         return F.linear(x, weight, bias)
-    check_activation(activation)
+    activation = checked_activation(activation, negative_slope)
     if is_brief_under_autocast(x, weight):
         return _linear.on_stock(BRIEF, (x, weight, bias, activation, scale))[0]
     return _linear(*lowered(x, weight, bias), activation, float(scale))[0]

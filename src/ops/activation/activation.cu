@@ -73,7 +73,7 @@ constexpr int kVectorsPerThread = kWidth == 1             ? 4
 
 template <class T, int kWidth, class Formula, class Places>
 __global__ void __launch_bounds__(kThreads)
-    activation_kernel(const __grid_constant__ Places places, Activation activation, Formula formula) {
+    activation_kernel(const __grid_constant__ Places places, ActivationFunction activation, Formula formula) {
   constexpr int kVectors = kVectorsPerThread<kWidth, Formula>, kResults = Formula::kResults,
                 kInputs = Formula::kInputs;
   const int64_t first = int64_t{blockIdx.x} * kThreads * kVectors + threadIdx.x;

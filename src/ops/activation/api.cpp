@@ -31,25 +31,24 @@ void enqueue(const ActivationProblem& problem, Execution& execution) {
 namespace {
 
 ActivationProblem describe(const ActivationArgs& args) {
-  check_activation(args.activation);
+  const ActivationFunction activation = checked_activation(args.activation, args.negative_slope);
   const Argument input = Argument::required("input", args.input);
   Argument::optional("up", args.up).has_shape(shape(args.input)).has_type_of(input);
   Argument::required("output", args.output).has_shape(shape(args.input)).has_type_of(input).is_writable();
-  return {args.activation, {args.output, args.input, args.up}, is_present(args.up)};
+  return {activation, {args.output, args.input, args.up}, is_present(args.up)};
 }
 
 ActivationProblem describe_backward(const ActivationBackwardArgs& args) {
-  check_activation(args.activation);
+  const ActivationFunction activation = checked_activation(args.activation, args.negative_slope);
   const Argument input = Argument::required("input", args.input);
   const auto sizes = shape(args.input);
   Argument::required("grad_output", args.grad_output).has_shape(sizes).has_type_of(input);
   Argument::required("grad_input", args.grad_input).has_shape(sizes).has_type_of(input).is_writable();
   if (!is_present(args.up) && !is_present(args.grad_up))
-    return {args.activation, {args.grad_input, args.input, args.grad_output}, false, true};
+    return {activation, {args.grad_input, args.input, args.grad_output}, false, true};
   Argument::required("up", args.up).has_shape(sizes).has_type_of(input);
   Argument::required("grad_up", args.grad_up).has_shape(sizes).has_type_of(input).is_writable();
-  return {
-      args.activation, {args.grad_input, args.grad_up, args.input, args.up, args.grad_output}, true, true};
+  return {activation, {args.grad_input, args.grad_up, args.input, args.up, args.grad_output}, true, true};
 }
 
 constexpr Entry kActivate{"activate", describe, offsetof(ActivationArgs, input)};

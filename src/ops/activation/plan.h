@@ -12,7 +12,7 @@ inline constexpr int kMaxElementwiseTensors = 5;
 
 // The tensors are the results, then the input, `up` if gated, and the output's gradient if backward.
 struct ActivationProblem {
-  Activation activation;
+  ActivationFunction activation;
   std::array<Tensor, kMaxElementwiseTensors> tensors;
   bool is_gated = false;
   bool is_backward = false;

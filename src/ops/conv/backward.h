@@ -27,9 +27,11 @@ struct WeightGradient {
   int64_t piece_pixels;
   Divisor width;
   Divisor height;
+  Divisor depth;
   Divisor kernel_width;
+  Divisor kernel_height;
   Divisor padded_channels;  // of the output's gradient
-  float* partials;          // (group, tap y, tap x, piece, output channel, input channel)
+  float* partials;          // (group, tap, piece, output channel, input channel)
 
   int64_t blocks() const { return int64_t{adjoint.groups} * pieces * tiles_m * tiles_n; }
 };
@@ -38,6 +40,11 @@ WeightGradient plan_weight_gradient(const ConvProblem& adjoint, const Device& de
 
 // Sets the pieces for a sum over `pixels`, once the tiles are set.
 void cut_into_pieces(WeightGradient& gradient, int64_t pixels, const Device& device);
+// For a kernel that runs so many blocks at once, on pieces of a `multiple` of pixels.
+void cut_into_pieces(WeightGradient& gradient, int64_t pixels, int blocks_at_once, int multiple);
+
+// Of adding up the pieces.
+Estimate estimate_reduction(const WeightGradient& gradient);
 
 // The pixels of `input` are evenly spaced.
 void launch_tiled_weight_gradient(const WeightGradient& gradient, const PackedInput& grad,

@@ -44,7 +44,7 @@ __global__ void __launch_bounds__(kThreads) column_spread_kernel(const __grid_co
     const bool exists = is_column && sample < problem.samples && is_inside(y, problem.y.output) &&
                         is_inside(x, problem.x.output);
     values[i] = exists ? static_cast<const Bits*>(
-                             problem.epilogue.output)[problem.output_offset(sample, y, x) +
+                             problem.epilogue.output)[problem.output_offset(sample, 0, y, x) +
                                                       (inner + column) * problem.output_strides.channel]
                        : 0;
   }

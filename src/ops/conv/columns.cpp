@@ -26,7 +26,7 @@ bool suits_columns(const ConvProblem& problem) {
                       4,
                       {1, problem.out_channels, problem.y.kernel, problem.x.kernel},
                       {0, strides.channel, strides.y, strides.x}};
-  return !problem.is_ordinary() && problem.groups == 1 && problem.samples > 0 &&
+  return !problem.is_ordinary() && !problem.has_depth() && problem.groups == 1 && problem.samples > 0 &&
          (is_contiguous(weight) || is_channels_last(weight)) &&
          static_cast<double>(area_of(problem)) * column_count(problem) <= kMostElements / 2;
 }
@@ -231,7 +231,8 @@ void enqueue(const ConvBackwardProblem& backward, ColumnsPlan plan, Execution& e
     const int64_t row = PixelMatrices::packed(problem, nullptr).rows.row_stride;
     Tensor packed = backward.grad_input;
     packed.data = inner.take_bytes(pixel_count(problem) * row * element_bytes(problem.dtype));
-    std::ranges::copy(std::initializer_list<int64_t>{area_of(problem) * row, 1, problem.x.input * row, row},
+    std::ranges::copy(std::initializer_list<int64_t>{area_of(problem) * row, 1, area_of(problem) * row,
+                                                     problem.x.input * row, row},
                       packed.strides);
     enqueue(to_input(problem, plan.columns, PixelMatrices::packed(problem, packed.data)), execution);
     enqueue(ActivationProblem{Activation::kNone, {backward.grad_input, packed}}, execution);

@@ -27,8 +27,8 @@ struct ColumnsPlan {
   bool needs_panels = false;  // then only the estimate holds for all samples
 };
 
-// None if the problem is ordinary or has groups, or its weight or its columns do not make a matrix, or
-// scratch memory has no room for them.
+// None if the problem is ordinary or has groups or depth, or its weight or its columns do not make a matrix,
+// or scratch memory has no room for them.
 Choice<ColumnsPlan> plan_columns(const ConvProblem& problem, const Device& device);
 Choice<ColumnsPlan> plan_columns(const ConvBackwardProblem& problem, const Device& device);
 

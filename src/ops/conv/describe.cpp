@@ -1,13 +1,12 @@
 #include "ops/conv/describe.h"
 
 #include <algorithm>
-#include <utility>
 
 namespace fusewright {
 namespace {
 
 constexpr int64_t kMaxExtent = int64_t{1} << 29;  // keeps the index maps within 32 bits
-constexpr int kImageRank = 4;
+constexpr int kVolumeRank = 2 + kMaxConvAxes;
 
 ConvAxis describe_axis(const ConvGeometry& geometry, const Tensor& image, const Tensor& weight, int axis) {
   const int64_t input = image.sizes[2 + axis], kernel = weight.sizes[2 + axis];
@@ -39,11 +38,13 @@ ConvAxis describe_axis(const ConvGeometry& geometry, const Tensor& image, const 
           narrow(padding), narrow(dilation), !geometry.transposed};
 }
 
-// A signal is an image of one row.
-Tensor as_image(Tensor tensor) {
-  if (tensor.rank != kImageRank - 1) return tensor;
-  tensor.rank = kImageRank, tensor.sizes[3] = tensor.sizes[2], tensor.strides[3] = tensor.strides[2];
-  tensor.sizes[2] = 1, tensor.strides[2] = tensor.sizes[3] * tensor.strides[3];
+// With an axis of size 1 for each that it lacks.
+Tensor as_volume(Tensor tensor) {
+  for (; is_present(tensor) && tensor.rank < kVolumeRank; ++tensor.rank) {
+    std::shift_right(tensor.sizes + 2, tensor.sizes + kVolumeRank, 1);
+    std::shift_right(tensor.strides + 2, tensor.strides + kVolumeRank, 1);
+    tensor.sizes[2] = 1, tensor.strides[2] = tensor.sizes[3] * tensor.strides[3];
+  }
   return tensor;
 }
 
@@ -60,7 +61,7 @@ ConvProblem describe_convolution(const Args& args, const char* output_name, cons
   const ConvGeometry& geometry = args.geometry;
   const Tensor& weight = args.weight;
   check_precision(args.precision);
-  const Argument input = Argument::required("input", args.input).has_rank(3, kImageRank);
+  const Argument input = Argument::required("input", args.input).has_rank(3, kVolumeRank);
   Argument::required("weight", weight).has_rank(args.input.rank).has_type_of(input);
   require(element_count(weight) > 0, "weight of shape ", weight, " is empty");
 
@@ -79,17 +80,17 @@ ConvProblem describe_convolution(const Args& args, const char* output_name, cons
   Argument::optional("bias", bias).has_shape({out_channels}).has_type_of(input);
 
   const int axes = args.input.rank - 2;
-  ConvAxis y{1, 1, 1, 1, 0, 1, !geometry.transposed}, x = y;
-  int64_t output_sizes[kImageRank] = {args.input.sizes[0], out_channels};
+  ConvAxis z{1, 1, 1, 1, 0, 1, !geometry.transposed}, y = z, x = z;
+  int64_t output_sizes[kVolumeRank] = {args.input.sizes[0], out_channels};
   for (int axis = 0; axis < axes; ++axis) {
-    y = std::exchange(x, describe_axis(geometry, args.input, weight, axis));
+    z = y, y = x, x = describe_axis(geometry, args.input, weight, axis);
     output_sizes[2 + axis] = x.output;
   }
   Argument::required(output_name, output)
       .has_shape(std::span(output_sizes).first(args.input.rank))
       .has_float32_or_type_of(input);
 
-  ImageStrides weight_strides = strides_of(as_image(weight));
+  ImageStrides weight_strides = strides_of(as_volume(weight));
   weight_strides.outer = weight.strides[in_axis], weight_strides.channel = weight.strides[out_axis];
   return {.dtype = args.input.dtype,
           .precision = args.precision,
@@ -97,14 +98,15 @@ ConvProblem describe_convolution(const Args& args, const char* output_name, cons
           .groups = static_cast<int>(groups),
           .in_channels = static_cast<int>(of_group[in_axis]),
           .out_channels = static_cast<int>(of_group[out_axis]),
+          .z = z,
           .y = y,
           .x = x,
           .input = args.input.data,
           .weight = weight.data,
-          .input_strides = strides_of(as_image(args.input)),
+          .input_strides = strides_of(as_volume(args.input)),
           .weight_strides = weight_strides,
           .weight_group_stride = of_group[0] * weight.strides[0],
-          .output_strides = strides_of(as_image(output)),
+          .output_strides = strides_of(as_volume(output)),
           .epilogue = {.output = output.data,
                        .column_stride = output.strides[1],
                        .bias = channel_vector(bias),
@@ -113,8 +115,7 @@ ConvProblem describe_convolution(const Args& args, const char* output_name, cons
 }
 
 template <class Args>
-ConvProblem describe_forward(const Args& args, Activation activation) {
-  check_activation(activation);
+ConvProblem describe_forward(const Args& args, ActivationFunction activation) {
   ConvProblem problem = describe_convolution(args, "output", args.output, args.bias);
   Argument::required("output", args.output).is_writable();
   problem.epilogue.activation = activation;
@@ -123,17 +124,41 @@ ConvProblem describe_forward(const Args& args, Activation activation) {
 
 }  // namespace
 
-ConvProblem describe_conv(const ConvArgs& args) { return describe_forward(args, args.activation); }
+ConvProblem describe_conv(const ConvArgs& args) {
+  ConvProblem problem = describe_forward(args, checked_activation(args.activation, args.negative_slope));
+  const Argument input = Argument::required("input", args.input);
+  Argument::optional("residual", args.residual).has_shape(shape(args.output)).has_type_of(input);
+  require(element_count(args.output) == 0 || same_strides(args.residual, args.output),
+          "residual must be laid out as output");
+  const auto of_norm = [&](const char* name, const Tensor& vector) {
+    Argument::optional(name, vector).has_shape({args.output.sizes[1]}).has_float32_or_type_of(input);
+    require(is_present(args.norm_mean) || !is_present(vector), name, " needs norm_mean");
+    return channel_vector(vector);
+  };
+  problem.shortcut = {.residual = is_present(args.residual) ? args.residual.data : nullptr,
+                      .mean = of_norm("norm_mean", args.norm_mean),
+                      .variance = of_norm("norm_variance", args.norm_variance),
+                      .weight = of_norm("norm_weight", args.norm_weight),
+                      .bias = of_norm("norm_bias", args.norm_bias),
+                      .eps = args.eps};
+  if (is_present(args.norm_mean)) {
+    Argument::required("norm_variance", args.norm_variance);
+    std::swap(problem.shortcut.conv_bias, problem.epilogue.bias);
+  }
+  return problem;
+}
 
 ConvNormProblem describe_conv_norm(const ConvGroupNormArgs& args) {
-  const ConvProblem conv = describe_forward(args, args.pre_activation);
+  const ConvProblem conv =
+      describe_forward(args, checked_activation(args.pre_activation, args.pre_negative_slope));
   const GroupNormArgs norm{.num_groups = args.num_groups,
                            .eps = args.eps,
                            .activation = args.activation,
                            .input = args.output,
                            .weight = args.norm_weight,
                            .bias = args.norm_bias,
-                           .output = args.output};
+                           .output = args.output,
+                           .negative_slope = args.negative_slope};
   return {conv, describe_group_norm(norm, "norm_weight", "norm_bias")};
 }
 
@@ -147,11 +172,10 @@ ConvBackwardProblem describe_conv_backward(const ConvBackwardArgs& args) {
   check_gradient("grad_input", args.grad_input, shape(args.input));
   check_gradient("grad_weight", args.grad_weight, shape(args.weight));
   check_gradient("grad_bias", args.grad_bias, shape(args.grad_output).subspan(1, 1));
-  require(std::max(int64_t{forward.y.input} * forward.x.input,
-                   int64_t{forward.y.output} * forward.x.output) <= 1 << 30,
-          "an image is too large for its gradient: the limit is 2^30 pixels");
+  require(std::max(forward.product_of(&ConvAxis::input), forward.product_of(&ConvAxis::output)) <= 1 << 30,
+          "a sample is too large for its gradient: the limit is 2^30 pixels");
   if (forward.is_ordinary()) forward.scratch_allowed = scratch_allowed(args.grad_output, args.weight);
-  return {forward, as_image(args.grad_input), as_image(args.grad_weight), args.grad_bias};
+  return {forward, as_volume(args.grad_input), as_volume(args.grad_weight), args.grad_bias};
 }
 
 }  // namespace fusewright

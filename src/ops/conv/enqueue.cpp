@@ -14,8 +14,9 @@ Packed enqueue_packing(const ConvProblem& problem, const ConvPlan& plan, bool pa
       plan.packs_input ? scratch.take_bytes(plan.packed_input_elements(problem) * bytes) : nullptr;
   PackedInput input{problem.input, problem.input_strides};
   if (plan.packs_input) {
-    const int64_t pixel = int64_t{problem.groups} * plan.padded_in_channels, line = pixel * problem.x.input;
-    input = {packed_input, {.outer = line * problem.y.input, .y = line, .x = pixel}};
+    const int64_t pixel = int64_t{problem.groups} * plan.padded_in_channels, line = pixel * problem.x.input,
+                  slice = line * problem.y.input;
+    input = {packed_input, {.outer = slice * problem.z.input, .z = slice, .y = line, .x = pixel}};
   }
   input.strides.channel = plan.padded_in_channels;
   if (weight || packed_input) launch_conv_packing(problem, plan, weight, packed_input, execution);
@@ -31,6 +32,9 @@ void enqueue_halves(const ConvProblem& problem, const GroupNormProblem* norm, Ex
     part.input = advance(problem.input, problem.dtype, first * problem.input_strides.outer);
     part.epilogue.output =
         advance(problem.epilogue.output, problem.epilogue.dtype, first * problem.output_strides.outer);
+    if (problem.shortcut.residual)
+      part.shortcut.residual =
+          advance(problem.shortcut.residual, problem.dtype, first * problem.output_strides.outer);
     GroupNormProblem part_of_norm = norm ? *norm : GroupNormProblem{};
     part_of_norm.samples = count;
     part_of_norm.input = part_of_norm.output = part.epilogue.output;

@@ -19,23 +19,25 @@ __device__ __forceinline__ void pack_weight(const ConvProblem& problem, const Co
   uint64_t group = index;
   int tap = peel(group, plan.depth);
   const int column = peel(group, plan.columns);
-  int phase_y = peel(group, plan.products);
+  int phase_z = peel(group, plan.products);
   if (group >= problem.groups) return;
 
   const int in_channel = peel(tap, plan.padded_in_channels);
   const int out_channel = column / (4 * plan.bundle) * 4 + column % 4;
   const int phase_x =
-      peel(phase_y, problem.x.phases() / plan.bundle) * plan.bundle + column / 4 % plan.bundle;
-  const PhaseTaps taps_y = taps_of_phase(problem.y, phase_y), taps_x = taps_of_phase(problem.x, phase_x);
+                peel(phase_z, problem.x.phases() / plan.bundle) * plan.bundle + column / 4 % plan.bundle,
+            phase_y = peel(phase_z, problem.y.phases());
+  const PhaseTaps taps_z = taps_of_phase(problem.z, phase_z), taps_y = taps_of_phase(problem.y, phase_y),
+                  taps_x = taps_of_phase(problem.x, phase_x);
   Bits value = 0;
-  if (tap < taps_y.count * taps_x.count && in_channel < problem.in_channels &&
+  if (tap < taps_z.count * taps_y.count * taps_x.count && in_channel < problem.in_channels &&
       out_channel < problem.out_channels) {
     const ImageStrides& strides = problem.weight_strides;
-    value =
-        static_cast<const Bits*>(problem.weight)[group * problem.weight_group_stride +
-                                                 in_channel * strides.outer + out_channel * strides.channel +
-                                                 taps_y.kernel_position(tap / taps_x.count) * strides.y +
-                                                 taps_x.kernel_position(tap % taps_x.count) * strides.x];
+    const int x = taps_x.kernel_position(peel(tap, taps_x.count)),
+              y = taps_y.kernel_position(peel(tap, taps_y.count));
+    value = static_cast<const Bits*>(
+        problem.weight)[group * problem.weight_group_stride + in_channel * strides.outer +
+                        out_channel * strides.channel + strides.offset(taps_z.kernel_position(tap), y, x)];
   }
   packed[index] = value;
 }
@@ -48,14 +50,16 @@ __device__ __forceinline__ void pack_input(const ConvProblem& problem, const Con
   const int channels = problem.groups * plan.padded_in_channels;
   const int first_channel = peel(tile, ceil_div(channels, kTileChannels)) * kTileChannels;
   const int64_t first_pixel = int64_t{tile} * kTilePixels;
-  const int pixels = clamp_to(problem.samples * problem.y.input * problem.x.input - first_pixel, kTilePixels);
+  const int pixels = clamp_to(
+      problem.samples * problem.z.input * problem.y.input * problem.x.input - first_pixel, kTilePixels);
 
   constexpr int kChannelsPerPass = kThreads / kTilePixels;
   const int own_pixel = threadIdx.x % kTilePixels, own_channel = threadIdx.x / kTilePixels;
   uint64_t sample = first_pixel + own_pixel;
-  const int x = peel(sample, problem.x.input), y = peel(sample, problem.y.input);
+  const int x = peel(sample, problem.x.input), y = peel(sample, problem.y.input),
+            z = problem.has_depth() ? peel(sample, problem.z.input) : 0;
   const Bits* source =
-      static_cast<const Bits*>(problem.input) + sample * strides.outer + y * strides.y + x * strides.x;
+      static_cast<const Bits*>(problem.input) + sample * strides.outer + strides.offset(z, y, x);
   int group = first_channel + own_channel;
   int channel = peel(group, plan.padded_in_channels);
   Bits loaded[kTileChannels / kChannelsPerPass];
@@ -95,8 +99,9 @@ __global__ void __launch_bounds__(kThreads)
 void launch_conv_packing(const ConvProblem& problem, const ConvPlan& plan, void* weight, void* input,
                          const Execution& execution) {
   const int64_t weight_blocks = weight ? ceil_div(plan.packed_weight_elements(problem), kThreads) : 0;
-  const int64_t input_blocks = ceil_div(problem.samples * problem.y.input * problem.x.input, kTilePixels) *
-                               ceil_div(problem.groups * plan.padded_in_channels, kTileChannels);
+  const int64_t input_blocks =
+      ceil_div(problem.samples * problem.z.input * problem.y.input * problem.x.input, kTilePixels) *
+      ceil_div(problem.groups * plan.padded_in_channels, kTileChannels);
   const LaunchShape shape{weight_blocks + (input ? input_blocks : 0), kThreads};
   dispatch_bool(problem.dtype == DType::kFloat32, [&]<bool kIsWide>() {
     launch<conv_packing_kernel<std::conditional_t<kIsWide, uint32_t, uint16_t>>>(

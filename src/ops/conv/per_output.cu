@@ -5,37 +5,39 @@
 // order, and do not synchronise.
 #include "block/epilogue.cuh"
 #include "ops/conv/columns.h"
+#include "ops/conv/shortcut.cuh"
 #include "runtime/launch.cuh"
 
 namespace fusewright {
 namespace {
 
-struct OutputTaps {
-  int step_y;
-  int step_x;
-  PhaseTaps y = {};
-  PhaseTaps x = {};
+// Those of one output along one axis.
+struct OutputTaps : PhaseTaps {
+  int step;
 
-  __device__ __forceinline__ OutputTaps(const ConvProblem& problem, int output_y, int output_x)
-      : step_y(output_y + problem.y.output_shift()), step_x(output_x + problem.x.output_shift()) {
-    y = taps_of_phase(problem.y, peel(step_y, problem.y.phases()));
-    x = taps_of_phase(problem.x, peel(step_x, problem.x.phases()));
+  __device__ __forceinline__ OutputTaps(const ConvAxis& axis, int output)
+      : step(output + axis.output_shift()) {
+    static_cast<PhaseTaps&>(*this) = taps_of_phase(axis, peel(step, axis.phases()));
   }
+  __device__ __forceinline__ OutputTaps() : PhaseTaps{.count = 1}, step(0) {}
+
+  __device__ __forceinline__ int input(int tap) const { return input_position(step, tap); }
 };
 
 // Of up to kChannels neighbouring channels, without their biases. `channel` counts within the group.
 // With kAcrossGroups, each is a group of its own.
-template <class T, bool kAcrossGroups = false, int kChannels>
+template <class T, bool kAcrossGroups, bool kHasDepth, int kChannels>
 __device__ __forceinline__ void add_products(float (&sums)[kChannels], const ConvProblem& problem,
-                                             int64_t sample, int group, int channel, int output_y,
-                                             int output_x) {
+                                             int64_t sample, int group, int channel, int output_z,
+                                             int output_y, int output_x) {
   const ImageStrides &of_input = problem.input_strides, &of_weight = problem.weight_strides;
   const int64_t first_in_channel = int64_t{group} * problem.in_channels;
   const T* input =
       static_cast<const T*>(problem.input) + sample * of_input.outer + first_in_channel * of_input.channel;
   const T* weight = static_cast<const T*>(problem.weight) + group * problem.weight_group_stride +
                     channel * of_weight.channel;
-  const OutputTaps taps(problem, output_y, output_x);
+  const OutputTaps taps_z = kHasDepth ? OutputTaps(problem.z, output_z) : OutputTaps(),
+                   taps_y(problem.y, output_y), taps_x(problem.x, output_x);
   const bool multiplies_padding =
       problem.is_ordinary();  // as stock does, which shows if a weight is infinite
   const int count = kAcrossGroups ? problem.groups - group : problem.out_channels - channel;
@@ -43,17 +45,19 @@ __device__ __forceinline__ void add_products(float (&sums)[kChannels], const Con
                 weights_apart = kAcrossGroups ? problem.weight_group_stride : of_weight.channel;
 
 #pragma unroll 1
-  for (int j = 0; j < taps.y.count; ++j) {
-    const int y = taps.y.input_position(taps.step_y, j);
-    if (!is_inside(y, problem.y.input) && !multiplies_padding) continue;
+  for (int row = 0; row < taps_z.count * taps_y.count; ++row) {
+    int k = kHasDepth ? row : 0;
+    const int j = kHasDepth ? peel(k, taps_y.count) : row, z = taps_z.input(k), y = taps_y.input(j);
+    const bool row_exists = (!kHasDepth || is_inside(z, problem.z.input)) && is_inside(y, problem.y.input);
+    if (!row_exists && !multiplies_padding) continue;
 #pragma unroll 1
-    for (int i = 0; i < taps.x.count; ++i) {
-      const int x = taps.x.input_position(taps.step_x, i);
-      const bool exists = is_inside(y, problem.y.input) && is_inside(x, problem.x.input);
+    for (int i = 0; i < taps_x.count; ++i) {
+      const int x = taps_x.input(i);
+      const bool exists = row_exists && is_inside(x, problem.x.input);
       if (!exists && !multiplies_padding) continue;
-      const T* pixel = input + y * of_input.y + x * of_input.x;
-      const T* tap =
-          weight + taps.y.kernel_position(j) * of_weight.y + taps.x.kernel_position(i) * of_weight.x;
+      const T* pixel = input + of_input.offset(z, y, x);
+      const T* tap = weight + of_weight.offset(taps_z.kernel_position(k), taps_y.kernel_position(j),
+                                               taps_x.kernel_position(i));
       float of_tap[kChannels] = {};
 #pragma unroll(kAcrossGroups ? 1 : 2)
       for (int c = 0; c < problem.in_channels; ++c) {
@@ -83,23 +87,22 @@ __device__ __forceinline__ void add_columns(float (&sums)[kChannels], const Conv
                                             int output_x) {
   constexpr int kSide = 2;
   const ImageStrides& of_weight = problem.weight_strides;
-  const OutputTaps taps(problem, output_y, output_x);
+  const OutputTaps taps_y(problem.y, output_y), taps_x(problem.x, output_x);
   const float* first = static_cast<const float*>(columns.data) + sample * columns.sample_stride +
                        channel * of_weight.channel * columns.column_stride;
 #pragma unroll 1
-  for (int j = 0; j < taps.y.count; j += kSide) {
+  for (int j = 0; j < taps_y.count; j += kSide) {
 #pragma unroll 1
-    for (int i = 0; i < taps.x.count; i += kSide) {
+    for (int i = 0; i < taps_x.count; i += kSide) {
       float terms[kSide * kSide][kChannels];
 #pragma unroll
       for (int tap = 0; tap < kSide * kSide; ++tap) {
         const int tap_y = j + tap / kSide, tap_x = i + tap % kSide;
-        const int y = taps.y.input_position(taps.step_y, tap_y),
-                  x = taps.x.input_position(taps.step_x, tap_x);
-        const bool exists = tap_y < taps.y.count && tap_x < taps.x.count && is_inside(y, problem.y.input) &&
+        const int y = taps_y.input(tap_y), x = taps_x.input(tap_x);
+        const bool exists = tap_y < taps_y.count && tap_x < taps_x.count && is_inside(y, problem.y.input) &&
                             is_inside(x, problem.x.input);
-        const int column = taps.y.kernel_position(tap_y) * static_cast<int>(of_weight.y) +
-                           taps.x.kernel_position(tap_x) * static_cast<int>(of_weight.x);
+        const int column = taps_y.kernel_position(tap_y) * static_cast<int>(of_weight.y) +
+                           taps_x.kernel_position(tap_x) * static_cast<int>(of_weight.x);
         const float* term =
             first + (y * problem.x.input + x) * columns.pixel_stride + column * columns.column_stride;
 #pragma unroll
@@ -123,10 +126,11 @@ struct ThreadGrid {
   Divisor bundles;
   Divisor width;
   Divisor height;
+  Divisor depth;
 };
 
-template <class T, Source kSource>
-__global__ void __launch_bounds__(kPerOutputThreads, 3)
+template <class T, Source kSource, bool kHasDepth>
+__global__ void __launch_bounds__(kPerOutputThreads, kHasDepth ? 2 : 3)
     per_output_conv_kernel(const __grid_constant__ ConvProblem problem, Columns columns, ThreadGrid grid) {
   const bool channels_last = problem.output_strides.channel < problem.output_strides.x;
   uint64_t sample = uint64_t{blockIdx.x} * kPerOutputThreads + threadIdx.x;
@@ -137,7 +141,7 @@ __global__ void __launch_bounds__(kPerOutputThreads, 3)
     return sample = rest, coordinate;
   };
   uint32_t range = channels_last ? take(grid.bundles) : 0;
-  const int x = take(grid.width), y = take(grid.height);
+  const int x = take(grid.width), y = take(grid.height), z = kHasDepth ? take(grid.depth) : 0;
   if (!channels_last) range = take(grid.bundles);
   const int channel = peel(range, grid.bundles_of_range) * kPerOutputChannels,
             first = range * grid.range_channels;
@@ -146,26 +150,28 @@ __global__ void __launch_bounds__(kPerOutputThreads, 3)
 
   const ColumnWriter<T, kPerOutputChannels> writer(problem.epilogue, first + channel,
                                                    first + grid.range_channels);
+  const int64_t offset = problem.output_offset(sample, z, y, x);
   float sums[kPerOutputChannels] = {};
   if constexpr (kSource == Source::kColumns) {
     add_columns(sums, problem, columns, sample, channel, y, x);
   } else if constexpr (kSource == Source::kAcrossGroups) {
-    add_products<T, true>(sums, problem, sample, channel, 0, y, x);
+    add_products<T, true, kHasDepth>(sums, problem, sample, channel, 0, z, y, x);
   } else {
-    add_products<T>(sums, problem, sample, range, channel, y, x);
+    add_products<T, false, kHasDepth>(sums, problem, sample, range, channel, z, y, x);
   }
-  writer.write({problem.output_offset(sample, y, x), 0, 1}, sums);
+  apply_shortcut<T>(problem, offset, first + channel, first + grid.range_channels, sums);
+  writer.write({offset, 0, 1}, sums);
 }
 
-template <Source kSource>
+template <Source kSource, bool kHasDepth = false>
 void launch_from(const ConvProblem& problem, const Columns& columns, const Execution& execution) {
   const int channels = kSource == Source::kAcrossGroups ? problem.groups : problem.out_channels;
   const int of_range = ceil_div(channels, kPerOutputChannels),
             bundles = kSource == Source::kAcrossGroups ? of_range : problem.groups * of_range;
-  const ThreadGrid grid{channels, of_range, bundles, problem.x.output, problem.y.output};
-  const int64_t threads = problem.samples * bundles * problem.y.output * problem.x.output;
+  const ThreadGrid grid{channels, of_range, bundles, problem.x.output, problem.y.output, problem.z.output};
+  const int64_t threads = problem.samples * bundles * problem.z.output * problem.y.output * problem.x.output;
   dispatch_type(problem.dtype, [&]<class T>() {
-    launch<per_output_conv_kernel<T, kSource>>(
+    launch<per_output_conv_kernel<T, kSource, kHasDepth>>(
         execution, {ceil_div(threads, kPerOutputThreads), kPerOutputThreads}, problem, columns, grid);
   });
 }
@@ -173,8 +179,10 @@ void launch_from(const ConvProblem& problem, const Columns& columns, const Execu
 }  // namespace
 
 void launch_per_output_conv(const ConvProblem& problem, const Execution& execution) {
-  problem.out_channels == 1 ? launch_from<Source::kAcrossGroups>(problem, {}, execution)
-                            : launch_from<Source::kGroup>(problem, {}, execution);
+  dispatch_bool(problem.has_depth(), [&]<bool kHasDepth>() {
+    problem.out_channels == 1 ? launch_from<Source::kAcrossGroups, kHasDepth>(problem, {}, execution)
+                              : launch_from<Source::kGroup, kHasDepth>(problem, {}, execution);
+  });
 }
 
 void launch_column_sums(const ConvProblem& problem, const Columns& columns, const Execution& execution) {

@@ -26,8 +26,8 @@ bool has_chunked_channels(const ConvProblem& problem) {
   const ImageStrides& strides = problem.input_strides;
   const auto steps_by_chunks = [&](int64_t size, int64_t stride) { return size == 1 || stride % width == 0; };
   return strides.channel == 1 && problem.in_channels % width == 0 && is_aligned(problem.input, 16) &&
-         steps_by_chunks(problem.samples, strides.outer) && steps_by_chunks(problem.y.input, strides.y) &&
-         steps_by_chunks(problem.x.input, strides.x);
+         steps_by_chunks(problem.samples, strides.outer) && steps_by_chunks(problem.z.input, strides.z) &&
+         steps_by_chunks(problem.y.input, strides.y) && steps_by_chunks(problem.x.input, strides.x);
 }
 
 const char* ConvPlan::name() const {
@@ -37,16 +37,15 @@ const char* ConvPlan::name() const {
 }
 
 ConvPlan plan_conv(const ConvProblem& problem) {
-  const ConvAxis &y = problem.y, &x = problem.x;
+  const ConvAxis& x = problem.x;
   const int64_t padded_in_channels = round_up(int64_t{problem.in_channels}, vector_width(problem.dtype));
-  const int64_t most_taps = int64_t{taps_of_phase(y, 0).count} * taps_of_phase(x, 0).count;
-  const int64_t phases = int64_t{y.phases()} * x.phases();
+  const double most_taps = problem.most_taps_of_phase(), phases = problem.phases();
 
   // Packed weights give every phase room for the most taps, which a stride far beyond the kernel would waste.
-  const bool is_sparse = static_cast<double>(phases) * most_taps > 16.0 * y.kernel * x.kernel;
+  const bool is_sparse = phases * most_taps > 16 * problem.taps();
   const bool is_narrow = int64_t{problem.in_channels} * problem.out_channels <
                          (problem.groups > 1 ? kMinChannelPairsInGroups : kMinChannelPairs);
-  const bool overflows = phases > 1 << 20 || static_cast<double>(most_taps) * padded_in_channels > 1 << 30;
+  const bool overflows = phases > 1 << 20 || most_taps * padded_in_channels > 1 << 30;
   if (is_sparse || is_narrow || overflows) return {.is_per_output = true};
 
   ConvPlan plan{.packs_input = !has_chunked_channels(problem)};
@@ -60,7 +59,9 @@ ConvPlan plan_conv(const ConvProblem& problem) {
   plan.tile = plan.columns <= sm80::kThinTile.n ? sm80::kThinTile
               : wastes_half_a_tile              ? sm80::kNarrowTile
                                                 : sm80::kLargeTile;
-  plan.tiles_m = ceil_div(problem.samples * most_steps(y, 1) * most_steps(x, plan.bundle), plan.tile.m);
+  plan.tiles_m = ceil_div(
+      problem.samples * most_steps(problem.z, 1) * most_steps(problem.y, 1) * most_steps(x, plan.bundle),
+      plan.tile.m);
   plan.tiles_n = ceil_div(plan.columns, plan.tile.n);
   return plan;
 }
@@ -69,8 +70,7 @@ Work work_of_per_output(const ConvProblem& problem, CostClass kernel) {
   const int64_t bundles = kernel == CostClass::kConvPerOutputAcrossGroups
                               ? ceil_div(problem.groups, kPerOutputChannels)
                               : problem.groups * ceil_div<int64_t>(problem.out_channels, kPerOutputChannels);
-  const double taps =
-      static_cast<double>(problem.y.kernel) * problem.x.kernel / problem.y.phases() / problem.x.phases();
+  const double taps = problem.taps() / problem.phases();
   const double channels = kernel == CostClass::kColumnSums ? 1 : problem.in_channels,
                terms = kPerOutputThreads * taps * channels;
   const bool is_channels_last = problem.output_strides.channel == 1;
@@ -78,21 +78,19 @@ Work work_of_per_output(const ConvProblem& problem, CostClass kernel) {
   const double lines = is_channels_last               ? std::min<int64_t>(bundles, 32)
                        : problem.input_strides.x == 1 ? 0
                                                       : 8;
-  return {
-      .kernel = kernel,
-      .blocks = ceil_div(problem.samples * problem.y.output * problem.x.output * bundles, kPerOutputThreads),
-      .resident = 3,
-      .steps = most_terms(problem) / problem.in_channels * channels,
-      .products = terms,
-      .bytes = kPerOutputThreads * taps *
-               (kernel == CostClass::kColumnSums
-                    ? std::min(1.0, 1.0 * problem.y.input * problem.x.input * problem.y.phases() *
-                                        problem.x.phases() / problem.y.output / problem.x.output)
-                    : 1),
-      .awkward_bytes = terms * lines,
-      .outputs = kPerOutputThreads,
-      .is_ragged = !is_channels_last,
-      .memory_bytes = output_bytes(problem)};
+  return {.kernel = kernel,
+          .blocks = ceil_div(static_cast<int64_t>(problem.output_pixels()) * bundles, kPerOutputThreads),
+          .resident = problem.has_depth() ? 2 : 3,
+          .steps = most_terms(problem) / problem.in_channels * channels,
+          .products = terms,
+          .bytes = kPerOutputThreads * taps *
+                   (kernel == CostClass::kColumnSums
+                        ? std::min(1.0, problem.input_pixels() * problem.phases() / problem.output_pixels())
+                        : 1),
+          .awkward_bytes = terms * lines,
+          .outputs = kPerOutputThreads,
+          .is_ragged = !is_channels_last,
+          .memory_bytes = output_bytes(problem)};
 }
 
 static Work work_of(const ConvProblem& problem, const ConvPlan& plan, const Device& device) {
@@ -100,8 +98,7 @@ static Work work_of(const ConvProblem& problem, const ConvPlan& plan, const Devi
     return work_of_per_output(problem, problem.out_channels == 1 ? CostClass::kConvPerOutputAcrossGroups
                                                                  : CostClass::kConvPerOutput);
   const double bytes = element_bytes(problem.dtype);
-  const double taps =
-      static_cast<double>(problem.y.kernel) * problem.x.kernel / problem.y.phases() / problem.x.phases();
+  const double taps = problem.taps() / problem.phases();
   const bool is_channels_last = problem.output_strides.channel == 1;
   const Arithmetic arithmetic = arithmetic_for(problem.dtype, problem.precision);
   const double depth = taps * plan.padded_in_channels, columns = std::min(plan.columns, plan.tile.n);

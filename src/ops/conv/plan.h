@@ -28,7 +28,8 @@ struct ConvPlan {
     return int64_t{problem.groups} * products * columns * depth;
   }
   int64_t packed_input_elements(const ConvProblem& problem) const {
-    return problem.samples * problem.y.input * problem.x.input * problem.groups * padded_in_channels;
+    return problem.samples * problem.z.input * problem.y.input * problem.x.input * problem.groups *
+           padded_in_channels;
   }
   const char* name() const;
 };
@@ -60,7 +61,8 @@ struct Packed {
 Packed enqueue_packing(const ConvProblem& problem, const ConvPlan& plan, bool packs_weight,
                        Execution::Scratch& scratch, Execution& execution);
 
-// Writes (group, product, column, K) weights and a (sample, y, x, group, channel) input. Either may be null.
+// Writes (group, product, column, K) weights and a (sample, z, y, x, group, channel) input. Either may be
+// null.
 void launch_conv_packing(const ConvProblem& problem, const ConvPlan& plan, void* weight, void* input,
                          const Execution& execution);
 

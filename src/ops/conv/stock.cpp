@@ -8,29 +8,22 @@ namespace fusewright {
 namespace {
 
 constexpr char kReason[] = "cuDNN is expected to be about as fast, or faster";
-// No timings of cuDNN's ordinary convolutions are among those that the costs are fitted to.
-constexpr char kUntimed[] = "our kernels have not been timed against cuDNN on ordinary convolutions";
 
+// In terms of the transposed one of a convolution and its adjoint.
 class Cudnn {
  public:
-  Cudnn(const ConvProblem& problem, const Device& device) : problem_(problem), device_(device) {}
+  Cudnn(const ConvProblem& problem, const Device& device)
+      : problem_(problem.is_ordinary() ? adjoint_of(problem) : problem),
+        is_ordinary_(problem.is_ordinary()),
+        device_(device) {}
 
   double products() const {
     return input_pixels() * taps() * problem_.groups * problem_.in_channels * problem_.out_channels;
   }
   bool uses_tensor_cores() const { return arithmetic() != Arithmetic::kSplitFloat32; }
 
-  Estimate output() const {
-    const double phases = static_cast<double>(problem_.y.stride) * problem_.x.stride,
-                 of_output = taps() / phases;
-    return product(phases > 1 ? CostClass::kCudnnStridedFloat : CostClass::kCudnnFloat,
-                   CostClass::kCudnnGrouped, output_pixels(), problem_.out_channels,
-                   of_output * padded(problem_.in_channels));
-  }
-  Estimate input_gradient() const {
-    return product(CostClass::kCudnnInputFloat, CostClass::kCudnnInputGrouped, input_pixels(),
-                   problem_.in_channels, taps() * padded(problem_.out_channels));
-  }
+  Estimate output() const { return is_ordinary_ ? ordinary() : transposed(); }
+  Estimate input_gradient() const { return is_ordinary_ ? transposed() : ordinary(); }
   Estimate weight_gradient() const {
     return product(CostClass::kCudnnWeightFloat, CostClass::kCudnnWeightGrouped,
                    taps() * padded(problem_.out_channels), problem_.in_channels, input_pixels());
@@ -38,14 +31,20 @@ class Cudnn {
 
  private:
   Arithmetic arithmetic() const { return arithmetic_for(problem_.dtype, problem_.precision); }
-  double taps() const { return static_cast<double>(problem_.y.kernel) * problem_.x.kernel; }
-  double input_pixels() const {
-    return static_cast<double>(problem_.samples) * problem_.y.input * problem_.x.input;
-  }
-  double output_pixels() const {
-    return static_cast<double>(problem_.samples) * problem_.y.output * problem_.x.output;
-  }
+  double taps() const { return problem_.taps(); }
+  double input_pixels() const { return problem_.input_pixels(); }
+  double output_pixels() const { return problem_.output_pixels(); }
   double padded(int channels) const { return problem_.groups > 1 ? channels : round_up(channels, 16); }
+
+  Estimate transposed() const {
+    return product(problem_.phases() > 1 ? CostClass::kCudnnStridedFloat : CostClass::kCudnnFloat,
+                   CostClass::kCudnnGrouped, output_pixels(), problem_.out_channels,
+                   taps() / problem_.phases() * padded(problem_.in_channels));
+  }
+  Estimate ordinary() const {
+    return product(CostClass::kCudnnInputFloat, CostClass::kCudnnInputGrouped, input_pixels(),
+                   problem_.in_channels, taps() * padded(problem_.out_channels));
+  }
 
   // An implicit product of `rows` by `channels` in each group. Tensor cores want channels-last, in whole
   // vectors.
@@ -82,17 +81,19 @@ class Cudnn {
     return total;
   }
 
-  const ConvProblem& problem_;
+  const ConvProblem problem_;
+  const bool is_ordinary_;
   const Device& device_;
 };
 
 }  // namespace
 
 Stock stock_of(const ConvProblem& problem, const Device& device) {
-  if (problem.is_ordinary()) return stock_in_any_case(kUntimed);
   if (problem.samples == 0) return {};
   const Cudnn cudnn(problem, device);
   if (!is_timed(device)) {
+    if (problem.is_ordinary())
+      return stock_in_any_case("our portable kernels are not expected to beat cuDNN's ordinary convolution");
     if (problem.groups > 1 || cudnn.products() < kLatencyBoundProducts ||
         (has_fast_tf32(device) && !cudnn.uses_tensor_cores()))
       return {};
@@ -102,6 +103,9 @@ Stock stock_of(const ConvProblem& problem, const Device& device) {
   if (problem.epilogue.bias.data)
     total += estimate_pass(CostClass::kStockBroadcast, output_bytes(problem),
                            output_bytes(problem) / element_bytes(problem.epilogue.dtype));
+  if (problem.shortcut.exists())
+    total +=
+        estimate_pass(CostClass::kStockPass, (problem.shortcut.residual ? 3 : 2) * output_bytes(problem));
   if (problem.epilogue.activation != Activation::kNone)
     total += estimate_pass(CostClass::kStockPass, 2 * output_bytes(problem));
   return {{kReason, total}};
@@ -116,11 +120,10 @@ Stock stock_of(const ConvNormProblem& problem, const Device& device) {
 
 Stock stock_of(const ConvBackwardProblem& problem, const Device& device) {
   const ConvProblem& forward = problem.forward;
-  if (forward.is_ordinary()) return stock_in_any_case(kUntimed);
   const bool wants_input = is_present(problem.grad_input), wants_weight = is_present(problem.grad_weight);
   if (forward.samples == 0 || !(wants_input || wants_weight)) return {};
   if (!is_timed(device))
-    return forward.groups > 1
+    return forward.groups > 1 && !forward.is_ordinary()
                ? Stock{}
                : stock_in_any_case("our portable kernels are not expected to beat cuDNN on these gradients");
   const Cudnn cudnn(forward, device);

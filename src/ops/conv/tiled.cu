@@ -1,9 +1,9 @@
 // output = epilogue(conv(input, weight)) on the portable main loop.
 //
 // A block computes one tile of one phase's product (ConvPlan). A is gathered from the channels-last input: a
-// row is a pixel, and K runs over (tap y, tap x, input channel). B is the packed weight. Neighbouring blocks
-// take the other phases of the same pixels, so they share the input and the output's lines in L2.
-// The block first lists its pixels in shared memory behind a barrier; the loader and the epilogue read that.
+// row is a pixel, and K runs over (tap z, tap y, tap x, input channel). B is the packed weight. Neighbouring
+// blocks take the other phases of the same pixels, so they share the input and the output's lines in L2. The
+// block first lists its pixels in shared memory behind a barrier; the loader and the epilogue read that.
 //
 // The zeros beyond the input's edge would turn a weight that is not finite into a NaN that the definition
 // lacks. With such weights, pixels at the edge run again, in classes that miss the same taps, without those
@@ -11,6 +11,7 @@
 #include "block/epilogue.cuh"
 #include "block/sm80/mainloop.cuh"
 #include "ops/conv/plan.h"
+#include "ops/conv/shortcut.cuh"
 #include "runtime/launch.cuh"
 
 namespace fusewright {
@@ -18,17 +19,21 @@ namespace sm80 {
 namespace {
 
 struct alignas(16) Pixel {
-  int64_t sample;  // past the last for a row that does not exist
+  int sample;  // from the tile's first on, or -1 for a row that does not exist
+  int step_z;
   int step_y;
   int step_x;
 };
 
 struct Product {
+  int64_t first_sample;
   int group;
+  int phase_z;
   int phase_y;
   int phase_x;  // the first of the bundle
   int tile_column;
   int depth;
+  PhaseTaps taps_z;
   PhaseTaps taps_y;
   PhaseTaps taps_x;
   const void* weights;
@@ -47,12 +52,15 @@ __device__ __forceinline__ bool is_real(const PhaseTaps& taps, int step, int tap
   return is_inside(taps.input_position(step, tap), axis.input);
 }
 
-// Whether `agrees(axis, taps, step, tap)` for each tap of either axis; `step` names the axis's member of
+// Whether `agrees(axis, taps, step, tap)` for each tap of each axis; `step` names the axis's member of
 // Pixel.
 template <class Agrees>
 __device__ __forceinline__ bool for_all_taps(const ConvProblem& problem, const Product& product,
                                              Agrees agrees) {
   bool all = true;
+#pragma unroll 1
+  for (int tap = 0; tap < product.taps_z.count; ++tap)
+    all &= agrees(problem.z, product.taps_z, &Pixel::step_z, tap);
 #pragma unroll 1
   for (int tap = 0; tap < product.taps_y.count; ++tap)
     all &= agrees(problem.y, product.taps_y, &Pixel::step_y, tap);
@@ -82,9 +90,10 @@ struct WeightLoader {
     const int position = thread % kChunksPerRow * Tile::kChunk, k = stage * Tile::kDepth + position;
     bool exists = k < product.depth;
     if (rows.model != rows.kEveryRow) {
-      uint32_t tap_y = k / plan.padded_in_channels;
-      const int tap_x = peel(tap_y, product.taps_x.count);
-      exists &= is_real(product.taps_y, pixels[rows.model].step_y, tap_y, problem.y) &&
+      uint32_t tap_z = k / plan.padded_in_channels;
+      const int tap_x = peel(tap_z, product.taps_x.count), tap_y = peel(tap_z, product.taps_y.count);
+      exists &= is_real(product.taps_z, pixels[rows.model].step_z, tap_z, problem.z) &&
+                is_real(product.taps_y, pixels[rows.model].step_y, tap_y, problem.y) &&
                 is_real(product.taps_x, pixels[rows.model].step_x, tap_x, problem.x);
     }
     const int columns = exists ? plan.columns - product.tile_column : 0;
@@ -126,19 +135,24 @@ struct PixelLoader {
     constexpr int kChunksPerRow = Tile::kDepth / Tile::kChunk, kRowsPerPass = kThreads / kChunksPerRow;
     const unsigned thread = fresh_thread_index();
     const int position = thread % kChunksPerRow * Tile::kChunk;
-    uint32_t tap_y = stage * Tile::kDepth + position;
-    const int channel = peel(tap_y, channels), tap_x = peel(tap_y, product.taps_x.count);
-    const T* source = static_cast<const T*>(input.data) + product.group * input.strides.channel + channel;
+    uint32_t rest = stage * Tile::kDepth + position;
+    const bool is_in_sum = rest < product.depth;
+    const int channel = peel(rest, channels), tap_x = peel(rest, product.taps_x.count),
+              tap_y = product.taps_z.count > 1 ? peel(rest, product.taps_y.count) : rest,
+              tap_z = product.taps_z.count > 1 ? rest : 0;
+    const T* source = static_cast<const T*>(input.data) + product.first_sample * input.strides.outer +
+                      product.group * input.strides.channel + channel;
 #pragma unroll
     for (int pass = 0; pass < kRows / kRowsPerPass; ++pass) {
       const int row = thread / kChunksPerRow + pass * kRowsPerPass;
       const Pixel pixel = pixels[row];
+      const int z = product.taps_z.input_position(pixel.step_z, tap_z);
       const int y = product.taps_y.input_position(pixel.step_y, tap_y);
       const int x = product.taps_x.input_position(pixel.step_x, tap_x);
-      const bool exists = tap_y < product.taps_y.count && pixel.sample < problem.samples &&
+      const bool exists = is_in_sum && pixel.sample >= 0 && is_inside(z, problem.z.input) &&
                           is_inside(y, problem.y.input) && is_inside(x, problem.x.input);
       copy_async_16(tile.at(row, position),
-                    source + pixel.sample * input.strides.outer + y * input.strides.y + x * input.strides.x,
+                    source + pixel.sample * input.strides.outer + input.strides.offset(z, y, x),
                     exists ? 16 : 0);
     }
   }
@@ -169,13 +183,17 @@ __device__ __forceinline__ bool write_tile(const ConvProblem& problem, const Con
 #pragma unroll 1
     for (int row = first_row; row < kShape.m; row += row_step) {
       const Pixel pixel = pixels[row];
+      const int z = output_position(problem.z, product.phase_z, pixel.step_z);
       const int y = output_position(problem.y, product.phase_y, pixel.step_y);
       const int x = output_position(problem.x, quad.phase_x, pixel.step_x);
       if (!rows.is_member[row] || !is_inside(x, problem.x.output)) continue;
       float values[4];
       sums.read(row, column, values);
       has_nan |= isnan(values[0] + values[1] + values[2] + values[3]);
-      writer.write({problem.output_offset(pixel.sample, y, x), 0, 1}, values);
+      const int64_t offset = problem.output_offset(product.first_sample + pixel.sample, z, y, x);
+      apply_shortcut<T>(problem, offset, first_channel + quad.channel, first_channel + problem.out_channels,
+                        values);
+      writer.write({offset, 0, 1}, values);
     }
   };
 
@@ -226,26 +244,36 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm<kSize, kArithmetic>)
   uint32_t group = blockIdx.x;
   const int tile_column = peel(group, plan.tiles_n) * kShape.n, product_index = peel(group, plan.products);
   const int64_t tile_row = int64_t{peel(group, plan.tiles_m)} * kShape.m;
-  int phase_y = product_index;
-  const int phase_x = peel(phase_y, problem.x.phases() / plan.bundle) * plan.bundle;
-  const StepRange steps_y = steps_of_phases(problem.y, phase_y, 1);
-  const StepRange steps_x = steps_of_phases(problem.x, phase_x, plan.bundle);
+  int phase_z = product_index;
+  const int phase_x = peel(phase_z, problem.x.phases() / plan.bundle) * plan.bundle,
+            phase_y = peel(phase_z, problem.y.phases());
+  const StepRange steps_z = steps_of_phases(problem.z, phase_z, 1),
+                  steps_y = steps_of_phases(problem.y, phase_y, 1),
+                  steps_x = steps_of_phases(problem.x, phase_x, plan.bundle);
+  const int64_t of_sample = int64_t{steps_z.count} * steps_y.count * steps_x.count,
+                first_sample = tile_row / max(of_sample, int64_t{1});
   if (threadIdx.x < kShape.m) {
     uint64_t sample = tile_row + threadIdx.x;
     const int step_x = steps_x.first + peel(sample, max(steps_x.count, 1));
     const int step_y = steps_y.first + peel(sample, max(steps_y.count, 1));
-    pixels[threadIdx.x] = {static_cast<int64_t>(sample), step_y, step_x};
+    const int step_z = steps_z.first + peel(sample, max(steps_z.count, 1));
     rows.is_member[threadIdx.x] = sample < problem.samples;
+    pixels[threadIdx.x] = {sample < problem.samples ? static_cast<int>(sample - first_sample) : -1, step_z,
+                           step_y, step_x};
   } else if (threadIdx.x == kShape.m) {
-    const PhaseTaps taps_y = taps_of_phase(problem.y, phase_y), taps_x = taps_of_phase(problem.x, phase_x);
+    const PhaseTaps taps_z = taps_of_phase(problem.z, phase_z), taps_y = taps_of_phase(problem.y, phase_y),
+                    taps_x = taps_of_phase(problem.x, phase_x);
     const T* weights =
         static_cast<const T*>(packed_weight) +
         ((int64_t{group} * plan.products + product_index) * plan.columns + tile_column) * plan.depth;
-    product = {static_cast<int>(group),
+    product = {first_sample,
+               static_cast<int>(group),
+               phase_z,
                phase_y,
                phase_x,
                tile_column,
-               taps_y.count * taps_x.count * plan.padded_in_channels,
+               taps_z.count * taps_y.count * taps_x.count * plan.padded_in_channels,
+               taps_z,
                taps_y,
                taps_x,
                weights};
@@ -253,7 +281,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm<kSize, kArithmetic>)
   }
   __syncthreads();
   wait_for_previous_kernel();
-  if (tile_row >= problem.samples * steps_y.count * steps_x.count) return;
+  if (tile_row >= problem.samples * of_sample) return;
 
   const PixelLoader<T, kShape.m> a{problem, input, product, pixels, plan.padded_in_channels};
   const WeightLoader<T, kShape> b{problem, plan, product, pixels, rows};

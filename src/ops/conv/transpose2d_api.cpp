@@ -21,13 +21,15 @@ General with_shared_fields(const Args& args) {
 
 ConvProblem describe_plain(const ConvTranspose2dArgs& args) {
   auto general = with_shared_fields<ConvArgs>(args);
-  general.activation = args.activation, general.bias = args.bias, general.output = args.output;
+  general.activation = args.activation, general.negative_slope = args.negative_slope;
+  general.bias = args.bias, general.output = args.output;
   return describe_conv(general);
 }
 
 ConvNormProblem describe_fused(const ConvTranspose2dGroupNormArgs& args) {
   auto general = with_shared_fields<ConvGroupNormArgs>(args);
   general.pre_activation = args.pre_activation, general.activation = args.activation;
+  general.pre_negative_slope = args.pre_negative_slope, general.negative_slope = args.negative_slope;
   general.eps = args.eps, general.num_groups = args.num_groups;
   general.norm_weight = args.norm_weight, general.norm_bias = args.norm_bias;
   general.bias = args.bias, general.output = args.output;

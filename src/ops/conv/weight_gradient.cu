@@ -30,15 +30,16 @@ struct TapLoader {
     constexpr int kChunksPerLine = kRows / Tile::kChunk, kLinesPerPass = kThreads / kChunksPerLine;
     const unsigned thread = fresh_thread_index();
     const int position = thread % kChunksPerLine * Tile::kChunk;
-    uint32_t tap_y = place.row + position;
-    const int channel = peel(tap_y, gradient.padded_channels), tap_x = peel(tap_y, gradient.kernel_width);
+    uint32_t number = place.row + position;
+    const int channel = peel(number, gradient.padded_channels);
+    const Tap tap = Tap::numbered(gradient, number);
     const T* source = static_cast<const T*>(grad.data) + place.group * grad.strides.channel + channel;
 #pragma unroll
     for (int pass = 0; pass < Tile::kLines / kLinesPerPass; ++pass) {
       const int line = thread / kChunksPerLine + pass * kLinesPerPass;
-      const Meeting meeting(gradient, place.range, stage * Tile::kDepth + line, tap_y, tap_x);
+      const Meeting meeting(gradient, place.range, stage * Tile::kDepth + line, tap);
       copy_async_16(tile.at(line, position), source + meeting.in_grad(grad.strides),
-                    meeting.exists && tap_y < gradient.adjoint.y.kernel ? 16 : 0);
+                    meeting.exists && tap.z < gradient.adjoint.z.kernel ? 16 : 0);
     }
   }
 };
@@ -75,7 +76,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm<kSize, kArithmetic>)
   for (int row = threadIdx.x / kShape.n; row < kShape.m; row += kThreads / kShape.n) {
     uint32_t tap = place.row + row;
     const int channel = peel(tap, gradient.padded_channels);
-    if (channel < problem.in_channels && tap < problem.y.kernel * problem.x.kernel)
+    if (channel < problem.in_channels && tap < problem.z.kernel * problem.y.kernel * problem.x.kernel)
       partial_row(gradient, place.group, tap, place.piece, channel)[place.column + column] =
           *sums.at(row, column);
   }
@@ -87,7 +88,7 @@ __global__ void __launch_bounds__(kThreads)
   constexpr int kInFlight = 8;
   const ConvProblem& problem = gradient.adjoint;
   uint32_t group = blockIdx.x;
-  const int tap_x = peel(group, problem.x.kernel), tap_y = peel(group, problem.y.kernel);
+  const int tap = peel(group, gradient.tiles_m);
   const int column = peel(group, problem.out_channels), channel = peel(group, problem.in_channels),
             piece = peel(group, gradient.pieces);
   const PixelRange range = PixelRange::of_piece(gradient, piece);
@@ -102,10 +103,10 @@ __global__ void __launch_bounds__(kThreads)
     T grads[kInFlight], inputs[kInFlight];
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
-      const Meeting meeting(gradient, range, first + i * kThreads, tap_y, tap_x);
+      const Meeting meeting(gradient, range, first + i * kThreads, Tap::numbered(gradient, tap));
       grads[i] = meeting.exists ? grad[meeting.in_grad(problem.input_strides)] : T(0.0f);
       inputs[i] = first + i * kThreads < range.count
-                      ? input[problem.output_offset(meeting.sample, meeting.y, meeting.x)]
+                      ? input[problem.output_offset(meeting.sample, meeting.z, meeting.y, meeting.x)]
                       : T(0.0f);
     }
     float part = 0.0f;
@@ -115,8 +116,7 @@ __global__ void __launch_bounds__(kThreads)
     sum += part;
   }
   Team{kThreads}.sum(sum, unused);
-  if (threadIdx.x == 0)
-    partial_row(gradient, group, tap_y * problem.x.kernel + tap_x, piece, channel)[column] = sum;
+  if (threadIdx.x == 0) partial_row(gradient, group, tap, piece, channel)[column] = sum;
 }
 
 template <class T, int kWidth>
@@ -135,7 +135,7 @@ __global__ void __launch_bounds__(kThreads)
     Vector<T, kWidth> loaded[kInFlight] = {};
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
-      const Meeting meeting(gradient, range, first + i * kThreads, 0, 0);
+      const Meeting meeting(gradient, range, first + i * kThreads, {});
       if (meeting.exists) loaded[i] = loaded[i].load(grad + meeting.in_grad(problem.input_strides));
     }
     float part = 0.0f;

@@ -42,7 +42,6 @@ struct Projection {
 template <class Args>
 GemmProblem describe_projection(const Args& args, const Projection& projection) {
   check_precision(args.precision);
-  check_activation(args.activation);
   const Tensor& weight = projection.weight;
   const Argument input = Argument::required("input", args.input).has_rank(1, kMaxRank);
   Argument::required(projection.weight_name, weight).has_rank(2).has_type_of(input);
@@ -69,7 +68,7 @@ GemmProblem describe_projection(const Args& args, const Projection& projection) 
                       .epilogue = store_into(output)};
   problem.epilogue.pre_activation = is_present(projection.kept) ? projection.kept.data : nullptr;
   problem.epilogue.bias = channel_vector(projection.bias);
-  problem.epilogue.activation = args.activation;
+  problem.epilogue.activation = checked_activation(args.activation, args.negative_slope);
   set_batch(problem, rows, weight, output);
   return problem;
 }

@@ -61,7 +61,7 @@ void enqueue(const EpilogueBackwardProblem& problem, Execution& execution) {
 namespace {
 
 EpilogueBackwardProblem describe(const EpilogueBackwardArgs& args) {
-  check_activation(args.activation);
+  const ActivationFunction activation = checked_activation(args.activation, args.negative_slope);
   const Argument grad = Argument::required("grad_output", args.grad_output).has_rank(2);
   const auto sizes = shape(args.grad_output);
   Argument::optional("pre_activation", args.pre_activation).has_shape(sizes).has_type_of(grad);
@@ -80,13 +80,14 @@ EpilogueBackwardProblem describe(const EpilogueBackwardArgs& args) {
 
   const bool kept_is_output = !is_present(args.pre_activation);
   const bool output_suffices = args.activation == Activation::kRelu || args.activation == Activation::kTanh ||
-                               args.activation == Activation::kSigmoid;
+                               args.activation == Activation::kSigmoid ||
+                               (args.activation == Activation::kLeakyRelu && args.negative_slope >= 0);
   require(args.activation == Activation::kNone || !kept_is_output ||
               (output_suffices && is_present(args.activated)),
           "this activation's derivative needs pre_activation");
 
   EpilogueBackwardProblem problem{.dtype = args.grad_output.dtype,
-                                  .activation = args.activation,
+                                  .activation = activation,
                                   .kept_is_output = kept_is_output,
                                   .is_gated = is_gated,
                                   .scale = args.scale,

@@ -7,7 +7,7 @@ namespace fusewright {
 // All matrices are rows x columns; an Operand's K is their column.
 struct EpilogueBackwardProblem {
   DType dtype;
-  Activation activation;
+  ActivationFunction activation;
   bool kept_is_output;
   bool is_gated;
   float scale;

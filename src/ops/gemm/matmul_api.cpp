@@ -65,7 +65,7 @@ Tensor broadcast_to(const Tensor& addend, const Tensor& output) {
 }
 
 AddmmProblem describe_addmm(const AddmmArgs& given) {
-  check_activation(given.activation);
+  checked_activation(given.activation);
   AddmmProblem problem{given, describe_product(given)};
   auto& [args, product, has_second_pass] = problem;
   Argument::optional("addend", args.addend).has_type_of(Argument::required("a", args.a));
@@ -84,7 +84,7 @@ AddmmProblem describe_addmm(const AddmmArgs& given) {
           "only float32 takes such an addend or factors");
   product.epilogue.scale = args.alpha;
   if (has_second_pass) return problem;
-  product.epilogue.activation = args.activation;
+  product.epilogue.activation = {args.activation, args.negative_slope};
   if (is_bias) product.epilogue.bias = {addend.data, addend.strides[addend.rank - 1], addend.dtype};
   return problem;
 }
@@ -109,7 +109,7 @@ static void enqueue(const AddmmProblem& problem, Execution& execution) {
   product.epilogue.scale = args.alpha;
   enqueue(product, execution);
   execution.expect([&] { return estimate_passes(sums, 3); });
-  enqueue(ActivationProblem{.activation = args.activation,
+  enqueue(ActivationProblem{.activation = {args.activation, args.negative_slope},
                             .tensors = {args.output, sums, args.addend},
                             .addend_factor = is_present(args.addend) ? args.beta : 0},
           execution);

@@ -5,8 +5,6 @@ namespace fusewright {
 
 GroupNormProblem describe_group_norm(const GroupNormArgs& args, const char* weight_name,
                                      const char* bias_name) {
-  check_activation(args.pre_activation);
-  check_activation(args.activation);
   const Argument input = Argument::required("input", args.input).has_rank(2, kMaxRank);
   const int64_t channels = args.input.sizes[1];
   require(args.num_groups > 0, "num_groups must be positive, but is ", args.num_groups);
@@ -42,8 +40,8 @@ GroupNormProblem describe_group_norm(const GroupNormArgs& args, const char* weig
           .channels_last = !both_contiguous,
           .input_dtype = args.input.dtype,
           .output_dtype = args.output.dtype,
-          .pre_activation = args.pre_activation,
-          .activation = args.activation,
+          .pre_activation = checked_activation(args.pre_activation, args.pre_negative_slope),
+          .activation = checked_activation(args.activation, args.negative_slope),
           .eps = args.eps,
           .input = args.input.data,
           .output = args.output.data,
@@ -174,7 +172,9 @@ WithStatistics<GroupNormBackwardProblem> describe_backward(const GroupNormBackwa
                               .weight = args.weight,
                               .bias = args.bias,
                               .output = args.grad_output,
-                              .saved = args.saved};
+                              .saved = args.saved,
+                              .negative_slope = args.negative_slope,
+                              .pre_negative_slope = args.pre_negative_slope};
   return {{describe(forward).problem, is_present(args.grad_input) ? args.grad_input.data : nullptr,
            channel_vector(args.grad_weight), channel_vector(args.grad_bias)},
           describe_statistics(args)};

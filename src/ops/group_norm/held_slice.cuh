@@ -92,7 +92,7 @@ class HeldSlice {
 
  private:
   template <class Before, class After>
-  __device__ __forceinline__ void transform(Activation activation, Before before, After after) const {
+  __device__ __forceinline__ void transform(ActivationFunction activation, Before before, After after) const {
     dispatch_activation<kIsFloat<T>>(activation, [&](auto function) {
 #pragma unroll(kUnroll)
       for (int step = 0; step < walk_.steps; ++step) {

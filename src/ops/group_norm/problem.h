@@ -16,8 +16,8 @@ struct GroupNormProblem {
   bool channels_last;
   DType input_dtype;
   DType output_dtype;
-  Activation pre_activation;
-  Activation activation;
+  ActivationFunction pre_activation;
+  ActivationFunction activation;
   float eps;
   const void* input;
   void* output;

@@ -92,7 +92,7 @@ void check_states(const Argument& input, const Tensor& rows, const Tensor& hidde
 
 RnnStep describe_cell(const RnnCellArgs& args) {
   check_precision(args.precision);
-  check_activation(args.nonlinearity);
+  checked_activation(args.nonlinearity);
   const Argument input = Argument::required("input", args.input).has_rank(2);
   check_states(input, args.input, args.hidden, args.new_hidden);
   const int64_t features = args.input.sizes[1], width = args.hidden.sizes[1];

@@ -1,125 +1,62 @@
-// The cells of recurrence.h. A cell lives in one thread, for kCellUnits units of one sample, and has:
+// The cells of recurrence.h. A cell lives in one thread, for a few units of one sample, and has:
 //
 //   kLag       the turn at which it meets the first step
+//   kSums      how many sums it takes for a unit, and `kSent` values it gives to be multiplied
 //   carried    what it keeps from turn to turn
 //   Inputs     what it needs for a step, which `fetch` copies to shared memory by cp.async
 //   start      before the first turn
-//   advance    turns the sums into the state that is multiplied next
-//   write      stores that turn's results, once the state is on its way
+//   advance    turns the sums into a Turn, whose `sent` is multiplied next
+//   write      stores that turn's results, once those are on their way
 //   finish     after the last turn
 //
 // A sample of a packed sequence sits out the steps past its length. A turn is one warp's chain of dependent
 // instructions, so cells also come in a form without checks, for a Recurrence that `is_regular`.
 #pragma once
 
-#include "block/sm80/instructions.cuh"
-#include "block/vector.cuh"
-#include "math/activation.h"
-#include "ops/rnn/recurrence.h"
+#include "ops/rnn/formulas.cuh"
+#include "ops/rnn/track.cuh"
 
 namespace fusewright {
 
-using Units = float[kCellUnits];
+template <RnnKind kKind, class T, bool kRegular>
+struct CellBase {
+  static constexpr int kGates = shape_of(kKind).gates, kStates = shape_of(kKind).states,
+                       kUnits = shape_of(kKind).units;
+  static constexpr bool kSaves = shape_of(kKind).saved > 0;
+  static constexpr int kSaved = kSaves ? shape_of(kKind).saved : 1;  // no array may be empty
 
-// Where in time a cell is.
-struct alignas(16) TimeStep {
-  int64_t step;  // or its first row, if packed
-  int is_active;
-};
+  template <int kValues, class Element = T>
+  using TrackOf = Track<Element, kValues, kUnits, kRegular>;
 
-// Which units a thread has.
-template <bool kRegular>
-struct CellPlace {
-  __device__ __forceinline__ CellPlace(const Recurrence& recurrence, const Direction& direction, int sample,
-                                       int unit)
-      : direction(direction),
-        first_rows(recurrence.first_rows),
-        steps(recurrence.steps),
-        descends(direction.descends),
-        is_tanh(recurrence.nonlinearity == Activation::kTanh),
-        sample(sample),
-        unit(unit),
-        count(kRegular ? kCellUnits : min(recurrence.width - unit, kCellUnits)) {}
-
-  // Of the `index`-th step in the direction's order, which need not exist.
-  __device__ __forceinline__ TimeStep time_step(uint32_t index) const {
-    const int step = descends ? steps - 1 - index : index;
-    if (kRegular || !first_rows || index >= steps) return {step, index < steps};
-    return {first_rows[step], first_rows[step] + sample < first_rows[step + 1]};
-  }
-
-  const Direction& direction;
-  const int64_t* first_rows;
-  uint32_t steps;
-  bool descends;
-  bool is_tanh;
-  int sample;
-  int unit;
-  int count;
-};
-
-// A thread's units of some States. A turn is all latency, so what can be is worked out ahead.
-template <class T, bool kRegular>
-class Track {
-  using Whole = Vector<T, kCellUnits>;
-
- public:
-  __device__ __forceinline__ Track(const States& states, const CellPlace<kRegular>& place)
-      : first_(static_cast<T*>(states.data) + place.sample * states.sample_stride +
-               place.unit * states.unit_stride),
-        step_stride_(states.step_stride),
-        unit_stride_(states.unit_stride),
-        count_(states.data ? place.count : 0),
-        is_whole_(count_ == kCellUnits && unit_stride_ == 1 && is_aligned(first_, sizeof(Whole)) &&
-                  step_stride_ % kCellUnits == 0) {}
-
-  // What is left out is zeros.
-  __device__ __forceinline__ void fetch(Whole& target, int64_t step) const {
-    kRegular || count_ > 0
-        ? sm80::copy_async(&target, reinterpret_cast<const Whole*>(first_ + step * step_stride_))
-        : void(target = {});
-  }
-
-  __device__ __forceinline__ void load(Units& values) const {
+  __device__ __forceinline__ void load_carried(const States* sources) {
 #pragma unroll
-    for (int i = 0; i < kCellUnits; ++i)
-      values[i] = i < count_ ? static_cast<float>(first_[i * unit_stride_]) : 0.0f;
+    for (int state = 0; state < kStates; ++state) TrackOf<1>(sources[state], place).load(carried[state]);
   }
 
-  __device__ __forceinline__ void store(const Units& values, int64_t step) const {
-    T* target = first_ + step * step_stride_;
-    kRegular || is_whole_ ? Whole::from_floats(values).store_global(target) : store(values, target);
-  }
-
-  __device__ __forceinline__ void store(const Units& values) const { store(values, first_); }
-
- private:
-  __device__ __forceinline__ void store(const Units& values, T* target) const {
+  __device__ __forceinline__ void store_carried(const States* targets) const {
 #pragma unroll
-    for (int i = 0; i < kCellUnits; ++i) {
-      if (i < count_) target[i * unit_stride_] = static_cast<T>(values[i]);
-    }
+    for (int state = 0; state < kStates; ++state) TrackOf<1>(targets[state], place).store(carried[state]);
   }
 
-  T* first_;
-  int64_t step_stride_;
-  int64_t unit_stride_;
-  int count_;
-  bool is_whole_;
+  CellPlace<kUnits, kRegular> place;
+  TrackOf<1> states{place.direction.states, place};
+  TrackOf<kSaved> saved{place.direction.saved, place};
+  float carried[kStates][1][kUnits];
 };
 
-template <class T>
-__device__ __forceinline__ float tanh_of_state(float x) {
-  return kIsFloat<T> ? Tanh::value(x) : fast_tanh(x);
-}
-
-// state = nonlinearity(sums + projected + bias)
-template <class T, bool kRegular>
-struct ElmanCell {
-  static constexpr int kLag = 1;
+template <RnnKind kKind, class T, bool kRegular>
+struct ForwardCell : CellBase<kKind, T, kRegular> {
+  using Base = CellBase<kKind, T, kRegular>;
+  using Base::carried, Base::kGates, Base::kSaved, Base::kStates, Base::kUnits, Base::place;
+  static constexpr int kLag = 1, kSums = kGates, kSent = 1;
 
   struct Inputs {
-    Vector<float, kCellUnits> projected;
+    Vector<float, kUnits> projected[kGates];
+  };
+
+  struct Turn {
+    float sent[kSent][kUnits];
+    float saved[kSaved][kUnits];
   };
 
   __device__ __forceinline__ void fetch(Inputs& inputs, int64_t step) const {
@@ -127,97 +64,134 @@ struct ElmanCell {
   }
 
   __device__ __forceinline__ void start() {
-    const Direction& direction = place.direction;
-    Track<T, kRegular>(direction.first_state, place).load(carried);
-    Track<T, kRegular>({const_cast<void*>(direction.bias.data), 0, 0, direction.bias.stride}, place)
-        .load(bias);
+    const ChannelVector& given = place.direction.bias;
+    this->load_carried(place.direction.first_states);
+    Track<T, kGates, kUnits, kRegular>({const_cast<void*>(given.data), 0, 0, given.stride}, place).load(bias);
   }
 
-  __device__ __forceinline__ void advance(Units& values, const Inputs& inputs, const TimeStep& now,
-                                          const TimeStep&) {
-    const auto apply = [&](auto function) {
+  __device__ __forceinline__ Turn advance(const float (&sums)[kSums][kUnits], const Inputs& inputs,
+                                          const TimeStep& now, const TimeStep&) {
+    Turn turn;
+    const auto apply = [&](auto formula) {
 #pragma unroll
-      for (int i = 0; i < kCellUnits; ++i)
-        carried[i] = function(values[i] + (inputs.projected.elements[i] + bias[i]));
+      for (int unit = 0; unit < kUnits; ++unit) {
+        GateSums gates[kGates];
+        float own[kStates], kept[kSaved] = {};
+        for (int i = 0; i < kGates; ++i)
+          gates[i] = {sums[i][unit], inputs.projected[i].elements[unit], bias[i][unit]};
+        for (int i = 0; i < kStates; ++i) own[i] = carried[i][0][unit];
+        formula.forward(gates, own, kept);
+        for (int i = 0; i < kStates; ++i) carried[i][0][unit] = own[i];
+        for (int i = 0; i < kSaved; ++i) turn.saved[i][unit] = kept[i];
+      }
     };
-    const auto tanh = [](float x) { return tanh_of_state<T>(x); };
-    if (now.is_active) place.is_tanh ? apply(tanh) : apply([](float x) { return Relu::value(x); });
-#pragma unroll
-    for (int i = 0; i < kCellUnits; ++i) values[i] = carried[i];
+    if (now.is_active) dispatch_formula<kKind, T>(place.is_tanh, apply);
+    for (int unit = 0; unit < kUnits; ++unit) turn.sent[0][unit] = carried[0][0][unit];
+    return turn;
   }
 
-  __device__ __forceinline__ void write(const Units& state, const Inputs&, const TimeStep& now,
+  __device__ __forceinline__ void write(const Turn& turn, const Inputs&, const TimeStep& now,
                                         const TimeStep&) const {
-    if (now.is_active) states.store(state, now.step);
+    if (!now.is_active) return;
+    this->states.store(turn.sent, now.step);
+    if (Base::kSaves && this->saved.exists()) this->saved.store(turn.saved, now.step);
   }
 
-  __device__ __forceinline__ void finish() const {
-    Track<T, kRegular>(place.direction.last_state, place).store(carried);
-  }
+  __device__ __forceinline__ void finish() const { this->store_carried(place.direction.last_states); }
 
-  CellPlace<kRegular> place;
-  Track<float, kRegular> projected{place.direction.projected, place};
-  Track<T, kRegular> states{place.direction.states, place};
-  Units carried;
-  Units bias;
+  Track<float, kGates, kUnits, kRegular> projected{place.direction.projected, place};
+  float bias[kGates][kUnits];
 };
 
-// Its gradient. What is carried is the gradient of a state, and what is multiplied that of a step's sums.
-template <class T, bool kRegular>
-struct ElmanGradientCell {
-  static constexpr int kLag = 0;
+// What is carried are the gradients of the states, and what is sent those of a step's sums.
+template <RnnKind kKind, class T, bool kRegular>
+struct GradientCell : CellBase<kKind, T, kRegular> {
+  using Base = CellBase<kKind, T, kRegular>;
+  using Base::carried, Base::kGates, Base::kSaved, Base::kStates, Base::kUnits, Base::place;
+  static constexpr int kLag = 0, kSums = 1, kSent = kGates;
 
-  struct Inputs {
-    Vector<T, kCellUnits> state;
-    Vector<T, kCellUnits> grad;
+  struct Elements {
+    Vector<T, kUnits> state[1];
+    Vector<T, kUnits> grad[1];
+  };
+  struct WithSaved : Elements {
+    Vector<T, kUnits> saved[kSaved];
+  };
+  using Inputs = std::conditional_t<Base::kSaves, WithSaved, Elements>;
+
+  struct Turn {
+    float sent[kSent][kUnits];
+    float grad_projected[kGates][kUnits];
   };
 
   __device__ __forceinline__ void fetch(Inputs& inputs, int64_t step) const {
-    states.fetch(inputs.state, step), grad_states.fetch(inputs.grad, step);
+    this->states.fetch(inputs.state, step), grad_states.fetch(inputs.grad, step);
+    if constexpr (Base::kSaves) this->saved.fetch(inputs.saved, step);
   }
 
-  __device__ __forceinline__ void start() {
-    Track<T, kRegular>(place.direction.grad_last_state, place).load(carried);
-  }
+  __device__ __forceinline__ void start() { this->load_carried(place.direction.grad_last_states); }
 
-  __device__ __forceinline__ void advance(Units& values, const Inputs& inputs, const TimeStep& now,
-                                          const TimeStep& before) {
-    Units state, grad;
-    inputs.state.to_floats(state), inputs.grad.to_floats(grad);
-
+  __device__ __forceinline__ Turn advance(const float (&sums)[kSums][kUnits], const Inputs& inputs,
+                                          const TimeStep& now, const TimeStep& before) {
+    Turn turn{};
+    float state[kUnits], grad[kUnits];
+    inputs.state[0].to_floats(state), inputs.grad[0].to_floats(grad);
 #pragma unroll
-    for (int i = 0; i < kCellUnits; ++i) {
-      if (before.is_active) carried[i] = values[i];
-      grad[i] += carried[i];
-      const float through = place.is_tanh ? times_slope(Tanh{}, grad[i], state[i], true)
-                                          : times_slope(Relu{}, grad[i], state[i], true);
-      values[i] = now.is_active ? through : 0.0f;
+    for (int unit = 0; unit < kUnits; ++unit) {
+      float& of_hidden = carried[0][0][unit];
+      if (now.is_active) of_hidden += grad[unit];
+      if (before.is_active) of_hidden += sums[0][unit];
+    }
+    const auto apply = [&](auto formula) {
+#pragma unroll
+      for (int unit = 0; unit < kUnits; ++unit) {
+        GateGradients gates[kGates];
+        float own[kStates], kept[kSaved] = {};
+        if constexpr (Base::kSaves) {
+          for (int i = 0; i < kSaved; ++i) kept[i] = inputs.saved[i].elements[unit];
+        }
+        for (int i = 0; i < kStates; ++i) own[i] = carried[i][0][unit];
+        formula.backward(state[unit], kept, own, gates);
+        for (int i = 0; i < kStates; ++i) carried[i][0][unit] = own[i];
+        for (int i = 0; i < kGates; ++i)
+          turn.sent[i][unit] = gates[i].of_recurred, turn.grad_projected[i][unit] = gates[i].of_projected;
+      }
+    };
+    if (now.is_active) dispatch_formula<kKind, T>(place.is_tanh, apply);
+    return turn;
+  }
+
+  __device__ __forceinline__ void write(const Turn& turn, const Inputs& inputs, const TimeStep& now,
+                                        const TimeStep& before) const {
+    // With gates and with checks, all the tracks would not fit the registers.
+    if constexpr (Base::kSaves && !kRegular) {
+      GradientCell{{place.anew()}}.store(turn, inputs, now, before);
+    } else {
+      store(turn, inputs, now, before);
     }
   }
 
-  __device__ __forceinline__ void write(const Units& grad, const Inputs& inputs, const TimeStep& now,
+  __device__ __forceinline__ void store(const Turn& turn, const Inputs& inputs, const TimeStep& now,
                                         const TimeStep& before) const {
-    if (now.is_active) grad_projected.store(grad, now.step);
+    if (now.is_active) grad_projected.store(turn.grad_projected, now.step);
+    if (now.is_active && kKind == RnnKind::kGru) grad_recurred.store(turn.sent, now.step);
     if (!before.is_active) return;
-    Units previous;
-    now.is_active ? inputs.state.to_floats(previous)
-                  : Track<T, kRegular>(place.direction.first_state, place).load(previous);
+    float previous[1][kUnits];
+    now.is_active ? inputs.state[0].to_floats(previous[0])
+                  : Track<T, 1, kUnits, kRegular>(place.direction.first_states[0], place).load(previous);
     previous_states.store(previous, before.step);
   }
 
-  __device__ __forceinline__ void finish() const {
-    Track<T, kRegular>(place.direction.grad_first_state, place).store(carried);
-  }
+  __device__ __forceinline__ void finish() const { this->store_carried(place.direction.grad_first_states); }
 
-  CellPlace<kRegular> place;
-  Track<T, kRegular> states{place.direction.states, place};
-  Track<T, kRegular> grad_states{place.direction.grad_states, place};
-  Track<T, kRegular> grad_projected{place.direction.grad_projected, place};
-  Track<T, kRegular> previous_states{place.direction.previous_states, place};
-  Units carried;
+  Track<T, 1, kUnits, kRegular> grad_states{place.direction.grad_states, place};
+  Track<T, kGates, kUnits, kRegular> grad_projected{place.direction.grad_projected, place};
+  Track<T, kGates, kUnits, kRegular> grad_recurred{place.direction.grad_recurred, place};
+  Track<T, 1, kUnits, kRegular> previous_states{place.direction.previous_states, place};
 };
 
-template <bool kBackward, class T, bool kRegular>
-using CellOf = std::conditional_t<kBackward, ElmanGradientCell<T, kRegular>, ElmanCell<T, kRegular>>;
+template <RnnKind kKind, bool kBackward, class T, bool kRegular>
+using CellOf =
+    std::conditional_t<kBackward, GradientCell<kKind, T, kRegular>, ForwardCell<kKind, T, kRegular>>;
 
 }  // namespace fusewright

@@ -5,6 +5,7 @@
 #include "ops/activation/plan.h"
 #include "ops/gemm/epilogue_backward.h"
 #include "ops/rnn/recurrence.h"
+#include "planner/cost_class.h"
 
 namespace fusewright {
 namespace {
@@ -64,10 +65,10 @@ States states_of(const Tensor& sequence) {
 }
 
 // Of a sequence that cells fetch at every turn.
-States fetchable(const Tensor& sequence, Execution::Scratch& scratch, Execution& execution) {
+States fetchable(const Tensor& sequence, RnnKind kind, Execution::Scratch& scratch, Execution& execution) {
   const States states = states_of(sequence);
-  const bool is_ready =
-      !is_present(sequence) || has_whole_vectors(states, sequence.sizes[sequence.rank - 1], sequence.dtype);
+  const bool is_ready = !is_present(sequence) ||
+                        has_whole_vectors(states, sequence.sizes[sequence.rank - 1], sequence.dtype, kind);
   return is_ready ? states : states_of(copy_of(sequence, scratch, execution));
 }
 
@@ -88,21 +89,24 @@ Recurrence recurrence_of(const Layer& layer, bool is_backward) {
   Recurrence recurrence{
       .dtype = layer.input.dtype,
       .precision = layer.precision,
+      .kind = layer.kind,
       .nonlinearity = layer.nonlinearity,
       .is_backward = is_backward,
       .steps = static_cast<int>(layer.batch_sizes ? layer.packed_steps : layer.input.sizes[0]),
       .batch = static_cast<int>(layer.batch_sizes ? layer.batch_sizes[0] : layer.input.sizes[1]),
-      .width = static_cast<int>(layer.forward.weight_hh.sizes[0]),
+      .width = static_cast<int>(layer.forward.weight_hh.sizes[1]),
       .direction_count = is_present(layer.reverse.weight_hh) ? 2 : 1};
   for (int i = 0; i < recurrence.direction_count; ++i) {
     const Operand given = rows_of((i ? layer.reverse : layer.forward).weight_hh),
                   weight = is_backward ? transposed(given) : given;
     const bool is_dense = weight.k_stride == 1 && is_aligned(weight.data, 16) &&
                           (weight.row_stride | recurrence.width) % vector_width(recurrence.dtype) == 0;
-    recurrence.directions[i] = {.weight = weight,
-                                .is_dense = is_dense,
-                                .descends = (i == 1) != is_backward,
-                                .first_state = state_of(layer.hidden, i)};
+    recurrence.directions[i] = {
+        .weight = weight,
+        .is_dense = is_dense,
+        .descends = (i == 1) != is_backward,
+        .saved = states_of(half_of(layer.saved, i, int64_t{kRnnSavedValues} * recurrence.width)),
+        .first_states = {state_of(layer.hidden, i)}};
   }
   return recurrence;
 }
@@ -119,59 +123,84 @@ GemmProblem product_into(const Epilogue& target, const Recurrence& recurrence, i
           .epilogue = target};
 }
 
-void enqueue_bias_gradients(const RnnWeights& grads, const Tensor& grad_projected, Execution& execution) {
-  const Tensor& first = is_present(grads.bias_ih) ? grads.bias_ih : grads.bias_hh;
-  if (!is_present(first)) return;
-  EpilogueBackwardProblem sums{.dtype = first.dtype,
+void enqueue_bias_gradient(const Tensor& target, const Tensor& grad_sums, Execution& execution) {
+  if (!is_present(target)) return;
+  EpilogueBackwardProblem sums{.dtype = target.dtype,
                                .scale = 1.0f,
-                               .rows = row_count(grad_projected),
-                               .columns = first.sizes[0],
-                               .grad = rows_of(grad_projected)};
-  sums.grad_bias[0] = {.output = first.data, .column_stride = first.strides[0], .dtype = first.dtype};
+                               .rows = row_count(grad_sums),
+                               .columns = target.sizes[0],
+                               .grad = rows_of(grad_sums)};
+  sums.grad_bias[0] = {.output = target.data, .column_stride = target.strides[0], .dtype = target.dtype};
   enqueue(sums, execution);
-  if (is_present(grads.bias_ih) && is_present(grads.bias_hh)) enqueue_copy(grads.bias_hh, first, execution);
+}
+
+bool is_single_step(const RnnArgs& layer) {
+  return layer.kind != RnnKind::kElman && !layer.batch_sizes && !is_present(layer.reverse.weight_hh) &&
+         layer.input.sizes[0] == 1 && layer.input.sizes[1] <= kSingleStepSamples &&
+         element_count(layer.output) > 0;
+}
+
+void enqueue_single_step(const RnnArgs& layer, Execution& execution) {
+  const Tensor& weight = layer.forward.weight_ih;
+  const double weights = 1.0 * weight.sizes[0] * (weight.sizes[1] + layer.output.sizes[2]);
+  execution.name_route("rnn_single_step");
+  execution.expect([&] {
+    return estimate_pass(CostClass::kSingleStep, weights * element_bytes(weight.dtype),
+                         weights * layer.input.sizes[1]);
+  });
+  launch_single_step(layer, execution);
 }
 
 }  // namespace
 
 void enqueue(const RnnArgs& layer, Execution& execution) {
+  if (is_single_step(layer)) return enqueue_single_step(layer, execution);
   Recurrence recurrence = recurrence_of(layer, false);
-  const int64_t width = recurrence.width, features = layer.forward.weight_ih.sizes[1];
+  const int64_t width = recurrence.width, all_gates = recurrence.rows(),
+                features = layer.forward.weight_ih.sizes[1];
   Execution::Scratch scratch(execution);
   const Operand input = as_matrix(layer.input, scratch, execution);
   for (int i = 0; i < recurrence.direction_count; ++i) {
     const RnnWeights& weights = i ? layer.reverse : layer.forward;
-    const Tensor projected = take_sequence(layer.input, width, DType::kFloat32, scratch, execution);
-    GemmProblem projection = product_into(store_into(projected), recurrence, row_count(projected), width,
+    const Tensor projected = take_sequence(layer.input, all_gates, DType::kFloat32, scratch, execution);
+    GemmProblem projection = product_into(store_into(projected), recurrence, row_count(projected), all_gates,
                                           features, input, rows_of(weights.weight_ih));
     projection.epilogue.bias = channel_vector(weights.bias_ih);
     enqueue(projection, execution);
 
     Direction& direction = recurrence.directions[i];
     direction.projected = states_of(projected), direction.bias = channel_vector(weights.bias_hh);
-    direction.states = states_of(half_of(layer.output, i, width)),
-    direction.last_state = state_of(layer.last_hidden, i);
+    direction.states = states_of(half_of(layer.output, i, width));
+    direction.first_states[1] = state_of(layer.cell_state, i);
+    direction.last_states[0] = state_of(layer.last_hidden, i);
+    direction.last_states[1] = state_of(layer.last_cell_state, i);
   }
   enqueue(recurrence, batch_sizes_of(layer), execution);
 }
 
 void enqueue(const RnnBackwardArgs& layer, Execution& execution) {
   Recurrence recurrence = recurrence_of(layer, true);
-  const int64_t width = recurrence.width, features = layer.forward.weight_ih.sizes[1],
-                rows = row_count(layer.input);
+  const bool is_gru = layer.kind == RnnKind::kGru;
+  const int64_t width = recurrence.width, all_gates = recurrence.depth(),
+                features = layer.forward.weight_ih.sizes[1], rows = row_count(layer.input);
   const RnnWeights* grads[] = {&layer.grad_forward, &layer.grad_reverse};
   Execution::Scratch scratch(execution);
-  Tensor grad_projected[2], previous[2];
+  Tensor grad_projected[2], grad_recurred[2], previous[2];
   for (int i = 0; i < recurrence.direction_count; ++i) {
-    grad_projected[i] = take_sequence(layer.input, width, recurrence.dtype, scratch, execution);
+    grad_projected[i] = take_sequence(layer.input, all_gates, recurrence.dtype, scratch, execution);
+    grad_recurred[i] = is_gru ? take_sequence(layer.input, all_gates, recurrence.dtype, scratch, execution)
+                              : grad_projected[i];
     if (is_present(grads[i]->weight_hh))
       previous[i] = take_sequence(layer.input, width, recurrence.dtype, scratch, execution);
     Direction& direction = recurrence.directions[i];
-    direction.states = fetchable(half_of(layer.output, i, width), scratch, execution);
-    direction.grad_states = fetchable(half_of(layer.grad_output, i, width), scratch, execution);
-    direction.grad_last_state = state_of(layer.grad_last_hidden, i),
-    direction.grad_first_state = state_of(layer.grad_hidden, i);
-    direction.grad_projected = states_of(grad_projected[i]),
+    direction.states = fetchable(half_of(layer.output, i, width), layer.kind, scratch, execution);
+    direction.grad_states = fetchable(half_of(layer.grad_output, i, width), layer.kind, scratch, execution);
+    direction.grad_last_states[0] = state_of(layer.grad_last_hidden, i);
+    direction.grad_last_states[1] = state_of(layer.grad_last_cell_state, i);
+    direction.grad_first_states[0] = state_of(layer.grad_hidden, i);
+    direction.grad_first_states[1] = state_of(layer.grad_cell_state, i);
+    direction.grad_projected = states_of(grad_projected[i]);
+    direction.grad_recurred = states_of(grad_recurred[i]);
     direction.previous_states = states_of(previous[i]);
   }
   enqueue(recurrence, batch_sizes_of(layer), execution);
@@ -179,25 +208,31 @@ void enqueue(const RnnBackwardArgs& layer, Execution& execution) {
   const bool needs_input = is_present(grads[0]->weight_ih) || is_present(grads[1]->weight_ih);
   const Operand input = needs_input ? as_matrix(layer.input, scratch, execution) : Operand{};
   for (int i = 0; i < recurrence.direction_count; ++i) {
-    const auto sum_over_rows = [&](const Tensor& target, const Operand& multiplied) {
-      enqueue(product_into(store_into(target), recurrence, width, target.sizes[1], rows,
-                           transposed(rows_of(grad_projected[i])), transposed(multiplied)),
+    const auto sum_over_rows = [&](const Tensor& target, const Tensor& grad_sums, const Operand& multiplied) {
+      enqueue(product_into(store_into(target), recurrence, all_gates, target.sizes[1], rows,
+                           transposed(rows_of(grad_sums)), transposed(multiplied)),
               execution);
     };
-    if (is_present(grads[i]->weight_ih)) sum_over_rows(grads[i]->weight_ih, input);
-    if (is_present(grads[i]->weight_hh)) sum_over_rows(grads[i]->weight_hh, rows_of(previous[i]));
-    enqueue_bias_gradients(*grads[i], grad_projected[i], execution);
+    const RnnWeights& own = *grads[i];
+    if (is_present(own.weight_ih)) sum_over_rows(own.weight_ih, grad_projected[i], input);
+    if (is_present(own.weight_hh)) sum_over_rows(own.weight_hh, grad_recurred[i], rows_of(previous[i]));
+    enqueue_bias_gradient(own.bias_ih, grad_projected[i], execution);
+    if (!is_gru && is_present(own.bias_ih) && is_present(own.bias_hh)) {
+      enqueue_copy(own.bias_hh, own.bias_ih, execution);
+    } else {
+      enqueue_bias_gradient(own.bias_hh, grad_recurred[i], execution);
+    }
   }
 
   if (!is_present(layer.grad_input)) return;
   const GemmProblem to_input = product_into(
       {.output = layer.grad_input.data, .row_stride = features, .dtype = recurrence.dtype}, recurrence, rows,
-      features, width, rows_of(grad_projected[0]), transposed(rows_of(layer.forward.weight_ih)));
+      features, all_gates, rows_of(grad_projected[0]), transposed(rows_of(layer.forward.weight_ih)));
   if (recurrence.direction_count == 1) return enqueue(to_input, execution);
-  enqueue(
-      to_input,
-      SecondProduct::term(width, rows_of(grad_projected[1]), transposed(rows_of(layer.reverse.weight_ih))),
-      execution);
+  enqueue(to_input,
+          SecondProduct::term(all_gates, rows_of(grad_projected[1]),
+                              transposed(rows_of(layer.reverse.weight_ih))),
+          execution);
 }
 
 }  // namespace fusewright

@@ -14,4 +14,9 @@ Stock stock_of(const RnnArgs& layer, const Device& device);  // cuDNN's
 void enqueue(const RnnArgs& layer, Execution& execution);
 void enqueue(const RnnBackwardArgs& layer, Execution& execution);
 
+inline constexpr int kSingleStepSamples = 8;  // at most
+
+// One step of an LSTM or a GRU, in one direction.
+void launch_single_step(const RnnArgs& layer, const Execution& execution);
+
 }  // namespace fusewright

@@ -1,4 +1,5 @@
 #include "ops/rnn/layer.h"
+#include "ops/rnn/recurrence.h"
 #include "runtime/entry.h"
 
 namespace fusewright {
@@ -9,18 +10,21 @@ class LayerShapes {
  public:
   template <class Args>
   explicit LayerShapes(const Args& args)
-      : input_(Argument::required("input", args.input)), sequence_(args.input) {
+      : input_(Argument::required("input", args.input)), sequence_(args.input), kind_(args.kind) {
     check_precision(args.precision);
-    require(args.nonlinearity == Activation::kTanh || args.nonlinearity == Activation::kRelu,
-            "nonlinearity must be tanh or relu");
+    require(kind_ >= RnnKind::kElman && kind_ <= RnnKind::kGru, "kind must be a value of RnnKind");
+    require(args.nonlinearity == Activation::kTanh ||
+                (args.nonlinearity == Activation::kRelu && kind_ == RnnKind::kElman),
+            "nonlinearity must be tanh or relu, and only an Elman cell takes relu");
     input_.has_rank(args.batch_sizes ? 2 : 3);
     Argument::required("weight_hh", args.forward.weight_hh).has_rank(2);
     directions_ = is_present(args.reverse.weight_hh) ? 2 : 1;
-    width_ = args.forward.weight_hh.sizes[0], features_ = args.input.sizes[args.input.rank - 1];
+    width_ = args.forward.weight_hh.sizes[0] / shape_of(kind_).gates,
+    features_ = args.input.sizes[args.input.rank - 1];
     const int64_t steps = args.batch_sizes ? args.packed_steps : args.input.sizes[0];
     require(steps > 0, "input of shape ", args.input, " has no time steps");
     batch_ = args.batch_sizes ? args.batch_sizes[0] : args.input.sizes[1];
-    check_layer_size(steps, batch_, width_);
+    check_layer_size(steps, batch_, width_ * std::max(shape_of(kind_).saved, 1));
     if (args.batch_sizes) check_batch_sizes({args.batch_sizes, static_cast<std::size_t>(steps)});
 
     weights(args.forward, true);
@@ -28,16 +32,23 @@ class LayerShapes {
     state("hidden", args.hidden);
     Argument::required("output", args.output);
     sequence("output", args.output);
+    require(kind_ != RnnKind::kElman || !is_present(args.saved), "an Elman cell takes no `saved`");
+    sequence("saved", args.saved, kRnnSavedValues);
   }
 
-  Argument sequence(const char* name, const Tensor& tensor) const {
+  Argument sequence(const char* name, const Tensor& tensor, int values_of_unit = 1) const {
     Tensor expected = sequence_;
-    expected.sizes[expected.rank - 1] = directions_ * width_;
+    expected.sizes[expected.rank - 1] = directions_ * values_of_unit * width_;
     return Argument::optional(name, tensor).has_shape(shape(expected)).has_type_of(input_);
   }
 
   Argument state(const char* name, const Tensor& tensor) const {
     return Argument::optional(name, tensor).has_shape({directions_, batch_, width_}).has_type_of(input_);
+  }
+
+  Argument cell_state(const char* name, const Tensor& tensor) const {
+    require(kind_ == RnnKind::kLstm || !is_present(tensor), "only an LSTM takes ", name);
+    return state(name, tensor);
   }
 
   // Otherwise they are gradients.
@@ -48,9 +59,10 @@ class LayerShapes {
       argument.has_shape(sizes).has_type_of(input_);
       if (!are_parameters) argument.is_writable();
     };
-    check("weight_ih", given.weight_ih, {width_, features_}),
-        check("weight_hh", given.weight_hh, {width_, width_});
-    check("bias_ih", given.bias_ih, {width_}), check("bias_hh", given.bias_hh, {width_});
+    const int64_t rows = shape_of(kind_).gates * width_;
+    check("weight_ih", given.weight_ih, {rows, features_}),
+        check("weight_hh", given.weight_hh, {rows, width_});
+    check("bias_ih", given.bias_ih, {rows}), check("bias_hh", given.bias_hh, {rows});
   }
 
   void has_none(const RnnWeights& given) const {
@@ -73,6 +85,7 @@ class LayerShapes {
 
   Argument input_;
   const Tensor& sequence_;
+  RnnKind kind_;
   int64_t directions_, batch_, width_, features_;
 };
 
@@ -80,6 +93,9 @@ RnnArgs describe(const RnnArgs& args) {
   const LayerShapes shapes(args);
   shapes.sequence("output", args.output).is_writable();
   shapes.state("last_hidden", args.last_hidden).is_writable();
+  shapes.cell_state("cell_state", args.cell_state);
+  shapes.cell_state("last_cell_state", args.last_cell_state).is_writable();
+  shapes.sequence("saved", args.saved, kRnnSavedValues).is_writable();
   return args;
 }
 
@@ -88,6 +104,9 @@ RnnBackwardArgs describe_backward(const RnnBackwardArgs& args) {
   shapes.sequence("grad_output", args.grad_output);
   shapes.state("grad_last_hidden", args.grad_last_hidden);
   shapes.state("grad_hidden", args.grad_hidden).is_writable();
+  shapes.cell_state("grad_last_cell_state", args.grad_last_cell_state);
+  shapes.cell_state("grad_cell_state", args.grad_cell_state).is_writable();
+  if (args.kind != RnnKind::kElman) Argument::required("saved", args.saved);
   Argument::optional("grad_input", args.grad_input)
       .has_shape(shape(args.input))
       .has_type_of(Argument::required("input", args.input));
@@ -107,7 +126,7 @@ void check_layer_size(int64_t steps, int64_t batch, int64_t width) {
               static_cast<double>(steps) * static_cast<double>(batch) * static_cast<double>(width) <=
                   kMaxElements,
           "the sequence is too large: the limits are 2^30 steps, 2^28 samples, 2^24 units and 2^46 states in "
-          "all");
+          "all, or a fifth of those two with gates");
 }
 
 Status query(const RnnArgs& args, const Context& context, Plan& plan) {

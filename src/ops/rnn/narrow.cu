@@ -1,4 +1,4 @@
-// A forward recurrence (recurrence.h) of at most 160 units that is not packed, in plain float32.
+// A forward Elman recurrence (recurrence.h) of at most 160 units that is not packed, in plain float32.
 //
 // Passing sums from multipliers to cells would take longer than so small a product. So a block takes one
 // sample and direction, and a pair of lanes one unit, with the weight in their registers. In wide layers four
@@ -6,7 +6,8 @@
 // twice, for even and for odd steps, and one barrier ends each step. Each thread fetches its own projected
 // inputs a stretch of steps ahead.
 #include "block/reduce.cuh"
-#include "ops/rnn/cells.cuh"
+#include "block/sm80/instructions.cuh"
+#include "ops/rnn/formulas.cuh"
 #include "runtime/launch.cuh"
 
 namespace fusewright {
@@ -54,8 +55,8 @@ __global__ void __launch_bounds__(2 * kWidth, kWidth <= 128 ? 2 : 1)
   wait_for_previous_kernel();
 
   fetch(0);
-  const T* first_state = static_cast<const T*>(direction.first_state.data);
-  T state = exists && first_state ? first_state[offset_in(direction.first_state)] : T(0.0f);
+  const T* first_state = static_cast<const T*>(direction.first_states[0].data);
+  T state = exists && first_state ? first_state[offset_in(direction.first_states[0])] : T(0.0f);
   const float bias = exists ? load_channel<T>(direction.bias, unit, 0.0f) : 0.0f;
   // A lane's row r is that of unit `unit ^ r`, so each exchange hands over the upper half of its sums.
   float weights[kRows][kQuads][4];
@@ -104,8 +105,8 @@ __global__ void __launch_bounds__(2 * kWidth, kWidth <= 128 ? 2 : 1)
       if (leads) *output = state;
     }
   }
-  if (T* last = static_cast<T*>(direction.last_state.data); last && leads)
-    last[offset_in(direction.last_state)] = state;
+  if (T* last = static_cast<T*>(direction.last_states[0].data); last && leads)
+    last[offset_in(direction.last_states[0])] = state;
 }
 
 }  // namespace

@@ -1,6 +1,7 @@
 // All turns of a recurrence (recurrence.h) in one launch, with the weight in registers.
 //
-// Lane 4 g + t of a warp holds the t-th 16 bytes of each of its spans, for rows g and g + 8. Every block
+// Lane 4 g + t of a warp holds the t-th 16 bytes of each of its spans, for rows g and g + 8. Along the
+// weight's axis of gates, the order is (cell, gate, unit), so a cell's values are neighbours. Every block
 // keeps the whole state of its slice of the batch in shared memory, twice, for even and for odd turns.
 //
 // A turn is all latency, so the warps have two roles. Multipliers wait for the state, and leave their sums in
@@ -24,25 +25,69 @@ struct PersistentLaunch {
   bool is_regular;
 };
 
+// What an index on chip stands for, along an axis with kGates for each unit.
+template <int kGates, int kUnits>
+struct GateOfUnit {
+  static constexpr int kOfCell = room_for(kGates) * kUnits;
+
+  __device__ __forceinline__ explicit GateOfUnit(int index)
+      : gate(index % kOfCell / kUnits), unit(index / kOfCell * kUnits + index % kUnits) {}
+
+  __device__ __forceinline__ bool exists(int width) const { return gate < kGates && unit < width; }
+  __device__ __forceinline__ int index_in_memory(int width) const { return gate * width + unit; }
+
+  int gate;
+  int unit;
+};
+
 // A warp's tile of the weight.
-template <class T, int kSpans>
+template <class T, class Cell, int kSpans>
 struct WeightTile {
-  Chunk upper[kSpans];
-  Chunk lower[kSpans];
+  Chunk upper[kSpans] = {};
+  Chunk lower[kSpans] = {};
+
+  static constexpr int kSpanElements = kSpanBytes / sizeof(T);
+
+  // Where K runs over units alone, in torch's order.
+  __device__ __forceinline__ static void load_row(Chunk (&chunks)[kSpans], const Direction& direction,
+                                                  int width, int row, int first_k) {
+#pragma unroll
+    for (int span = 0; span < kSpans; ++span) {
+      const int k = first_k + span * kSpanElements, count = row >= 0 ? width - k : 0;
+      const auto* source = corner_of<BitsOf<T>>(direction.weight, 0, row, k);
+      chunks[span] = !direction.is_dense ? gather(source, direction.weight.k_stride, count)
+                     : count > 0         ? *reinterpret_cast<const Chunk*>(source)
+                                         : Chunk{};
+    }
+  }
+
+  // Where it runs over gates too. Words are shifted in one at a time: all the loads at once would spill.
+  __device__ __forceinline__ static void gather_row(Chunk (&chunks)[kSpans], const Operand& weight, int width,
+                                                    int row, int first_k) {
+    constexpr int kOfWord = 4 / sizeof(T), kUnitsOfSpan = kSpanElements / room_for(Cell::kSent);
+#pragma unroll 1
+    for (int k = first_k; k < first_k + kVectorWidth<T>; k += kOfWord) {
+      const GateOfUnit<Cell::kSent, Cell::kUnits> first(k);
+      const int count = row >= 0 && first.exists(width) ? width - first.unit : 0;
+      const auto* source = corner_of<BitsOf<T>>(weight, 0, row, first.index_in_memory(width));
+#pragma unroll
+      for (int span = 0; span < kSpans; ++span, source += kUnitsOfSpan * weight.k_stride) {
+        uint32_t word = span * kUnitsOfSpan < count ? *source : 0;
+        if (kOfWord == 2 && span * kUnitsOfSpan + 1 < count) word |= uint32_t{source[weight.k_stride]} << 16;
+        const uint32_t* words = chunks[span].elements;
+        chunks[span] = {words[1], words[2], words[3], word};
+      }
+    }
+  }
 
   __device__ __forceinline__ WeightTile(const Direction& direction, int width, int first_row, int first_span,
                                         bool rounds) {
-    const Operand& weight = direction.weight;
-    const auto load = [&](Chunk(&chunks)[kSpans], int row) {
-#pragma unroll
-      for (int span = 0; span < kSpans; ++span) {
-        const int k = ((first_span + span) * 4 + lane_index() % 4) * kVectorWidth<T>,
-                  count = row < width ? width - k : 0;
-        const auto* source = corner_of<BitsOf<T>>(weight, 0, row, k);
-        chunks[span] = !direction.is_dense ? gather(source, weight.k_stride, count)
-                       : count > 0         ? *reinterpret_cast<const Chunk*>(source)
-                                           : Chunk{};
-      }
+    const int first_k = first_span * kSpanElements + lane_index() % 4 * kVectorWidth<T>;
+    const auto load = [&](Chunk(&chunks)[kSpans], int row_on_chip) {
+      const GateOfUnit<Cell::kSums, Cell::kUnits> own(row_on_chip);
+      const int row = own.exists(width) ? own.index_in_memory(width) : -1;
+      Cell::kSent == 1 ? load_row(chunks, direction, width, row, first_k)
+                       : gather_row(chunks, direction.weight, width, row, first_k);
 #pragma unroll
       for (int i = 0; i < 4 * kSpans && rounds; ++i)
         chunks[i / 4].elements[i % 4] = sm80::round_to_tf32(chunks[i / 4].elements[i % 4]);
@@ -103,17 +148,15 @@ struct Block {
         mailboxes(reinterpret_cast<Mailbox*>(memory + uniform(plan.mailbox_offset()))),
         cluster(uniform(plan.cluster.value())),
         which(blockIdx.x) {
-    const int rank = peel(which, plan.cluster), tiles = ceil_div(recurrence.width, kTileRows);
+    const int rank = peel(which, plan.cluster), tiles = ceil_div(plan.all_rows, kTileRows);
     first_sample = peel(which, plan.slices) * plan.samples,
     samples = min(plan.samples, recurrence.batch - first_sample);
     first_row = plan.cluster.quotient(rank * tiles) * kTileRows;
-    end_row = min(static_cast<int>(plan.cluster.quotient((rank + 1) * tiles)) * kTileRows, recurrence.width);
+    end_row = min(static_cast<int>(plan.cluster.quotient((rank + 1) * tiles)) * kTileRows, plan.all_rows);
   }
 
   __device__ __forceinline__ const Direction& direction() const { return recurrence.directions[which]; }
-  __device__ __forceinline__ int mail_bytes() const {
-    return samples * recurrence.padded_width() * sizeof(T);
-  }
+  __device__ __forceinline__ int mail_bytes() const { return samples * plan.depth * sizeof(T); }
   __device__ __forceinline__ int buffer_bytes() const { return kSliceSamples * plan.state_stride(); }
   __device__ __forceinline__ int piece_stride() const { return kSliceSamples * plan.sums_stride(); }
   __device__ __forceinline__ float* sums() const {
@@ -132,14 +175,14 @@ struct Block {
   int end_row;
 };
 
-template <class T, bool kOnTensorCores, int kSpans>
+template <class T, class Cell, bool kOnTensorCores, int kSpans>
 __device__ __forceinline__ void run_multiplier(const Block<T>& block) {
   const PersistentPlan& plan = block.plan;
   uint32_t piece = uniform_warp_index() - plan.cell_warps();
   const int row = peel(piece, plan.row_tiles) * kTileRows, group = lane_index() / 4,
             member = lane_index() % 4;
-  const WeightTile<T, kSpans> weights(block.direction(), block.recurrence.width, block.first_row + row,
-                                      piece * kSpans, kOnTensorCores && kIsFloat<T>);
+  const WeightTile<T, Cell, kSpans> weights(block.direction(), block.recurrence.width, block.first_row + row,
+                                            piece * kSpans, kOnTensorCores && kIsFloat<T>);
   const int state_stride = fresh(plan.state_stride()), sums_stride = fresh(plan.sums_stride());
   const int state_offset =
       fresh(piece * kSpans * kSpanBytes + member * 16 + (kOnTensorCores ? group * state_stride : 0));
@@ -163,25 +206,65 @@ __device__ __forceinline__ void run_multiplier(const Block<T>& block) {
   }
 }
 
-template <class T, bool kBackward, bool kRegular, bool kRoundsToTf32>
+// A cell's sums, from the pieces of K.
+template <int kValues, int kUnits>
+__device__ __forceinline__ void add_pieces(float (&totals)[kValues][kUnits], const float* piece,
+                                           const float* end, int piece_stride) {
+#pragma unroll 1
+  do {
+    Vector<float, room_for(kValues) * kUnits> parts[kPiecesAtOnce];
+#pragma unroll
+    for (auto& part : parts) part = part.load(piece), piece += piece_stride;
+#pragma unroll
+    for (int i = 0; i < kValues * kUnits; ++i)
+      totals[i / kUnits][i % kUnits] +=
+          (parts[0].elements[i] + parts[1].elements[i]) + (parts[2].elements[i] + parts[3].elements[i]);
+  } while (piece < end);
+}
+
+// Puts the first `count` units' values, and zeros, at `place` in every block of the cluster.
+template <class T, bool kRoundsToTf32, int kValues, int kUnits>
+__device__ __forceinline__ void publish(const float (&values)[kValues][kUnits], int count, char* place,
+                                        const Mailbox& mailbox, int cluster) {
+  constexpr int kAll = room_for(kValues) * kUnits, kAtOnce = kAll < kVectorWidth<T> ? kAll : kVectorWidth<T>;
+  using Message = Vector<T, kAtOnce>;
+  float padded[kAll] = {};
+#pragma unroll
+  for (int i = 0; i < kValues * kUnits; ++i) {
+    padded[i] = i % kUnits < count ? values[i / kUnits][i % kUnits] : 0.0f;
+    if (kRoundsToTf32) padded[i] = __uint_as_float(sm80::round_to_tf32(__float_as_uint(padded[i])));
+  }
+#pragma unroll
+  for (int first = 0; first < kAll; first += kAtOnce) {
+    Message *target = reinterpret_cast<Message*>(place) + first / kAtOnce,
+            message = Message::from_floats(padded + first);
+    const auto send = [&](auto... ranks) { (mailbox.send(target, ranks, message), ...); };
+    if (cluster == 1) *target = message;
+    if (cluster > 4) send(7, 6, 5, 4);
+    if (cluster > 2) send(3, 2);
+    if (cluster > 1) send(1, 0);
+  }
+}
+
+template <class T, RnnKind kKind, bool kBackward, bool kRegular, bool kRoundsToTf32>
 __device__ __forceinline__ void run_cell(const Block<T>& block) {
-  using Cell = CellOf<kBackward, T, kRegular>;
-  using Message = Vector<T, kCellUnits>;
+  using Cell = CellOf<kKind, kBackward, T, kRegular>;
+  constexpr int kRowsOfUnit = room_for(Cell::kSums), kRows = kRowsOfUnit * Cell::kUnits;
   struct Fetched {
     typename Cell::Inputs inputs;
     TimeStep time;
   };
-  static_assert(sizeof(Fetched) <= kFetchedBytes);
+  static_assert(sizeof(Fetched) <= fetched_bytes(kKind, kBackward));
   const PersistentPlan& plan = block.plan;
   uint32_t sample = threadIdx.x;
-  const int row = peel(sample, plan.rows() / kCellUnits) * kCellUnits, unit = block.first_row + row;
-  const bool exists = sample < block.samples && unit < block.end_row;
-  Cell cell{{block.recurrence, block.direction(), block.first_sample + static_cast<int>(sample), unit}};
+  const int row = peel(sample, plan.rows() / kRows) * kRows, unit = (block.first_row + row) / kRowsOfUnit;
+  const bool exists = sample < block.samples && block.first_row + row < block.end_row;
+  Cell cell{{{block.recurrence, block.direction(), block.first_sample + static_cast<int>(sample), unit}}};
   cell.place.steps = uniform(cell.place.steps), cell.place.is_tanh = uniform(cell.place.is_tanh);
   const int piece_stride = fresh(block.piece_stride()), cells = fresh(plan.cells());
   const float *sums = block.sums() + fresh(sample * plan.sums_stride() + row),
               *sums_end = sums + fresh(plan.pieces * piece_stride);
-  const int state_offset = fresh(sample * plan.state_stride() + unit * sizeof(T));
+  const int state_offset = fresh(sample * plan.state_stride() + unit * room_for(Cell::kSent) * sizeof(T));
   Fetched* ring = reinterpret_cast<Fetched*>(block.memory + fresh(plan.fetched_offset())) + threadIdx.x;
   const auto fetch = [&](uint32_t turn) {
     Fetched& slot = ring[turn % kTurnsAhead * cells];
@@ -206,43 +289,21 @@ __device__ __forceinline__ void run_cell(const Block<T>& block) {
   }
 #pragma unroll 1
   for (uint32_t turn = 0; turn <= cell.place.steps; ++turn) {
-    Message* place =
-        reinterpret_cast<Message*>(block.memory + fresh(state_offset + turn % 2 * block.buffer_bytes()));
-    Mailbox& mailbox = block.mailboxes[turn % 2];
+    char* place = block.memory + fresh(state_offset + turn % 2 * block.buffer_bytes());
     const bool publishes = turn < cell.place.steps;
     if (turn > 0) meet_at_barrier<kSumsReady>();
-    Units values = {};
+    typename Cell::Turn results;
     if (exists) {
-      const float* piece = sums;
-#pragma unroll 1
-      do {
-        Vector<float, kCellUnits> parts[kPiecesAtOnce];
-#pragma unroll
-        for (auto& part : parts) part = part.load(piece), piece += piece_stride;
-#pragma unroll
-        for (int i = 0; i < kCellUnits; ++i)
-          values[i] +=
-              (parts[0].elements[i] + parts[1].elements[i]) + (parts[2].elements[i] + parts[3].elements[i]);
-      } while (piece < sums_end);
-      cell.advance(values, now.inputs, now.time, before);
-
-      Units state;
-#pragma unroll
-      for (int i = 0; i < kCellUnits; ++i) {
-        state[i] = i < cell.place.count ? values[i] : 0.0f;
-        if (kRoundsToTf32) state[i] = __uint_as_float(sm80::round_to_tf32(__float_as_uint(state[i])));
-      }
-      const Message message = Message::from_floats(state);
-      const auto send = [&](auto... ranks) { (mailbox.send(place, ranks, message), ...); };
-      if (block.cluster == 1) *place = message;
-      if (block.cluster > 4 && publishes) send(7, 6, 5, 4);
-      if (block.cluster > 2 && publishes) send(3, 2);
-      if (block.cluster > 1 && publishes) send(1, 0);
+      float totals[Cell::kSums][Cell::kUnits] = {};
+      add_pieces(totals, sums, sums_end, piece_stride);
+      results = cell.advance(totals, now.inputs, now.time, before);
+      publish<T, kRoundsToTf32>(results.sent, cell.place.count, place, block.mailboxes[turn % 2],
+                                publishes * block.cluster);
     }
     __syncwarp();
     if (publishes) meet_at_barrier<kStateSent>();
     if (exists) {
-      cell.write(values, now.inputs, now.time, before);
+      cell.write(results, now.inputs, now.time, before);
       fetch(turn + kTurnsAhead);
       take(turn + 1);
     }
@@ -251,7 +312,7 @@ __device__ __forceinline__ void run_cell(const Block<T>& block) {
   if (exists) cell.finish();
 }
 
-template <class T, bool kBackward, bool kOnTensorCores, int kSpans>
+template <class T, RnnKind kKind, bool kBackward, bool kOnTensorCores, int kSpans>
 __global__ void __launch_bounds__(kMostMultipliers* kWarpSize + kMostCells, 1)
     persistent_rnn_kernel(const __grid_constant__ PersistentLaunch launch) {
   extern __shared__ __align__(16) char memory[];
@@ -267,11 +328,11 @@ __global__ void __launch_bounds__(kMostMultipliers* kWarpSize + kMostCells, 1)
   __syncthreads();
   wait_for_previous_kernel();
   if (uniform_warp_index() >= launch.plan.cell_warps()) {
-    run_multiplier<T, kOnTensorCores, kSpans>(block);
+    run_multiplier<T, CellOf<kKind, kBackward, T, true>, kOnTensorCores, kSpans>(block);
   } else if (launch.is_regular) {
-    run_cell<T, kBackward, true, kOnTensorCores && kIsFloat<T>>(block);
+    run_cell<T, kKind, kBackward, true, kOnTensorCores && kIsFloat<T>>(block);
   } else {
-    run_cell<T, kBackward, false, kOnTensorCores && kIsFloat<T>>(block);
+    run_cell<T, kKind, kBackward, false, kOnTensorCores && kIsFloat<T>>(block);
   }
 }
 
@@ -284,11 +345,14 @@ void launch_persistent(const Recurrence& recurrence, const PersistentPlan& plan,
       blocks, dim3(plan.warps() * kWarpSize),
       std::max(plan.shared_bytes(), bytes_that_spread(blocks, cluster, execution.device())), cluster};
   dispatch_type(recurrence.dtype, [&]<class T>() {
-    dispatch_bool(recurrence.is_backward, [&]<bool kBackward>() {
-      dispatch_bool(plan.uses_tensor_cores, [&]<bool kAsked>() {
-        dispatch_among<2, 4, kMostSpans>(plan.spans, [&]<int kSpans>() {
-          launch<persistent_rnn_kernel<T, kBackward, kAsked || !kIsFloat<T>, kSpans>>(
-              execution, shape, PersistentLaunch{recurrence, plan, recurrence.is_regular()});
+    dispatch_kind(recurrence.kind, [&]<RnnKind kKind>() {
+      dispatch_bool(recurrence.is_backward, [&]<bool kBackward>() {
+        dispatch_bool(plan.uses_tensor_cores, [&]<bool kAsked>() {
+          dispatch_among<2, 4, kMostSpans>(plan.spans, [&]<int kSpans>() {
+            if constexpr (kSpans >= fewest_spans(kKind))
+              launch<persistent_rnn_kernel<T, kKind, kBackward, kAsked || !kIsFloat<T>, kSpans>>(
+                  execution, shape, PersistentLaunch{recurrence, plan, recurrence.is_regular()});
+          });
         });
       });
     });

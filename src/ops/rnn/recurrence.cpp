@@ -18,9 +18,9 @@ Work work_of_turn(const PersistentPlan& plan, const Recurrence& recurrence, cons
                                         device.shared_bytes_per_block / plan.shared_bytes()),
                                1),
           .cluster = cluster,
-          .steps = plan.pieces + plan.spans + 7.0 * passes,
+          .steps = plan.pieces + plan.spans + 7.0 * passes + 2 * (shape_of(recurrence.kind).gates - 1),
           .products = 1.0 * passes * warps * plan.spans,
-          .bytes = (cluster > 1) * 1.0 * plan.samples * recurrence.width *
+          .bytes = (cluster > 1) * 1.0 * plan.samples * recurrence.depth() *
                    (element_bytes(recurrence.dtype) + 2),  // of mail
           .awkward_bytes = 1.0 * passes * warps,
           .outputs = 1.0 * plan.cells(),
@@ -31,7 +31,9 @@ Work work_of_turn(const PersistentPlan& plan, const Recurrence& recurrence, cons
 struct NarrowPlan {};
 
 Choice<NarrowPlan> plan_narrow(const Recurrence& recurrence, const Device& device) {
-  if (recurrence.is_backward || recurrence.first_rows || recurrence.width > kMostNarrowUnits) return {};
+  if (recurrence.kind != RnnKind::kElman || recurrence.is_backward || recurrence.first_rows ||
+      recurrence.width > kMostNarrowUnits)
+    return {};
   const int units = narrow_units(recurrence);
   const Work work{.kernel = units <= 64 ? CostClass::kNarrowTurn : CostClass::kNarrowPooledTurn,
                   .blocks = int64_t{recurrence.batch} * recurrence.direction_count,
@@ -48,7 +50,8 @@ Choice<Route> choose(const Recurrence& recurrence, const Device& device) {
   Choice<Route> choice;
   choice.offer(plan_stepwise(recurrence, device));
   const auto offer_resident = [&](const auto& turn, CostClass start) {
-    const double weight_bytes = 1.0 * recurrence.width * recurrence.width * element_bytes(recurrence.dtype);
+    const double weight_bytes =
+        1.0 * recurrence.rows() * recurrence.depth() * element_bytes(recurrence.dtype);
     if (turn)
       choice.offer(turn->plan,
                    turn->estimate * recurrence.steps +
@@ -63,18 +66,22 @@ Choice<Route> choose(const Recurrence& recurrence, const Device& device) {
 
 bool Recurrence::is_regular() const {
   const auto is_whole = [&](const States& states) {
-    return states.data && has_whole_vectors(states, width, dtype);
+    return states.data && has_whole_vectors(states, width, dtype, kind);
   };
   return !first_rows &&
          std::all_of(directions, directions + direction_count, [&](const Direction& direction) {
-           return is_whole(direction.states) &&
+           return is_whole(direction.states) && (!direction.saved.data || is_whole(direction.saved)) &&
                   (!is_backward || (direction.grad_states.data && direction.previous_states.data));
          });
 }
 
 Choice<PersistentPlan> plan_persistent(const Recurrence& recurrence, const Device& device) {
-  const int64_t all_tiles = ceil_div(recurrence.width, kTileRows),
-                all_spans = ceil_div(int64_t{recurrence.width} * element_bytes(recurrence.dtype), kSpanBytes);
+  const CellShape cell = shape_of(recurrence.kind);
+  const int units = round_up(recurrence.width, cell.units), of_unit = room_for(cell.gates),
+            rows_of_unit = recurrence.is_backward ? 1 : of_unit;
+  const int all_rows = units * rows_of_unit, depth = units * (of_unit / rows_of_unit);
+  const int64_t all_tiles = ceil_div(all_rows, kTileRows),
+                all_spans = ceil_div(int64_t{depth} * element_bytes(recurrence.dtype), kSpanBytes);
   const Arithmetic arithmetic = arithmetic_for(recurrence.dtype, recurrence.precision);
   Choice<PersistentPlan> best;
   const auto consider = [&](PersistentPlan plan) {
@@ -82,7 +89,7 @@ Choice<PersistentPlan> plan_persistent(const Recurrence& recurrence, const Devic
     best.offer(plan, estimate(work_of_turn(plan, recurrence, device), device));
   };
   for (int cluster = 1; cluster <= (device.hopper ? kMaxCluster : 1); cluster *= 2) {
-    for (int spans = 2; spans <= kMostSpans; spans *= 2) {
+    for (int spans = fewest_spans(recurrence.kind); spans <= kMostSpans; spans *= 2) {
       const int64_t row_tiles = ceil_div(all_tiles, cluster), pieces = ceil_div(all_spans, spans);
       // Every block must have rows, since waiting for its mail is what keeps the others from running ahead.
       if (row_tiles * pieces > kMostMultipliers || cluster > all_tiles) continue;
@@ -93,7 +100,11 @@ Choice<PersistentPlan> plan_persistent(const Recurrence& recurrence, const Devic
                             samples,
                             static_cast<int>(row_tiles),
                             static_cast<int>(pieces),
-                            spans};
+                            spans,
+                            all_rows,
+                            depth,
+                            rows_of_unit * cell.units,
+                            fetched_bytes(recurrence.kind, recurrence.is_backward)};
         if (recurrence.dtype == DType::kFloat32) consider(plan);
         plan.uses_tensor_cores = true;
         if (arithmetic != Arithmetic::kSplitFloat32) consider(plan);

@@ -2,19 +2,34 @@
 //
 //   state = cell(sums, this turn's inputs);   sums = state @ weight.T
 //
-// where the first turn has no sums, and the last needs no product. cells.cuh has the cells.
+// where the first turn has no sums, and the last needs no product. cells.cuh has the cells, and formulas.cuh
+// what each kind computes.
 #pragma once
 
 #include <span>
 
+#include "fusewright/rnn.h"
 #include "ops/gemm/problem.h"
 
 namespace fusewright {
 
-// A cell works on this many neighbouring units of one sample.
-inline constexpr int kCellUnits = 4;
+struct CellShape {
+  int gates;
+  int states;  // the first is the hidden one, which is multiplied
+  int saved;   // values of a unit that backward needs beside that state
+  int units;   // neighbours in one sample, on which one thread works
+};
+
+FUSEWRIGHT_HOST_DEVICE constexpr CellShape shape_of(RnnKind kind) {
+  return kind == RnnKind::kLstm  ? CellShape{4, 2, kRnnSavedValues, 2}
+         : kind == RnnKind::kGru ? CellShape{3, 1, kRnnSavedValues, 2}
+                                 : CellShape{1, 1, 0, 4};
+}
+
+inline constexpr int kMostStates = 2;
 
 // A (step, sample, unit) tensor. A single state has no steps, and a packed sequence counts them in rows.
+// Where a unit has several values, as of gates, they lie a layer's width of units apart.
 struct States {
   void* data = nullptr;
   int64_t step_stride = 0;
@@ -22,33 +37,38 @@ struct States {
   int64_t unit_stride = 0;
 };
 
-inline bool has_whole_vectors(const States& states, int64_t width, DType dtype) {
-  return states.unit_stride == 1 && is_aligned(states.data, kCellUnits * element_bytes(dtype)) &&
-         (width | states.step_stride | states.sample_stride) % kCellUnits == 0;
+inline bool has_whole_vectors(const States& states, int64_t width, DType dtype, RnnKind kind) {
+  const int units = shape_of(kind).units;
+  return states.unit_stride == 1 && is_aligned(states.data, units * element_bytes(dtype)) &&
+         (width | states.step_stride | states.sample_stride) % units == 0;
 }
 
-// What one direction reads and writes. Those read at every turn have whole, aligned vectors of kCellUnits.
+// What one direction reads and writes. Those read at every turn have whole, aligned vectors of a cell's
+// units, unless a unit has several values in them.
 struct Direction {
-  Operand weight;      // transposed for backward
-  bool is_dense;       // whether its rows are whole, aligned 16-byte chunks
-  bool descends;       // in time
-  States states;       // written forward, read backward
-  States first_state;  // optional
+  Operand weight;                    // transposed for backward
+  bool is_dense;                     // whether its rows are whole, aligned 16-byte chunks
+  bool descends;                     // in time
+  States states;                     // written forward, read backward
+  States saved;                      // likewise; optional forward
+  States first_states[kMostStates];  // optional
 
-  States projected;  // forward only: float32, the input's term
+  States projected;  // forward only: float32, the input's term of each gate
   ChannelVector bias;
-  States last_state;  // optional
+  States last_states[kMostStates];  // optional
 
   States grad_states;  // backward only; the first three are optional
-  States grad_last_state;
-  States grad_first_state;
+  States grad_last_states[kMostStates];
+  States grad_first_states[kMostStates];
   States grad_projected;
+  States grad_recurred;    // of the state's term, for a GRU. In other cells the two are equal.
   States previous_states;  // receives the state that each step started from
 };
 
 struct Recurrence {
   DType dtype;
   Precision precision;
+  RnnKind kind;
   Activation nonlinearity;
   bool is_backward;
   int steps;
@@ -61,7 +81,11 @@ struct Recurrence {
   // Whether it is not packed, and all that cells touch at every turn is there, in whole, aligned vectors.
   bool is_regular() const;
 
-  FUSEWRIGHT_HOST_DEVICE int padded_width() const { return round_up(width, kCellUnits); }
+  int64_t cells() const { return int64_t{direction_count} * batch * ceil_div(width, shape_of(kind).units); }
+
+  // Of the weight as it is multiplied: backward, the gates lie along K.
+  int rows() const { return width * (is_backward ? 1 : shape_of(kind).gates); }
+  int depth() const { return width * (is_backward ? shape_of(kind).gates : 1); }
 };
 
 // `batch_sizes` is empty unless the sequence is packed.
@@ -75,7 +99,16 @@ inline constexpr int kTileRows = 16;
 inline constexpr int kSpanBytes = 64;
 inline constexpr int kMostSpans = 8;  // all that a warp's registers hold
 inline constexpr int kTurnsAhead = 8;
-inline constexpr int kFetchedBytes = 48;  // the most that a cell fetches for a turn
+
+constexpr int fewest_spans(RnnKind kind) { return kind == RnnKind::kElman ? 2 : 4; }
+
+// The most that a cell fetches for a turn.
+FUSEWRIGHT_HOST_DEVICE constexpr int fetched_bytes(RnnKind kind, bool is_backward) {
+  return kind != RnnKind::kElman && is_backward ? 80 : 48;
+}
+
+// On chip, all the gates of a cell's units are neighbours. A GRU's take the room of four.
+FUSEWRIGHT_HOST_DEVICE constexpr int room_for(int gates) { return gates == 3 ? 4 : gates; }
 
 // A cluster takes one direction of one slice of the batch. Each of its blocks has some rows of the weight,
 // and each warp a tile of those by some spans of K.
@@ -87,9 +120,13 @@ struct PersistentPlan {
   int row_tiles;  // of a block, at most
   int pieces;     // of K
   int spans;      // of a warp: 2, 4 or 8
+  int all_rows;   // of the weight on chip, in whole cells
+  int depth;      // likewise
+  int rows_of_cell;
+  int fetched_bytes;
 
   FUSEWRIGHT_HOST_DEVICE int rows() const { return row_tiles * kTileRows; }
-  FUSEWRIGHT_HOST_DEVICE int cells() const { return samples * rows() / kCellUnits; }
+  FUSEWRIGHT_HOST_DEVICE int cells() const { return samples * rows() / rows_of_cell; }
 
   FUSEWRIGHT_HOST_DEVICE int cell_warps() const { return ceil_div(cells(), 32); }
   FUSEWRIGHT_HOST_DEVICE int warps() const { return cell_warps() + row_tiles * pieces; }
@@ -102,7 +139,7 @@ struct PersistentPlan {
     return sums_offset() + round_up(pieces, kPiecesAtOnce) * kSliceSamples * sums_stride() * sizeof(float);
   }
   FUSEWRIGHT_HOST_DEVICE int mailbox_offset() const {
-    return fetched_offset() + kTurnsAhead * cells() * kFetchedBytes;
+    return fetched_offset() + kTurnsAhead * cells() * fetched_bytes;
   }
   int shared_bytes() const { return mailbox_offset() + 2 * sizeof(uint64_t); }
 };
@@ -134,12 +171,13 @@ Choice<StepwisePlan> plan_stepwise(const Recurrence& recurrence, const Device& d
 void enqueue(Recurrence recurrence, const StepwisePlan& plan, std::span<const int64_t> batch_sizes,
              Execution& execution);
 
-// What the launches of single turns pass on. Each is (direction, sample, unit), with rows `stride` apart.
+// What the launches of single turns pass on. The first two have a row for each direction and sample.
 struct TurnBuffers {
-  int stride;
+  int sums_stride;
+  int state_stride;
   float* sums = nullptr;
-  float* carried = nullptr;
   void* state = nullptr;
+  float* carried = nullptr;  // cell after cell
 };
 
 void launch_turn(const Recurrence& recurrence, int turn, const TurnBuffers& buffers,

@@ -13,20 +13,22 @@ namespace {
 constexpr int64_t kLargestCopy = 256 << 20;
 
 TurnBuffers lay_out(const Recurrence& recurrence) {
-  return {static_cast<int>(aligned_line(recurrence.width, recurrence.dtype))};
+  return {static_cast<int>(aligned_line(recurrence.rows(), recurrence.dtype)),
+          static_cast<int>(aligned_line(recurrence.depth(), recurrence.dtype))};
 }
 
 GemmProblem product_of_turn(const Recurrence& recurrence, const TurnBuffers& buffers, int direction) {
-  const int64_t offset = int64_t{direction} * buffers.stride * recurrence.batch;
+  const int64_t row = int64_t{direction} * recurrence.batch;
   return {
       .dtype = recurrence.dtype,
       .precision = recurrence.precision,
       .m = recurrence.batch,
-      .n = recurrence.width,
-      .k = recurrence.width,
-      .a = {advance(buffers.state, recurrence.dtype, offset), buffers.stride, 1},
+      .n = recurrence.rows(),
+      .k = recurrence.depth(),
+      .a = {advance(buffers.state, recurrence.dtype, row * buffers.state_stride), buffers.state_stride, 1},
       .b = recurrence.directions[direction].weight,
-      .epilogue = {.output = advance(buffers.sums, DType::kFloat32, offset), .row_stride = buffers.stride}};
+      .epilogue = {.output = advance(buffers.sums, DType::kFloat32, row * buffers.sums_stride),
+                   .row_stride = buffers.sums_stride}};
 }
 
 int step_of_turn(const Recurrence& recurrence, const Direction& direction, int turn) {
@@ -58,14 +60,14 @@ GemmProblem product_with_cell(const Recurrence& recurrence, const TurnBuffers& b
 }
 
 void enqueue_last_state(const Recurrence& recurrence, const Direction& direction, Execution& execution) {
-  if (!direction.last_state.data) return;
-  const States& states = direction.states;
+  const States &states = direction.states, &last = direction.last_states[0];
+  if (!last.data) return;
   const auto matrix = [&](void* data, const States& of) {
     return Tensor{
         data, recurrence.dtype, 2, {recurrence.batch, recurrence.width}, {of.sample_stride, of.unit_stride}};
   };
   enqueue(ActivationProblem{Activation::kNone,
-                            {matrix(direction.last_state.data, direction.last_state),
+                            {matrix(last.data, last),
                              matrix(at_step(states, recurrence.dtype,
                                             step_of_turn(recurrence, direction, recurrence.steps - 1)),
                                     states)}},
@@ -83,18 +85,19 @@ Choice<StepwisePlan> plan_stepwise(const Recurrence& recurrence, const Device& d
   };
   const int directions = recurrence.direction_count;
   const bool fuses_cells =
-      !recurrence.is_backward && !recurrence.first_rows &&
+      recurrence.kind == RnnKind::kElman && !recurrence.is_backward && !recurrence.first_rows &&
       std::all_of(recurrence.directions, recurrence.directions + directions, has_vectors);
-  const Estimate of_cells = estimate_pass(fuses_cells ? CostClass::kFusedCell : CostClass::kCell, 0,
-                                          1.0 * directions * recurrence.batch * recurrence.width);
+  const Estimate of_cells =
+      estimate_pass(fuses_cells ? CostClass::kFusedCell : CostClass::kCell, 0,
+                    1.0 * directions * recurrence.batch * recurrence.width * shape_of(recurrence.kind).gates);
   GemmProblem product = product_of_turn(recurrence, lay_out(recurrence), 0);
   const auto of_turns = [&] {
     return (estimate(product, device) * directions + of_cells) * recurrence.steps;
   };
   Choice<StepwisePlan> choice;
   choice.offer({false, fuses_cells}, of_turns());
-  product.b = {nullptr, aligned_line(recurrence.width, recurrence.dtype), 1};
-  const int64_t bytes = aligned_bytes(recurrence.width, recurrence.width, Major::kK, recurrence.dtype);
+  product.b = {nullptr, aligned_line(recurrence.depth(), recurrence.dtype), 1};
+  const int64_t bytes = aligned_bytes(recurrence.rows(), recurrence.depth(), Major::kK, recurrence.dtype);
   if (bytes <= kLargestCopy)
     choice.offer({true, fuses_cells}, of_turns() + estimate_pass(CostClass::kCopy, 1.0 * directions * bytes));
   return choice;
@@ -106,14 +109,16 @@ void enqueue(Recurrence recurrence, const StepwisePlan& plan, std::span<const in
   AlignedCopies copies{recurrence.dtype};
   for (int i = 0; i < recurrence.direction_count && plan.copies_weights; ++i) {
     Batch none;
-    copies.add(recurrence.directions[i].weight, recurrence.width, recurrence.width, Major::kK, none,
+    copies.add(recurrence.directions[i].weight, recurrence.rows(), recurrence.depth(), Major::kK, none,
                &BatchOffsets::b, scratch);
   }
   launch_aligned_copies(copies, execution);
   TurnBuffers buffers = lay_out(recurrence);
-  const int64_t count = int64_t{recurrence.direction_count} * recurrence.batch * buffers.stride;
-  buffers.sums = scratch.take<float>(count), buffers.carried = scratch.take<float>(count);
-  buffers.state = scratch.take_bytes(count * element_bytes(recurrence.dtype));
+  const int64_t rows = int64_t{recurrence.direction_count} * recurrence.batch;
+  const CellShape cell = shape_of(recurrence.kind);
+  buffers.sums = scratch.take<float>(rows * buffers.sums_stride);
+  buffers.carried = scratch.take<float>(recurrence.cells() * cell.states * cell.units);
+  buffers.state = scratch.take_bytes(rows * buffers.state_stride * element_bytes(recurrence.dtype));
 
   // Unless the sequence is packed, its later turns need what the second does, so a rehearsal can stop there.
   const int turns =

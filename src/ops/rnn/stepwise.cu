@@ -11,35 +11,41 @@ constexpr int kThreads = 128;
 template <class T, class Cell>
 __global__ void __launch_bounds__(kThreads)
     rnn_turn_kernel(const __grid_constant__ Recurrence recurrence, int turn, TurnBuffers buffers) {
-  using Floats = Vector<float, kCellUnits>;
+  constexpr int kUnits = Cell::kUnits;
+  using Carried = Vector<float, kUnits>;
   __shared__ typename Cell::Inputs inputs[kThreads];
-  const uint64_t offset = (uint64_t{blockIdx.x} * kThreads + threadIdx.x) * kCellUnits;
-  uint64_t which = offset;
-  const int unit = peel(which, buffers.stride), sample = peel(which, recurrence.batch);
+  const uint64_t index = uint64_t{blockIdx.x} * kThreads + threadIdx.x;
+  uint64_t which = index;
+  const int unit = peel(which, ceil_div(recurrence.width, kUnits)) * kUnits,
+            sample = peel(which, recurrence.batch);
   wait_for_previous_kernel();
   if (which >= recurrence.direction_count) return;
-  if (turn == 0) {  // no product writes the padding, or a sample that sits out
-    Floats{}.store(buffers.sums + offset);
-    Vector<T, kCellUnits>{}.store(static_cast<T*>(buffers.state) + offset);
+  float* sums = buffers.sums + which * recurrence.batch * buffers.sums_stride;
+  T* state = static_cast<T*>(buffers.state) + which * recurrence.batch * buffers.state_stride;
+  float* carried = buffers.carried + index * Cell::kStates * kUnits;
+  if (turn == 0 && unit == 0) {  // products read whole vectors
+    for (int k = Cell::kSent * recurrence.width; k % kVectorWidth<T> != 0; ++k)
+      state[int64_t{sample} * buffers.state_stride + k] = 0.0f;
   }
-  if (unit >= recurrence.width) return;
 
-  Cell cell{{recurrence, recurrence.directions[which], sample, unit}};
+  Cell cell{{{recurrence, recurrence.directions[which], sample, unit}}};
   const TimeStep now = cell.place.time_step(turn - Cell::kLag),
                  before = cell.place.time_step(turn - Cell::kLag - 1);
   if (now.is_active) cell.fetch(inputs[threadIdx.x], now.step);
   sm80::commit_copies();
   cell.start();
-  Units values = {};
-  if (turn > 0) {
-    Floats::load(buffers.sums + offset).to_floats(values);
-    Floats::load(buffers.carried + offset).to_floats(cell.carried);
-  }
+  float totals[Cell::kSums][kUnits] = {};
+  if ((Cell::kLag ? now : before).is_active)  // no product writes a sample that sits out
+    Track<float, Cell::kSums, kUnits, false>({sums, 0, buffers.sums_stride, 1}, cell.place).load(totals);
+  for (int i = 0; i < Cell::kStates && turn > 0; ++i)
+    Carried::load(carried + i * kUnits).to_floats(cell.carried[i][0]);
   sm80::wait_for_copies<0>();
-  cell.advance(values, inputs[threadIdx.x], now, before);
-  Vector<T, kCellUnits>::from_floats(values).store(static_cast<T*>(buffers.state) + offset);
-  Floats::from_floats(cell.carried).store(buffers.carried + offset);
-  cell.write(values, inputs[threadIdx.x], now, before);
+  const auto results = cell.advance(totals, inputs[threadIdx.x], now, before);
+  Track<T, Cell::kSent, kUnits, false>({state, 0, buffers.state_stride, 1}, cell.place)
+      .store(results.sent, 0);
+  for (int i = 0; i < Cell::kStates; ++i)
+    Carried::from_floats(cell.carried[i][0]).store(carried + i * kUnits);
+  cell.write(results, inputs[threadIdx.x], now, before);
   if (turn == recurrence.steps) cell.finish();
 }
 
@@ -65,11 +71,12 @@ __global__ void __launch_bounds__(RowBatch::kSize)
 
 void launch_turn(const Recurrence& recurrence, int turn, const TurnBuffers& buffers,
                  const Execution& execution) {
-  const int64_t cells = int64_t{recurrence.direction_count} * recurrence.batch * buffers.stride / kCellUnits;
   dispatch_type(recurrence.dtype, [&]<class T>() {
-    dispatch_bool(recurrence.is_backward, [&]<bool kBackward>() {
-      launch<rnn_turn_kernel<T, CellOf<kBackward, T, false>>>(
-          execution, {ceil_div(cells, kThreads), kThreads}, recurrence, turn, buffers);
+    dispatch_kind(recurrence.kind, [&]<RnnKind kKind>() {
+      dispatch_bool(recurrence.is_backward, [&]<bool kBackward>() {
+        launch<rnn_turn_kernel<T, CellOf<kKind, kBackward, T, false>>>(
+            execution, {ceil_div(recurrence.cells(), kThreads), kThreads}, recurrence, turn, buffers);
+      });
     });
   });
 }

@@ -1,4 +1,4 @@
-// aten's convolution, along one or two axes.
+// aten's convolution.
 #include "torch/conv.h"
 
 namespace fusewright::operators {
@@ -21,10 +21,10 @@ struct Options {
     // The layout that stock gives after a strided signal depends on its release.
     const auto suits = [&](const Tensor& tensor) {
       return !is_empty(tensor) &&
-             (axes == 2 || (axes == 1 && is_laid_out_as(tensor, dense({}, sizes_of(tensor)))));
+             (axes == 2 || axes == 3 || (axes == 1 && is_laid_out_as(tensor, dense({}, sizes_of(tensor)))));
     };
     if (!suits(layout_of(x)) || !suits(layout_of(weight))) {
-      call.decline("it is empty, has three axes, or has one and is not contiguous");
+      call.decline("it is empty, or has one axis and is not contiguous");
       return std::nullopt;
     }
     const auto on_each_axis = [&](const PerAxis& list) {

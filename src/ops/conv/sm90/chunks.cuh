@@ -60,14 +60,14 @@ __device__ __forceinline__ uint32_t put(Chunk chunk, Chunk* target, int parts, i
          (largest > 0x1p20f) * kHuge;
 }
 
-// The chunk of input channels from `channel` on at a position of the image, or zeros if that is outside.
+// The chunk of input channels from `channel` on at a position of one slice, or zeros if that is outside.
 template <class Bits>
 __device__ __forceinline__ Chunk input_chunk(const ConvProblem& problem, const Bits* image, int channel,
                                              int y, int x, bool is_dense) {
   const ImageStrides& strides = problem.input_strides;
   const int count =
       is_inside(y, problem.y.input) && is_inside(x, problem.x.input) ? problem.in_channels - channel : 0;
-  const Bits* source = image + y * strides.y + x * strides.x + channel * strides.channel;
+  const Bits* source = image + strides.offset(0, y, x) + channel * strides.channel;
   if (!is_dense) return gather(source, strides.channel, count);
   return count > 0 ? *reinterpret_cast<const Chunk*>(source) : Chunk{};
 }
@@ -75,12 +75,11 @@ __device__ __forceinline__ Chunk input_chunk(const ConvProblem& problem, const B
 // Likewise for the weights of one output channel and tap. A tap of -1 is outside.
 template <class Bits>
 __device__ __forceinline__ Chunk weight_chunk(const ConvProblem& problem, int group, int in_channel,
-                                              int out_channel, int y, int x) {
+                                              int out_channel, int z, int y, int x) {
   const ImageStrides& strides = problem.weight_strides;
   const Bits* source = static_cast<const Bits*>(problem.weight) + group * problem.weight_group_stride +
-                       in_channel * strides.outer + out_channel * strides.channel + y * strides.y +
-                       x * strides.x;
-  const bool exists = out_channel < problem.out_channels && y >= 0 && x >= 0;
+                       in_channel * strides.outer + out_channel * strides.channel + strides.offset(z, y, x);
+  const bool exists = out_channel < problem.out_channels && z >= 0 && y >= 0 && x >= 0;
   return gather(source, strides.outer, exists ? problem.in_channels - in_channel : 0);
 }
 

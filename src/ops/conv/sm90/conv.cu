@@ -1,7 +1,7 @@
 // A convolution on Hopper, as products of 64 output channels by a stretch of the planes (plan.h).
 //
 // The kernel is persistent, and is fed through the ring of block/sm90/pipeline.cuh. A slot holds a few chunks
-// of input channels for one vertical tap: the weights of each horizontal tap, and one line of each plane.
+// of input channels for one row of taps: the weights of each horizontal tap, and one line of each plane.
 // Lines are not swizzled, so wgmma can start at any pixel, and all horizontal taps read the same copy. Each
 // phase has its own sums and its own taps. The consumers take whole tiles in turn, so that one's epilogue
 // (tile_writer.cuh) hides behind the other's products. Exact float32 is three TF32 products, as in
@@ -22,10 +22,10 @@ struct Shared {
   RingBarriers<kSlots> barriers;
 };
 
-template <Arithmetic kArithmetic, bool kPaired>
+template <Arithmetic kArithmetic, bool kPaired, bool kHasShortcut = false>
 struct ConvKernel {
   using T = ElementOf<kArithmetic>;
-  using Writer = TileWriter<kArithmetic, kPaired>;
+  using Writer = TileWriter<kArithmetic, kPaired, kHasShortcut>;
   using Sums = float[kConvTileOutputs / 2];
   using HalfOfSums = float[kConvTileOutputs / 4];
   static constexpr int kParts = kArithmetic == Arithmetic::kSplitFloat32 ? 2 : 1, kPhases = kPaired ? 2 : 1;
@@ -37,6 +37,14 @@ struct ConvKernel {
 
   __device__ __forceinline__ const PhaseTaps& taps_x(const ConvTile& tile, int phase) const {
     return plan.x.taps[kPaired ? 2 * tile.bundle + phase : 0];
+  }
+
+  // Along z and along y.
+  __device__ __forceinline__ int2 taps_of_row(const ConvTile& tile, int row) const {
+    int tap_z = 0;
+#pragma unroll 1
+    for (const int count = plan.y.taps[tile.phase_y].count; row >= count; row -= count) ++tap_z;
+    return {tap_z, row};
   }
 
   __device__ __forceinline__ int tap_bytes() const { return plan.stage_chunks * kParts * kChunkOfWeights; }
@@ -55,27 +63,30 @@ struct ConvKernel {
     for (uint32_t index = blockIdx.x; index < plan.tiles; index += gridDim.x) {
       const ConvTile tile(plan, index);
 #pragma unroll 1
-      for (int tap = 0; tap < plan.y.taps[tile.phase_y].count; ++tap) {
+      for (int row = 0; row < tile.rows_of_taps(plan); ++row) {
 #pragma unroll 1
         for (int step = 0; step < plan.stages_of_tap; ++step, ring.advance()) {
           if (ring.slot() == fresh_thread_index() / kWarpSize % kSlots)
-            fill_slot(ring, tile, tap, step, kept_phases >> tile.phase_y & 1);
+            fill_slot(ring, tile, row, step, kept_phases >> tile.phase_y & 1);
         }
       }
       kept_phases |= plan.keeps_weights << tile.phase_y;
     }
   }
 
-  __device__ __forceinline__ void fill_slot(const Ring<kSlots>& ring, const ConvTile& tile, int tap_y,
-                                            int step, bool has_weights) const {
+  __device__ __forceinline__ void fill_slot(const Ring<kSlots>& ring, const ConvTile& tile, int row, int step,
+                                            bool has_weights) const {
     const int chunk = step * plan.stage_chunks;
-    const PhaseTaps& taps_y = plan.y.taps[tile.phase_y];
+    const PhaseTaps &taps_z = plan.z.taps[tile.phase_z], &taps_y = plan.y.taps[tile.phase_y];
+    const auto [tap_z, tap_y] = taps_of_row(tile, row);
     const int taps = taps_x(tile, 0).count + (kPaired ? taps_x(tile, 1).count : 0),
               lines = plan.stage_chunks * kParts;
     uint64_t* full = ring.acquire((has_weights ? 0 : taps * tap_bytes()) + plan.stage_line_bytes());
 
     const int pixel = static_cast<int>(plan.margin) + tile.span * plan.span + tile.start +
-                      taps_y.input_position(plan.y.first_step, tap_y) * plan.x.pitch.value() +
+                      (taps_z.input_position(plan.z.first_step, tap_z) * plan.y.pitch.value() +
+                       taps_y.input_position(plan.y.first_step, tap_y)) *
+                          plan.x.pitch.value() +
                       plan.x.first_step - plan.x.reach;
     const char* line =
         launch.packed.input + (int64_t{tile.group * plan.chunks + chunk} * kParts * plan.plane + pixel) * 16;
@@ -86,10 +97,12 @@ struct ConvKernel {
 
     if (has_weights) return;
     const int row_of_taps =
-        ((tile.group * plan.channel_tiles.value() + tile.channel_tile) * plan.y.axis.kernel +
+        (((tile.group * plan.channel_tiles.value() + tile.channel_tile) * plan.z.axis.kernel +
+          taps_z.kernel_position(tap_z)) *
+             plan.y.axis.kernel +
          taps_y.kernel_position(tap_y)) *
         plan.x.axis.kernel;
-    target = shared.ring + weights_offset(tile, tap_y * plan.stages_of_tap + step, ring.slot());
+    target = shared.ring + weights_offset(tile, row * plan.stages_of_tap + step, ring.slot());
 #pragma unroll
     for (int phase = 0; phase < kPhases; ++phase) {
 #pragma unroll 1
@@ -103,13 +116,11 @@ struct ConvKernel {
 
   __device__ __forceinline__ void consume(Ring<kSlots> ring, int consumer) const {
     const OperandBase base(shared.ring);
-    // In an ordinary convolution, stock too multiplies its padding.
-    const Report report =
-        read_reports(launch.packed.reports, launch.problem.is_ordinary() ? 0 : plan.words_of_reports());
-    const Care care = care_for(report);
-    const auto stages_of = [&](const ConvTile& tile) {
-      return plan.y.taps[tile.phase_y].count * plan.stages_of_tap;
-    };
+    const bool masks_padding = !launch.problem.is_ordinary();  // there stock too multiplies it
+    const Care care = care_for(
+        read_reports(launch.packed.reports, masks_padding || kParts == 2 ? plan.words_of_reports() : 0),
+        masks_padding);
+    const auto stages_of = [&](const ConvTile& tile) { return tile.rows_of_taps(plan) * plan.stages_of_tap; };
 #pragma unroll 1
     for (uint32_t index = blockIdx.x + consumer * gridDim.x; index < plan.tiles;
          index += kConsumers * gridDim.x) {
@@ -149,10 +160,10 @@ struct ConvKernel {
     bool may_overflow;  // when lifted
   };
 
-  __device__ __forceinline__ static Care care_for(const Report& report) {
+  __device__ __forceinline__ static Care care_for(const Report& report, bool masks_padding) {
     const bool lifts_input = kParts == 2 && report.lifts_input();
-    return {(report.of_weights & kNonFinite) != 0, kParts == 2 && report.lifts_weights(), lifts_input,
-            lifts_input && ((report.of_weights | report.of_input) & kHuge)};
+    return {masks_padding && (report.of_weights & kNonFinite), kParts == 2 && report.lifts_weights(),
+            lifts_input, lifts_input && ((report.of_weights | report.of_input) & kHuge)};
   }
 
   // `visit(weights, pixels)` issues the products for 32 bytes of K. It is called for all that one phase has
@@ -220,7 +231,7 @@ struct ConvKernel {
                                                         const ConvTile& tile) const {
     pin(sums);
     turns.wait();
-    int previous = 0, shift_y = plan.y.reach, chunk = 0;
+    int previous = 0, shift_z = plan.z.reach, shift_y = plan.y.reach, chunk = 0;
 #pragma unroll 1
     for (int stage = 0; stage < stages; ++stage, ring.advance()) {
       uint64_t weights = base.plain_descriptor(weights_offset(tile, stage, ring.slot()), kChunkOfWeights),
@@ -230,9 +241,10 @@ struct ConvKernel {
 #pragma unroll 1
       for (const int end = chunk + plan.stage_chunks; chunk < end; chunk += 2) {
         const PlaneContent content(plan, chunk, 0);
+        const bool has_row =
+            plan.shifts_z.has(content.phase_z, shift_z) && plan.shifts_y.has(content.phase_y, shift_y);
 #pragma unroll 1
-        for (int shift = plan.shifts_y.has(content.phase_y, shift_y) ? plan.x.reach : -1; shift >= 0;
-             --shift) {
+        for (int shift = has_row ? plan.x.reach : -1; shift >= 0; --shift) {
           if (!plan.shifts_x.has(content.phase_x, shift)) continue;
           is_empty = false;
           wgmma_fence();
@@ -243,6 +255,7 @@ struct ConvKernel {
         weights = moved(weights, 2 * kChunkOfWeights), pixels = moved(pixels, 2 * plan.line_bytes());
       }
       if (chunk == plan.chunks) chunk = 0, --shift_y;
+      if (shift_y < 0) shift_y = plan.y.reach, --shift_z;
       if (is_empty) wgmma_wait<0>();
       wgmma_wait<1>();
       if (stage > 0) ring.release(previous);
@@ -255,22 +268,25 @@ struct ConvKernel {
   }
 
   // For each horizontal tap, a bit for each of the tile's outputs: whether the tap is real there.
-  __device__ __forceinline__ void list_real_taps(uint32_t* words, uint32_t index, int tap_y) const {
+  __device__ __forceinline__ void list_real_taps(uint32_t* words, uint32_t index, int row) const {
     const ConvTile tile(plan, fresh(index));
+    const auto [tap_z, tap_y] = taps_of_row(tile, row);
     const unsigned lane = fresh_thread_index() % kWarpSize;
     __syncwarp();
 #pragma unroll 1
     for (int word = 0; word < kWordsOfTap; ++word) {
       const PhaseTaps& taps = taps_x(tile, word * kPhases / kWordsOfTap);
       uint32_t rest = tile.span * plan.span + tile.start + word % (kWordsOfTap / kPhases) * kWarpSize + lane;
-      const int step_x = plan.x.first_step + peel(rest, plan.x.pitch),
-                y = plan.y.taps[tile.phase_y].input_position(plan.y.first_step + peel(rest, plan.y.pitch),
-                                                             tap_y);
+      const int step_x = plan.x.first_step + peel(rest, plan.x.pitch);
+      const auto is_real = [&](const FlatAxis& flat, int phase, int tap) {
+        return is_inside(flat.taps[phase].input_position(flat.first_step + peel(rest, flat.pitch), tap),
+                         flat.axis.input);
+      };
+      const bool is_row_real = is_real(plan.y, tile.phase_y, tap_y) && is_real(plan.z, tile.phase_z, tap_z);
 #pragma unroll 1
       for (int tap = 0; tap < taps.count; ++tap) {
-        const uint32_t real =
-            __ballot_sync(kAllLanes, is_inside(y, plan.y.axis.input) &&
-                                         is_inside(taps.input_position(step_x, tap), plan.x.axis.input));
+        const uint32_t real = __ballot_sync(
+            kAllLanes, is_row_real && is_inside(taps.input_position(step_x, tap), plan.x.axis.input));
         if (lane == 0) words[tap * kWordsOfTap + word] = real;
       }
     }
@@ -362,8 +378,8 @@ struct ConvKernel {
     turns.wait();
     HalfOfSums part = {};
 #pragma unroll 1
-    for (int stage = 0, tap_y = 0; stage < stages; ++stage, ring.advance()) {
-      if (kCareful && stage == tap_y * plan.stages_of_tap) list_real_taps(real_taps(), index, tap_y++);
+    for (int stage = 0, row = 0; stage < stages; ++stage, ring.advance()) {
+      if (kCareful && stage == row * plan.stages_of_tap) list_real_taps(real_taps(), index, row++);
       ring.wait_until_full();
       if constexpr (kCareful) {
         if (lifts_lines) lift_lines(ring.slot());
@@ -421,10 +437,11 @@ struct ConvKernel {
   }
 };
 
-template <Arithmetic kArithmetic, bool kPaired>
+template <Arithmetic kArithmetic, bool kPaired, bool kHasShortcut = false>
 __global__ void __launch_bounds__(kThreads, 1) hopper_conv_kernel(const __grid_constant__ ConvLaunch launch) {
   extern __shared__ __align__(1024) char memory[];
-  const ConvKernel<kArithmetic, kPaired> kernel{launch, launch.plan, *reinterpret_cast<Shared*>(memory)};
+  const ConvKernel<kArithmetic, kPaired, kHasShortcut> kernel{launch, launch.plan,
+                                                              *reinterpret_cast<Shared*>(memory)};
   run_roles<kSlots>(
       kernel.shared.barriers, kConsumerWarps / kConsumers, [&](auto& ring) { kernel.produce(ring); },
       [&](auto ring, int consumer) { kernel.consume(ring, consumer); });
@@ -434,11 +451,13 @@ __global__ void __launch_bounds__(kThreads, 1) hopper_conv_kernel(const __grid_c
 
 void launch_conv(const ConvProblem& problem, const ConvPlan& plan, const PackedOperands& packed,
                  const ConvOutlet& outlet, const Execution& execution) {
+  const LaunchShape shape{plan.blocks.value(), kThreads, sizeof(Shared)};
+  const ConvLaunch arguments{problem, plan, packed, outlet};
   dispatch_arithmetic(arithmetic_for(problem.dtype, problem.precision), [&]<Arithmetic kArithmetic>() {
+    if (problem.shortcut.exists())
+      return launch<hopper_conv_kernel<kArithmetic, false, true>>(execution, shape, arguments);
     dispatch_bool(plan.is_paired, [&]<bool kPaired>() {
-      launch<hopper_conv_kernel<kArithmetic, kPaired>>(execution,
-                                                       {plan.blocks.value(), kThreads, sizeof(Shared)},
-                                                       ConvLaunch{problem, plan, packed, outlet});
+      launch<hopper_conv_kernel<kArithmetic, kPaired>>(execution, shape, arguments);
     });
   });
 }

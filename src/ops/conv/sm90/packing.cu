@@ -28,20 +28,21 @@ __device__ __forceinline__ uint32_t pack_weight(const Packing& packing) {
   const ConvPlan& plan = packing.plan;
   // Neighbours read what is adjacent, output channels or taps, and still write whole sectors.
   const int run = problem.weight_strides.channel == 1 ? kConvTileChannels : 4;
-  const int height = plan.y.axis.kernel, width = plan.x.axis.kernel;
+  const int depth = plan.z.axis.kernel, height = plan.y.axis.kernel, width = plan.x.axis.kernel;
   uint32_t rest = blockIdx.x * kPackThreads + threadIdx.x;
-  int row = peel(rest, run), x = peel(rest, width), y = peel(rest, height);
+  int row = peel(rest, run), x = peel(rest, width), y = peel(rest, height), z = peel(rest, depth);
   const int chunk = peel(rest, plan.chunks);
   row += run * peel(rest, kConvTileChannels / run);
-  const int64_t index = ((int64_t{rest} * height + y) * width + x) * plan.chunks + chunk;
+  const int64_t index = (((int64_t{rest} * depth + z) * height + y) * width + x) * plan.chunks + chunk;
   const int out_channel = peel(rest, plan.channel_tiles) * kConvTileChannels + row, group = rest;
   if (group >= problem.groups) return 0;
   const PlaneContent content(plan, chunk, kVectorWidth<Bits>);
   if (problem.is_ordinary()) {
-    y = tap_at_shift(problem.y, content.phase_y, plan.y.reach - y);
-    x = tap_at_shift(problem.x, content.phase_x, plan.x.reach - x);
+    z = tap_at_shift(problem.z, content.phase_z, plan.z.reach - z * plan.z.axis.dilation);
+    y = tap_at_shift(problem.y, content.phase_y, plan.y.reach - y * plan.y.axis.dilation);
+    x = tap_at_shift(problem.x, content.phase_x, plan.x.reach - x * plan.x.axis.dilation);
   }
-  const Chunk weights = weight_chunk<Bits>(problem, group, content.channel, out_channel, y, x);
+  const Chunk weights = weight_chunk<Bits>(problem, group, content.channel, out_channel, z, y, x);
   const uint32_t holds = put<Bits>(
       weights, reinterpret_cast<Chunk*>(packing.packed.weight) + index * plan.parts * kConvTileChannels + row,
       plan.parts, kConvTileChannels, true);
@@ -68,7 +69,8 @@ __device__ __forceinline__ void write_sums(const Packing& packing, const Chunk (
   float sum = 0.0f;
 #pragma unroll
   for (const auto& sums : of_warp) sum += sums[threadIdx.x * (kWarpSize / kCount)];
-  const int phase = content.phase_y * plan.x.folds.value() + content.phase_x;
+  const int phase =
+      (content.phase_z * plan.y.folds.value() + content.phase_y) * plan.x.folds.value() + content.phase_x;
   packing.packed.sums[(int64_t{group} * channels + channel) * plan.sums_of_channel() +
                       phase * packing.pixel_blocks.value() + pixel_block] = sum;
 }
@@ -81,22 +83,28 @@ class PixelReader {
       : problem_(packing.problem) {
     const ConvPlan& plan = packing.plan;
     uint32_t sample = pixel - plan.margin;
-    x_ = peel(sample, plan.x.pitch), y_ = peel(sample, plan.y.pitch);
-    if (problem_.is_ordinary())
-      y_ = y_ * problem_.y.stride - problem_.y.padding, x_ = x_ * problem_.x.stride - problem_.x.padding;
+    x_ = peel(sample, plan.x.pitch), y_ = peel(sample, plan.y.pitch), z_ = peel(sample, plan.z.pitch);
+    if (problem_.is_ordinary()) {
+      const auto unfold = [](int& position, const ConvAxis& axis) {
+        position = position * axis.stride - axis.padding;
+      };
+      unfold(z_, problem_.z), unfold(y_, problem_.y), unfold(x_, problem_.x);
+    }
     if (pixel < plan.margin || sample >= problem_.samples) y_ = problem_.y.input;
     image_ = static_cast<const Bits*>(problem_.input) + sample * problem_.input_strides.outer +
              int64_t{group} * problem_.in_channels * problem_.input_strides.channel;
   }
 
   __device__ __forceinline__ Chunk read(const PlaneContent& content, bool is_dense) const {
-    return input_chunk(problem_, image_, content.channel, y_ + content.phase_y, x_ + content.phase_x,
-                       is_dense);
+    const int z = z_ + content.phase_z, y = is_inside(z, problem_.z.input) ? y_ + content.phase_y : -1;
+    return input_chunk(problem_, image_ + z * problem_.input_strides.z, content.channel, y,
+                       x_ + content.phase_x, is_dense);
   }
 
  private:
   const ConvProblem& problem_;
   const Bits* image_;
+  int z_;
   int y_;
   int x_;
 };

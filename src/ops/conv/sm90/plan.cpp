@@ -35,8 +35,8 @@ bool plan_ring(ConvPlan& plan, bool keeps_weights) {
     plan.stages_of_tap = plan.chunks / plan.stage_chunks;
     plan.keeps_weights = keeps_weights, plan.lines_offset = static_cast<int>(of_weights);
     for (int phase = 1; phase < kConvMaxStride && keeps_weights; ++phase)
-      plan.first_stages[phase] =
-          plan.first_stages[phase - 1] + plan.y.taps[phase - 1].count * plan.stages_of_tap;
+      plan.first_stages[phase] = plan.first_stages[phase - 1] +
+                                 plan.z.taps[0].count * plan.y.taps[phase - 1].count * plan.stages_of_tap;
     return true;
   }
   return false;
@@ -45,7 +45,7 @@ bool plan_ring(ConvPlan& plan, bool keeps_weights) {
 int channels_of_store(const ConvProblem& problem) {
   const ImageStrides& strides = problem.output_strides;
   if (strides.channel != 1) return 0;
-  if ((problem.out_channels | strides.outer | strides.y | strides.x) % 4 == 0 &&
+  if ((problem.out_channels | strides.outer | strides.z | strides.y | strides.x) % 4 == 0 &&
       is_aligned(problem.epilogue.output, 4 * element_bytes(problem.epilogue.dtype)))
     return 4;
   return problem.out_channels > 16;  // fewer would leave lanes idle
@@ -61,10 +61,12 @@ int padded_chunks(int chunks, int parts) {
 
 }  // namespace
 
-FlatAxis flatten(const ConvAxis& given) {
-  const int reach = reach_of(given);
+FlatAxis flatten(const ConvAxis& given, bool keeps_dilation) {
+  const int reach = reach_of(given), dilation = keeps_dilation ? given.dilation : 1;
   const ConvAxis axis =
-      given.is_ordinary ? ConvAxis{given.output + reach, given.output, reach + 1, 1, reach, 1} : given;
+      given.is_ordinary
+          ? ConvAxis{given.output + reach, given.output, reach / dilation + 1, 1, reach, dilation}
+          : given;
   const StepRange steps = steps_of_phases(axis, 0, axis.stride);
   FlatAxis flat{axis, given.is_ordinary ? given.stride : 1,
                 std::max(axis.input + std::max(reach - steps.first, 0), steps.first + steps.count),
@@ -81,40 +83,51 @@ TappedShifts tapped_shifts(const ConvAxis& axis) {
 }
 
 double padded_taps(const ConvProblem& problem) {
-  const auto along = [](const ConvAxis& axis) { return (reach_of(axis) + 1.0) * axis.stride / axis.kernel; };
-  return along(problem.y) * along(problem.x);
+  return problem.product_of(
+      [](const ConvAxis& axis) { return (reach_of(axis) + 1.0) * axis.stride / axis.kernel; });
+}
+
+// Three taps at a stride of 2 pass, along every axis.
+bool has_few_padded_taps(const ConvProblem& problem) {
+  return padded_taps(problem) <= (problem.has_depth() ? 2.5 : 2);
 }
 
 std::optional<ConvPlan> plan_conv(const ConvProblem& problem, const Device& device, bool by_sample) {
-  if (!device.hopper || std::max(problem.y.stride, problem.x.stride) > kConvMaxStride) return std::nullopt;
-  const bool is_split = arithmetic_for(problem.dtype, problem.precision) == Arithmetic::kSplitFloat32;
-  // The kernel reads no reports for an ordinary convolution, and so could not lift tiny values.
-  if (problem.is_ordinary() &&
-      (is_split || padded_taps(problem) > kMostPaddedTaps || problem.in_channels > 1 << 20))
-    return std::nullopt;
-  ConvPlan plan{.y = flatten(problem.y), .x = flatten(problem.x)};
-  const ConvAxis &y = plan.y.axis, &x = plan.x.axis;
-  plan.is_paired = x.stride > 1, plan.skips_steps = problem.is_ordinary() && padded_taps(problem) > 1;
+  const int longest_stride = std::max({problem.z.stride, problem.y.stride, problem.x.stride});
+  if (!device.hopper || longest_stride > kConvMaxStride) return std::nullopt;
+  const bool is_split = arithmetic_for(problem.dtype, problem.precision) == Arithmetic::kSplitFloat32,
+             folds = problem.is_ordinary() && longest_stride > 1;
+  if (folds && (!has_few_padded_taps(problem) || problem.in_channels > 1 << 20)) return std::nullopt;
+  ConvPlan plan{
+      .z = flatten(problem.z, !folds), .y = flatten(problem.y, !folds), .x = flatten(problem.x, !folds)};
+  const ConvAxis &z = plan.z.axis, &y = plan.y.axis, &x = plan.x.axis;
+  plan.is_paired = x.stride > 1, plan.skips_steps = folds && padded_taps(problem) > 1;
+  if (plan.is_paired && problem.shortcut.exists()) return std::nullopt;
   if (plan.skips_steps) {
-    if (std::max(plan.y.reach, plan.x.reach) >= TappedShifts::kMost) return std::nullopt;
-    plan.shifts_y = tapped_shifts(problem.y), plan.shifts_x = tapped_shifts(problem.x);
+    if (is_split || std::max({plan.z.reach, plan.y.reach, plan.x.reach}) >= TappedShifts::kMost)
+      return std::nullopt;
+    plan.shifts_z = tapped_shifts(problem.z), plan.shifts_y = tapped_shifts(problem.y),
+    plan.shifts_x = tapped_shifts(problem.x);
   }
   plan.channels_of_store = channels_of_store(problem);
   plan.parts = is_split ? 2 : 1;
   plan.chunks = padded_chunks(
       round_up(ceil_div(problem.in_channels, vector_width(problem.dtype)), 1 + plan.skips_steps) *
-          plan.y.folds.value() * plan.x.folds.value(),
+          plan.z.folds.value() * plan.y.folds.value() * plan.x.folds.value(),
       plan.parts);
-  const int64_t pitch = plan.x.pitch.value(), area = pitch * plan.y.pitch.value();
-  if (plan.x.reach > kConvRingBytes / 16 || area > kMaxPlane / 4 / problem.samples) return std::nullopt;
+  const int64_t pitch = plan.x.pitch.value(), slice = pitch * plan.y.pitch.value();
+  if (plan.x.reach > kConvRingBytes / 16 || slice > kMaxPlane / 4 / problem.samples / plan.z.pitch.value())
+    return std::nullopt;
 
-  plan.margin = plan.y.reach * pitch + plan.x.reach;
-  plan.plane = round_up(
-      plan.margin + problem.samples * area + plan.y.first_step * pitch + plan.x.first_step + kConvTileOutputs,
-      8);
+  const int64_t area = slice * plan.z.pitch.value();
+  plan.margin = plan.z.reach * slice + plan.y.reach * pitch + plan.x.reach;
+  plan.plane = round_up(plan.margin + problem.samples * area + plan.z.first_step * slice +
+                            plan.y.first_step * pitch + plan.x.first_step + kConvTileOutputs,
+                        8);
   plan.span = static_cast<uint32_t>(by_sample ? area : problem.samples * area);
   plan.channel_tiles = ceil_div(problem.out_channels, kConvTileChannels);
-  plan.bundles = ceil_div(x.stride, 2), plan.phases_y = y.stride, plan.groups = problem.groups;
+  plan.bundles = ceil_div(x.stride, 2), plan.phases_y = y.stride, plan.phases_z = z.stride,
+  plan.groups = problem.groups;
   plan.tiles_of_span = ceil_div(plan.span, plan.tile_pixels());
   const int64_t channel_tiles = int64_t{plan.channel_tiles.value()} * problem.groups;
   const int64_t tiles_of_channels = (by_sample ? problem.samples : 1) * plan.pieces_of_channel();
@@ -123,13 +136,15 @@ std::optional<ConvPlan> plan_conv(const ConvProblem& problem, const Device& devi
 
   // Phases differ in their taps, so every block should get its share of each.
   int64_t blocks = std::min<int64_t>(plan.tiles, device.multiprocessors);
-  const bool is_uneven = y.kernel % y.stride != 0 || (x.stride > 2 && x.kernel % x.stride != 0);
-  const int64_t period = int64_t{plan.channel_tiles.value()} * plan.bundles.value() * y.stride;
+  const bool is_uneven =
+      z.kernel % z.stride != 0 || y.kernel % y.stride != 0 || (x.stride > 2 && x.kernel % x.stride != 0);
+  const int64_t period = int64_t{plan.channel_tiles.value()} * plan.bundles.value() * y.stride * z.stride;
   while (is_uneven && plan.tiles > blocks && std::gcd(blocks, period) > 1) --blocks;
   plan.blocks = blocks;
 
   plan.input_bytes = int64_t{problem.groups} * plan.chunks * plan.parts * plan.plane * 16;
-  plan.weight_bytes = channel_tiles * y.kernel * x.kernel * plan.chunks * plan.parts * kChunkOfWeights;
+  plan.weight_bytes =
+      channel_tiles * z.kernel * y.kernel * x.kernel * plan.chunks * plan.parts * kChunkOfWeights;
   if (plan.weight_bytes / 16 > kMaxPlane) return std::nullopt;
   const int64_t input_blocks = problem.groups * ceil_div(plan.plane, kPixelsOfPackingBlock) *
                                ceil_div(plan.chunks, kChunksOfPackingBlock);
@@ -138,7 +153,8 @@ std::optional<ConvPlan> plan_conv(const ConvProblem& problem, const Device& devi
   plan.input_blocks = static_cast<int>(input_blocks);
   plan.reporting_blocks =
       plan.weight_blocks + (plan.parts == 2 || problem.is_ordinary() ? plan.input_blocks : 0);
-  const bool reuses_weights = channel_tiles == 1 && plan.bundles.value() == 1 && plan.tiles > 2 * blocks;
+  const bool reuses_weights =
+      channel_tiles == 1 && plan.bundles.value() == 1 && z.stride == 1 && plan.tiles > 2 * blocks;
   if (!(reuses_weights && plan_ring(plan, true)) && !plan_ring(plan, false)) return std::nullopt;
   return plan;
 }
@@ -150,25 +166,26 @@ WeightGradient plan_weight_gradient(const ConvProblem& adjoint, const ConvPlan& 
   WeightGradient gradient = fusewright::plan_weight_gradient(adjoint, device, false);
   gradient.tile = sm80::kLargeTile;
   gradient.tiles_m = ceil_div(planes.chunks * width, sm80::kLargeTile.m);
-  gradient.tiles_n =
-      static_cast<int>(ceil_div(padded * (planes.y.reach + 1) * (planes.x.reach + 1), sm80::kLargeTile.n));
-  gradient.width = planes.x.pitch, gradient.height = planes.y.pitch, gradient.padded_channels = padded;
+  gradient.tiles_n = static_cast<int>(ceil_div(
+      padded * (planes.z.reach + 1) * (planes.y.reach + 1) * (planes.x.reach + 1), sm80::kLargeTile.n));
+  gradient.width = planes.x.pitch, gradient.height = planes.y.pitch, gradient.depth = planes.z.pitch;
+  gradient.padded_channels = padded;
   cut_into_pieces(gradient, planes.span, device);
   return gradient;
 }
 
 static Work work_of(const ConvProblem& problem, const ConvPlan& plan) {
-  const ConvAxis &y = plan.y.axis, &x = plan.x.axis;
-  const double taps_y = static_cast<double>(y.kernel) / y.stride,
+  const ConvAxis &z = plan.z.axis, &y = plan.y.axis, &x = plan.x.axis;
+  const double rows_of_taps = static_cast<double>(z.kernel) * y.kernel / (z.stride * y.stride),
                taps_x = static_cast<double>(x.kernel) / x.stride;
-  const double stages = taps_y * plan.stages_of_tap,
+  const double stages = rows_of_taps * plan.stages_of_tap,
                outputs = std::min(problem.out_channels, kConvTileChannels) * kConvTileOutputs;
   const bool is_channels_last = problem.output_strides.channel == 1;
   return {.kernel = by_arithmetic(CostClass::kPlanesSplit, arithmetic_for(problem.dtype, problem.precision)),
           .blocks = plan.tiles,
           .resident = 2,
           .steps = stages,
-          .products = kConvTileChannels * kConvTileOutputs * taps_y * taps_x * plan.chunks *
+          .products = kConvTileChannels * kConvTileOutputs * rows_of_taps * taps_x * plan.chunks *
                       vector_width(problem.dtype),
           .bytes = stages * (plan.stage_line_bytes() + (plan.keeps_weights ? 0 : plan.stage_weight_bytes)),
           .awkward_bytes =
@@ -200,8 +217,7 @@ static NormFusion choose_fusion(const ConvProblem& problem, const ConvPlan& by_s
     return NormFusion::kNone;
   // Up to this K, a second product takes less time than writing float32 and reading it back.
   constexpr int kLongestRepeatedDepth = 192;
-  const double taps =
-      static_cast<double>(problem.y.kernel) * problem.x.kernel / (problem.y.stride * problem.x.stride);
+  const double taps = problem.taps() / problem.product_of(&ConvAxis::stride);
   const bool is_cheap = by_sample.parts == 1 && taps * by_sample.chunks * 4 <= kLongestRepeatedDepth;
   return is_cheap && problem.epilogue.dtype == DType::kFloat32 ? NormFusion::kTwice : NormFusion::kMeasure;
 }

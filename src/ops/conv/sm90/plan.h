@@ -1,7 +1,7 @@
 // The plan for Hopper's convolution.
 //
 // The input is packed into planes, one for each 16 bytes of channels. A plane lists all pixels of all
-// samples, with just enough zeros after each row and each sample to pad both them and their successors. So
+// samples, with just enough zeros after each row, slice and sample to pad both them and their successors. So
 // the outputs of one phase are numbered like the pixels, and a tap is a constant shift along the plane.
 //
 // An ordinary convolution gives each phase of its input planes of its own, which makes it a transposed one of
@@ -44,13 +44,15 @@ struct TappedShifts {
 
 TappedShifts tapped_shifts(const ConvAxis& axis);
 
-FlatAxis flatten(const ConvAxis& axis);
+// An ordinary convolution gets a tap for every shift, unless it `keeps_dilation`, which needs a stride of 1.
+FlatAxis flatten(const ConvAxis& axis, bool keeps_dilation = false);
 
 // If all phases run over the same shifts, how many taps that takes for each of the kernel's own.
 double padded_taps(const ConvProblem& problem);
-inline constexpr double kMostPaddedTaps = 2;
+bool has_few_padded_taps(const ConvProblem& problem);
 
 struct ConvPlan {
+  FlatAxis z;
   FlatAxis y;
   FlatAxis x;
   int64_t margin;    // zeros at the start of a plane
@@ -63,11 +65,12 @@ struct ConvPlan {
   // The ring has the weights of each slot, then the lines of each. If all weights fit, it keeps those of each
   // stage instead, which spares L2 most of its traffic.
   bool keeps_weights;
-  int first_stages[kConvMaxStride];  // of each vertical phase
+  int first_stages[kConvMaxStride];  // of each phase along y; there is then one along z
   int lines_offset;
   // The input's phases may lack some of the taps. Each then has two chunks in a row, so that those
   // steps can be skipped: their zeros would turn an infinity into NaN.
   bool skips_steps;
+  TappedShifts shifts_z;
   TappedShifts shifts_y;
   TappedShifts shifts_x;
   int channels_of_store;  // 1 or 4 if neighbouring lanes store neighbouring channels, else 0
@@ -79,6 +82,7 @@ struct ConvPlan {
   Divisor channel_tiles;
   Divisor bundles;  // of horizontal phases
   Divisor phases_y;
+  Divisor phases_z;
   Divisor groups;
   Divisor tiles_of_span;
   int64_t tiles;
@@ -98,10 +102,11 @@ struct ConvPlan {
   FUSEWRIGHT_HOST_DEVICE int line_bytes() const { return (tile_pixels() + x.reach) * 16; }
   FUSEWRIGHT_HOST_DEVICE int stage_line_bytes() const { return stage_chunks * parts * line_bytes(); }
   FUSEWRIGHT_HOST_DEVICE int pieces_of_channel() const {
-    return tiles_of_span.value() * phases_y.value() * bundles.value();
+    return tiles_of_span.value() * phases_z.value() * phases_y.value() * bundles.value();
   }
   FUSEWRIGHT_HOST_DEVICE int sums_of_channel() const {
-    return y.folds.value() * x.folds.value() * static_cast<int>(ceil_div(plane, kPixelsOfPackingBlock));
+    return z.folds.value() * y.folds.value() * x.folds.value() *
+           static_cast<int>(ceil_div(plane, kPixelsOfPackingBlock));
   }
 };
 
@@ -109,17 +114,18 @@ struct ConvPlan {
 struct PlaneContent {
   int phase_x;
   int phase_y;
+  int phase_z;
   uint32_t channel;  // the first
 
-  FUSEWRIGHT_HOST_DEVICE PlaneContent(const Divisor& folds_y, const Divisor& folds_x, bool in_pairs,
-                                      uint32_t chunk, int width) {
+  FUSEWRIGHT_HOST_DEVICE PlaneContent(const Divisor& folds_z, const Divisor& folds_y, const Divisor& folds_x,
+                                      bool in_pairs, uint32_t chunk, int width) {
     uint32_t rest = chunk >> in_pairs;
-    phase_x = peel(rest, folds_x), phase_y = peel(rest, folds_y);
+    phase_x = peel(rest, folds_x), phase_y = peel(rest, folds_y), phase_z = peel(rest, folds_z);
     channel = ((rest << in_pairs) + (chunk & in_pairs)) * width;
   }
 
   FUSEWRIGHT_HOST_DEVICE PlaneContent(const ConvPlan& plan, uint32_t chunk, int width)
-      : PlaneContent(plan.y.folds, plan.x.folds, plan.skips_steps, chunk, width) {}
+      : PlaneContent(plan.z.folds, plan.y.folds, plan.x.folds, plan.skips_steps, chunk, width) {}
 };
 
 // No plan if these kernels cannot take the problem. `by_sample` keeps every tile within one sample.
@@ -157,7 +163,7 @@ struct ConvOutlet {
 };
 
 struct PackedOperands {
-  char* weight;  // (group, channel tile, tap y, tap x, chunk, part, 64 output channels, 16 bytes)
+  char* weight;  // (group, channel tile, tap z, tap y, tap x, chunk, part, 64 output channels, 16 bytes)
   char* input;   // (group, chunk, part, pixel, 16 bytes)
   uint32_t* reports = nullptr;  // see reports.cuh
   float* sums =

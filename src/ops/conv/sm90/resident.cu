@@ -139,7 +139,7 @@ class ResidentBlock {
 
   __device__ __forceinline__ char* output_of_round(int round) const {
     const ConvProblem& problem = launch_.problem;
-    const int64_t offset = problem.output_offset(sample_, first_row(stretch_), 0) +
+    const int64_t offset = problem.output_offset(sample_, 0, first_row(stretch_), 0) +
                            (first_round_ + round) * plan_.round_channels * problem.output_strides.channel;
     return static_cast<char*>(problem.epilogue.output) + offset * output_bytes();
   }

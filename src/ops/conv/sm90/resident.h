@@ -44,7 +44,7 @@ struct alignas(128) ResidentTables {
   bool has_tiny_input;
 };
 
-struct alignas(8) ResidentPlan {  // with less, the exact kernel spills a register
+struct ResidentPlan {
   Divisor pitch;
   int first_step_y;
   int first_step_x;

@@ -65,8 +65,8 @@ void set_stretches(ResidentPlan& plan, const ConvProblem& problem, int rows, int
 Choice<ResidentPlan> plan_resident(const ConvProblem& problem, const GroupNormProblem* norm,
                                    const Device& device) {
   const ConvAxis &y = problem.y, &x = problem.x;
-  if (!device.hopper || problem.is_ordinary() || problem.groups > 1 ||
-      std::max(y.stride, x.stride) > kConvMaxStride || padded_taps(problem) > kMostPaddedTaps ||
+  if (!device.hopper || problem.is_ordinary() || problem.has_depth() || problem.shortcut.exists() ||
+      problem.groups > 1 || std::max(y.stride, x.stride) > kConvMaxStride || !has_few_padded_taps(problem) ||
       !suits_output(problem))
     return {};
   const FlatAxis flat_y = flatten(y), flat_x = flatten(x);

@@ -33,7 +33,7 @@ __global__ void __launch_bounds__(kPackThreads)
     parameters.norm_weight[at] = affine.weight, parameters.norm_bias[at] = affine.bias;
   }
   const bool is_tiny =
-      kTiny & put<BitsOf<T>>(weight_chunk<BitsOf<T>>(problem, 0, chunk * kVectorWidth<T>, channel,
+      kTiny & put<BitsOf<T>>(weight_chunk<BitsOf<T>>(problem, 0, chunk * kVectorWidth<T>, channel, 0,
                                                      tap_at_shift(problem.y, column.phase_y, shift_y),
                                                      tap_at_shift(problem.x, column.phase_x, shift_x)),
                              reinterpret_cast<Chunk*>(packed) +

@@ -1,4 +1,4 @@
-// The epilogue of Hopper's convolution: bias, activation, the norm's moments or its map, the store.
+// The epilogue of Hopper's convolution: bias, shortcut, activation, the norm's moments or its map, the store.
 //
 // A warp holds 16 channels of a tile, and finishes them in pieces of 64 outputs, called slots. Lane 4 g + t
 // computes slots 16 i + 4 t to 16 i + 4 t + 3 of channels g and g + 8. After a trip through the warp's own
@@ -8,8 +8,8 @@
 
 #include "block/sm90/staging.cuh"
 #include "math/activation.h"
+#include "ops/conv/shortcut.cuh"
 #include "ops/conv/sm90/plan.h"
-#include "ops/group_norm/channel_map.cuh"
 
 namespace fusewright::sm90 {
 
@@ -24,6 +24,7 @@ struct ConvTile {
   int channel_tile;
   int bundle;
   int phase_y;
+  int phase_z;
   int group;
   int piece;  // among those of its channels and span
   uint32_t span;
@@ -31,10 +32,18 @@ struct ConvTile {
 
   __device__ __forceinline__ ConvTile(const ConvPlan& plan, uint32_t index) {
     channel_tile = peel(index, plan.channel_tiles), bundle = peel(index, plan.bundles);
-    phase_y = peel(index, plan.phases_y), group = peel(index, plan.groups);
+    phase_y = peel(index, plan.phases_y), phase_z = peel(index, plan.phases_z),
+    group = peel(index, plan.groups);
     const int tile = peel(index, plan.tiles_of_span);
-    piece = (tile * plan.phases_y.value() + phase_y) * plan.bundles.value() + bundle;
+    piece =
+        ((tile * plan.phases_z.value() + phase_z) * plan.phases_y.value() + phase_y) * plan.bundles.value() +
+        bundle;
     span = index, start = tile * plan.tile_pixels();
+  }
+
+  // A row of taps is one along z and one along y, with all those along x.
+  __device__ __forceinline__ int rows_of_taps(const ConvPlan& plan) const {
+    return plan.z.taps[phase_z].count * plan.y.taps[phase_y].count;
   }
 };
 
@@ -44,14 +53,15 @@ inline constexpr int kPieceSlots = 64;
 struct WriterMemory {
   struct alignas(16) Channel {
     float bias;
-    ChannelMap map;
+    ChannelMap map;  // a BatchNorm's or a GroupNorm's
   };
 
   float piece[16][kPieceSlots];
   Channel channels[16];
 };
 
-template <Arithmetic kArithmetic, bool kPaired>
+// Registers have no room for both a shortcut and a GroupNorm, nor does any call have both.
+template <Arithmetic kArithmetic, bool kPaired, bool kHasShortcut>
 class TileWriter {
   using T = ElementOf<kArithmetic>;
   static constexpr bool kExact = kArithmetic == Arithmetic::kSplitFloat32;
@@ -69,7 +79,9 @@ class TileWriter {
     const ConvOutlet& outlet = launch_.outlet;
     const int channel = in_tensor(min(first_channel() + lane() % 16, launch_.problem.out_channels - 1));
     WriterMemory::Channel loaded{load_channel<T>(launch_.problem.epilogue.bias, channel, 0.0f)};
-    if (outlet.of_group) {
+    if constexpr (kHasShortcut) {
+      loaded.map = batch_norm_of<T>(launch_.problem.shortcut, channel);
+    } else if (outlet.of_group) {
       const Moments moments =
           outlet.of_group[tile_.span * outlet.norm.groups + outlet.group_width.quotient(channel)];
       loaded.map = GroupStatistics(moments, outlet.norm.eps).map_of(Affine::load<T>(outlet.norm, channel));
@@ -87,6 +99,7 @@ class TileWriter {
 #pragma unroll 1
     for (int piece = 0; piece < kPieces && tile_.start + piece * kPiecePixels < launch_.plan.span; ++piece) {
       thread_ = fresh(thread_) & (kWarpgroupSize - 1);
+      if (kHasShortcut && launch_.problem.shortcut.residual) stage_residual(piece);
       Values values;
       with_constant<kPieces>(piece, [&](int constant) {
 #pragma unroll
@@ -94,11 +107,12 @@ class TileWriter {
           values[i] = sums[sum_index(constant, i / 16, i % 16)] + channel_of(i / 16).bias;
       });
 
+      if (kHasShortcut && launch_.problem.shortcut.mean.data) map(values);
+      if (kHasShortcut && launch_.problem.shortcut.residual) add_staged(values);
       apply_activation<kExact>(launch_.problem.epilogue.activation, values);
-      if (outlet.pieces) measure(running, count, values, existing_values(piece));
-      if (outlet.of_group) {
-#pragma unroll
-        for (int i = 0; i < 32; ++i) values[i] = channel_of(i / 16).map(values[i]);
+      if (!kHasShortcut && outlet.pieces) measure(running, count, values, existing_values(piece));
+      if (!kHasShortcut && outlet.of_group) {
+        map(values);
         apply_activation<kExact>(outlet.norm.activation, values);
       }
       if (outlet.stores) store(values, piece);
@@ -120,6 +134,7 @@ class TileWriter {
  private:
   struct Output {
     uint32_t sample;
+    int z;
     int y;
     int x;
     bool exists;
@@ -149,13 +164,48 @@ class TileWriter {
                            (kPaired ? slot / 2 : (slot & 49) + (slot & 2) * 4 + (slot & 12) / 2);
     const int phase_x = kPaired ? 2 * tile_.bundle + slot % 2 : 0;
     uint32_t sample = tile_.span * plan.span + pixel;
-    const int x =
-        (plan.x.first_step + peel(sample, plan.x.pitch)) * plan.x.axis.stride + phase_x - plan.x.axis.padding;
-    const int y = (plan.y.first_step + peel(sample, plan.y.pitch)) * plan.y.axis.stride + tile_.phase_y -
-                  plan.y.axis.padding;
-    return {sample, y, x,
-            pixel < plan.span && phase_x < plan.x.axis.stride && is_inside(y, plan.y.axis.output) &&
-                is_inside(x, plan.x.axis.output)};
+    const auto position = [&](const FlatAxis& flat, int phase) -> int {
+      return (flat.first_step + peel(sample, flat.pitch)) * flat.axis.stride + phase - flat.axis.padding;
+    };
+    const int x = position(plan.x, phase_x), y = position(plan.y, tile_.phase_y),
+              z = position(plan.z, tile_.phase_z);
+    return {sample, z, y, x,
+            pixel < plan.span && phase_x < plan.x.axis.stride && is_inside(z, plan.z.axis.output) &&
+                is_inside(y, plan.y.axis.output) && is_inside(x, plan.x.axis.output)};
+  }
+
+  __device__ __forceinline__ void map(Values& values) const {
+#pragma unroll
+    for (int i = 0; i < 32; ++i) values[i] = channel_of(i / 16).map(values[i]);
+  }
+
+  // It comes the way that results leave.
+  __device__ __forceinline__ void stage_residual(int piece) const {
+    const ConvProblem& problem = launch_.problem;
+    const int64_t stride = problem.output_strides.channel;
+    const int first = fresh(first_channel());
+    __syncwarp();
+#pragma unroll 1
+    for (int slot = fresh(lane()); slot < kPieceSlots; slot += kWarpSize) {
+      const Output own = locate(piece, slot);
+      const int channels = own.exists ? problem.out_channels - first : 0;
+      const T* source = static_cast<const T*>(problem.shortcut.residual) +
+                        problem.output_offset(own.sample, own.z, own.y, own.x) + in_tensor(first) * stride;
+#pragma unroll 8
+      for (int row = 0; row < 16; ++row, source += stride)
+        *staged<false>(row, slot) = row < channels ? *source : T{};
+    }
+    __syncwarp();
+  }
+
+  __device__ __forceinline__ void add_staged(Values& values) const {
+#pragma unroll
+    for (int i = 0; i < 32; i += 4) {
+      const auto four =
+          Vector<float, 4>::load(staged<false>(lane() / 4 + i / 16 * 8, i % 16 * 4 + lane() % 4 * 4));
+#pragma unroll
+      for (int j = 0; j < 4; ++j) values[i + j] += four.elements[j];
+    }
   }
 
   // Bit i says whether this lane's value i of each channel is part of the output.
@@ -214,7 +264,7 @@ class TileWriter {
     for (int first = 0; first < kPieceSlots; first += kWarpSize) {
       const Output own = locate(piece, first + lane());
       const int64_t offset =
-          problem.output_offset(own.sample, own.y, own.x) + in_tensor(first_channel()) * stride;
+          problem.output_offset(own.sample, own.z, own.y, own.x) + in_tensor(first_channel()) * stride;
       const auto store_as = [&](auto* output) {
         if (width == 0) {
           if (own.exists) store_slot(output + offset, stride, first + lane(), channels);

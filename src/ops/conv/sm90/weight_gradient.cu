@@ -32,6 +32,8 @@ struct GradientLaunch {
   int words_of_reports;
   int shifts_of_warp;  // at most
   Divisor shifts_x;
+  Divisor shifts_y;
+  Divisor folds_z;
   Divisor folds_y;
   Divisor folds_x;
   bool has_paired_chunks;
@@ -59,12 +61,15 @@ struct ShiftedPixel {
   uint32_t index;
   bool exists;
 
-  __device__ __forceinline__ ShiftedPixel(const GradientLaunch& launch, uint32_t position, uint32_t shift_y) {
+  __device__ __forceinline__ ShiftedPixel(const GradientLaunch& launch, uint32_t position, uint32_t shift_z) {
     const WeightGradient& gradient = launch.gradient;
-    const int height = gradient.adjoint.y.output, width = gradient.adjoint.x.output;
-    const int shift_x = peel(shift_y, launch.shifts_x);
-    const int x = peel(position, gradient.width) - shift_x, y = peel(position, gradient.height) - shift_y;
-    index = (position * height + y) * width + x, exists = is_inside(y, height) && is_inside(x, width);
+    const int depth = gradient.adjoint.z.output, height = gradient.adjoint.y.output,
+              width = gradient.adjoint.x.output;
+    const int shift_x = peel(shift_z, launch.shifts_x), shift_y = peel(shift_z, launch.shifts_y);
+    const int x = peel(position, gradient.width) - shift_x, y = peel(position, gradient.height) - shift_y,
+              z = peel(position, gradient.depth) - shift_z;
+    index = ((position * depth + z) * height + y) * width + x;
+    exists = is_inside(z, depth) && is_inside(y, height) && is_inside(x, width);
   }
 };
 
@@ -123,19 +128,20 @@ __device__ __forceinline__ void write_partials(const GradientLaunch& launch, con
   const unsigned thread = fresh_thread_index();
   const Column column(launch, place.column + thread % kShape.n);
   if (column.channel >= problem.out_channels || !is_due(thread % kShape.n)) return;
-  uint32_t shift_y = column.shift;
-  const int shift_x = peel(shift_y, launch.shifts_x);
+  uint32_t shift_z = column.shift;
+  const int shift_x = peel(shift_z, launch.shifts_x), shift_y = peel(shift_z, launch.shifts_y);
 #pragma unroll 1
   for (int row = thread / kShape.n; row < kShape.m; row += kThreads / kShape.n) {
-    const PlaneContent content(launch.folds_y, launch.folds_x, launch.has_paired_chunks,
+    const PlaneContent content(launch.folds_z, launch.folds_y, launch.folds_x, launch.has_paired_chunks,
                                (place.row + row) / kVectorWidth<T>, kVectorWidth<T>);
     const int channel = content.channel + row % kVectorWidth<T>;
-    const int tap_y = tap_at_shift(problem.y, content.phase_y, shift_y),
+    const int tap_z = tap_at_shift(problem.z, content.phase_z, shift_z),
+              tap_y = tap_at_shift(problem.y, content.phase_y, shift_y),
               tap_x = tap_at_shift(problem.x, content.phase_x, shift_x);
-    if (channel >= problem.in_channels || tap_y < 0 || tap_x < 0) continue;
+    if (channel >= problem.in_channels || tap_z < 0 || tap_y < 0 || tap_x < 0) continue;
     const float sum = *sums.at(row, thread % kShape.n);
-    partial_row(launch.gradient, place.group, tap_y * problem.x.kernel + tap_x, place.piece,
-                channel)[column.channel] = sum;
+    partial_row(launch.gradient, place.group, (tap_z * problem.y.kernel + tap_y) * problem.x.kernel + tap_x,
+                place.piece, channel)[column.channel] = sum;
   }
 }
 
@@ -153,13 +159,15 @@ __global__ void __launch_bounds__(kThreads, 2)
               column = peel(group, gradient.tiles_n) * kShape.n;
     const int piece = peel(group, gradient.pieces);
     const uint32_t first = piece * gradient.piece_pixels;
-    place = {static_cast<int>(group),
-             piece,
-             row,
-             column,
-             first,
-             clamp_to(problem.samples * gradient.height.value() * gradient.width.value() - first,
-                      gradient.piece_pixels)};
+    place = {
+        static_cast<int>(group),
+        piece,
+        row,
+        column,
+        first,
+        clamp_to(problem.samples * gradient.depth.value() * gradient.height.value() * gradient.width.value() -
+                     first,
+                 gradient.piece_pixels)};
   }
   __syncthreads();
   wait_for_previous_kernel();
@@ -210,6 +218,8 @@ void launch_weight_gradient(const WeightGradient& gradient, const ConvPlan& plan
                                  planes.words_of_reports(),
                                  shifts_of_warp,
                                  planes.x.reach + 1,
+                                 planes.y.reach + 1,
+                                 planes.z.folds,
                                  planes.y.folds,
                                  planes.x.folds,
                                  planes.skips_steps};
