@@ -74,6 +74,7 @@ bool Kernel::run_group(Warp& warp, uint32_t group, int place, int meeting) const
   for (bool has_moved = false;; has_moved = true, ++place) {
     if (place == meeting) return leave(group, place), true;
     const auto& [statement, action] = code_[place];
+    if (warp.yields) return leave(group, place), true;
     warp.active = group;
     if (statement->guard >= 0) {
       warp.for_each_lane([&](int lane) {
@@ -98,8 +99,8 @@ bool Kernel::run_group(Warp& warp, uint32_t group, int place, int meeting) const
 
 // The lanes that are furthest behind go first, so that they catch up. Returns whether any moved.
 bool Kernel::advance(Warp& warp) const {
-  bool has_moved = false;
-  for (uint32_t waiting = 0; (warp.active = warp.live & ~waiting);) {
+  bool has_moved = warp.yields = false;
+  for (uint32_t waiting = 0; !warp.yields && (warp.active = warp.live & ~waiting);) {
     int place = INT_MAX, meeting = INT_MAX;
     uint32_t group = 0;
     warp.for_each_lane([&](int lane) { place = std::min(place, warp.places[lane]); });
@@ -121,19 +122,24 @@ void Kernel::launch(const Grid& grid, void** arguments) const {
   const int threads = grid.threads_x * grid.threads_y, warps_of_block = (threads + kWarpSize - 1) / kWarpSize;
   thread_local std::vector<Warp> warps;  // their registers take long to allocate
   thread_local std::minstd_rand dice;
-  warps.resize(std::max<std::size_t>(warps.size(), grid.cluster * warps_of_block));
+  const unsigned at_once = grid.is_cooperative ? grid.blocks : grid.cluster;
+  warps.resize(std::max<std::size_t>(warps.size(), at_once * warps_of_block));
 
-  for (unsigned first = 0; first < grid.blocks; first += grid.cluster) {
-    Cluster cluster;
-    for (unsigned rank = 0; rank < grid.cluster; ++rank)
-      cluster.blocks.push_back(
-          {&cluster, rank, threads,
-           std::vector<uint8_t>(program_.dynamic_shared_offset + grid.dynamic_shared_bytes, 0xff)});
+  for (unsigned first = 0; first < grid.blocks; first += at_once) {
+    std::vector<Cluster> clusters(at_once / grid.cluster);
+    for (Cluster& cluster : clusters) {
+      for (unsigned rank = 0; rank < grid.cluster; ++rank)
+        cluster.blocks.push_back(
+            {&cluster, rank, threads,
+             std::vector<uint8_t>(program_.dynamic_shared_offset + grid.dynamic_shared_bytes, 0xff)});
+    }
     std::vector<Warp*> running;
-    for (unsigned i = 0; i < grid.cluster * warps_of_block; ++i) {
+    for (unsigned i = 0; i < at_once * warps_of_block; ++i) {
       Warp& warp = *running.emplace_back(&warps[i]);
-      warp.block = &cluster.blocks[i / warps_of_block], warp.index = i % warps_of_block;
-      start(warp, grid, first + warp.block->rank, parameters);
+      const unsigned block = i / warps_of_block;
+      warp.block = &clusters[block / grid.cluster].blocks[block % grid.cluster],
+      warp.index = i % warps_of_block;
+      start(warp, grid, first + block, parameters);
     }
     while (!running.empty()) {
       std::ranges::shuffle(running, dice);

@@ -1,4 +1,4 @@
-// Runs a kernel's PTX on the CPU, a cluster at a time.
+// Runs a kernel's PTX on the CPU, a cluster at a time or, in a cooperative launch, all at once.
 //
 // A warp runs until it must wait, and warps take their turns in a random order. Shared memory starts as NaN,
 // and cp.async lands only when it is waited for. So a missing barrier or wait tends to show in the results.
@@ -47,6 +47,7 @@ struct Warp {
   int index;  // in the block
   uint32_t live;
   uint32_t active;  // in the instruction at hand
+  bool yields;      // after it, since it may be waiting for another warp's store
   std::vector<Lanes> registers;
   std::array<int, kWarpSize> places;  // in the program
   Barrier barrier;
@@ -101,6 +102,7 @@ struct Grid {
   unsigned threads_x;
   unsigned threads_y;
   std::size_t dynamic_shared_bytes;
+  bool is_cooperative = false;
 };
 
 class Kernel {

@@ -43,10 +43,12 @@ uint64_t read(const uint8_t* source, Type type) {
 
 Actions decode_load(const Statement& statement, Type type) {
   const Address address(statement.operands[1], names_shared(statement));
-  return on_each_lane([=, results = statement.operands[0].slots](Warp& warp, int lane) {
-    const uint8_t* source = address.at(warp, lane, results.size() * type.bits / 8);
-    for (const Slot result : results) warp[result][lane] = read(source, type), source += type.bits / 8;
-  });
+  return on_each_lane(
+      [=, results = statement.operands[0].slots, polls = statement.has("relaxed")](Warp& warp, int lane) {
+        warp.yields = polls;
+        const uint8_t* source = address.at(warp, lane, results.size() * type.bits / 8);
+        for (const Slot result : results) warp[result][lane] = read(source, type), source += type.bits / 8;
+      });
 }
 
 Actions decode_store(const Statement& statement, Type type) {
@@ -138,7 +140,7 @@ uint32_t copy_box(Warp& warp, const TensorMap& map, const std::vector<int>& corn
             *shared = warp.shared(swizzled(start + index * bytes, map.swizzle_bytes), bytes, bytes);
     bool is_inside = true;
     for (uint32_t axis = 0, rest = index; axis < corner.size(); rest /= map.box[axis++]) {
-      const uint32_t position = corner[axis] + rest % map.box[axis];
+      const uint32_t position = corner[axis] + rest % map.box[axis] * map.steps[axis];
       is_inside &= position < map.sizes[axis], global += position * map.strides[axis];
     }
     uint32_t word = 0;

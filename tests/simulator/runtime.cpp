@@ -52,15 +52,16 @@ CUresult get_context_id(CUcontext, unsigned long long* id) { return *id = 0, CUD
 
 CUresult encode_tiled(CUtensorMap* encoded, CUtensorMapDataType type, cuuint32_t rank, void* data,
                       const cuuint64_t* sizes, const cuuint64_t* strides, const cuuint32_t* box,
-                      const cuuint32_t*, CUtensorMapInterleave, CUtensorMapSwizzle swizzle,
+                      const cuuint32_t* steps, CUtensorMapInterleave, CUtensorMapSwizzle swizzle,
                       CUtensorMapL2promotion, CUtensorMapFloatOOBfill) {
   static_assert(sizeof(TensorMap) <= sizeof(CUtensorMap));
   TensorMap& map = *new (encoded) TensorMap{.data = static_cast<uint8_t*>(data),
                                             .strides = {type == CU_TENSOR_MAP_DATA_TYPE_UINT16 ? 2u : 4u},
                                             .swizzle_bytes = 16 << swizzle,
                                             .rounds_to_tf32 = type == CU_TENSOR_MAP_DATA_TYPE_TFLOAT32};
-  std::copy_n(sizes, rank, map.sizes), std::copy_n(strides, rank - 1, map.strides + 1),
-      std::copy_n(box, rank, map.box);
+  std::copy_n(sizes, rank, map.sizes), std::copy_n(strides, rank - 1, map.strides + 1);
+  for (cuuint32_t axis = 0; axis < rank; ++axis)
+    map.box[axis] = box[axis] / steps[axis], map.steps[axis] = steps[axis];
   const bool is_valid =
       reinterpret_cast<uintptr_t>(data) % 16 == 0 &&
       std::all_of(strides, strides + rank - 1, [](uint64_t bytes) { return bytes % 16 == 0; }) &&
@@ -130,6 +131,7 @@ cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t* config, const void* st
   for (unsigned i = 0; i < config->numAttrs; ++i) {
     if (config->attrs[i].id == cudaLaunchAttributeClusterDimension)
       grid.cluster = config->attrs[i].val.clusterDim.x;
+    grid.is_cooperative |= config->attrs[i].id == cudaLaunchAttributeCooperative;
   }
   return with_function(stub, [&](const Function& function) {
     const int threads = grid.threads_x * grid.threads_y;

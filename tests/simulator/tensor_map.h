@@ -12,6 +12,7 @@ struct TensorMap {
   uint64_t strides[kMostAxes];  // in bytes, the first an element's
   uint32_t sizes[kMostAxes];
   uint32_t box[kMostAxes];
+  uint8_t steps[kMostAxes];
   int swizzle_bytes;
   bool rounds_to_tf32;
 };
