@@ -39,6 +39,7 @@ add_library(fusewright SHARED
   ops/gemm/stock.cpp
   ops/gemm/axpy.cu
   ops/group_norm/api.cpp
+  ops/group_norm/held_backward.cu
   ops/group_norm/plan.cpp
   ops/group_norm/statistics.cu
   ops/rnn/api.cpp
@@ -78,6 +79,9 @@ if(sm_90a IN_LIST built_for)
     ops/conv/sm90/conv.cu
     ops/conv/sm90/correlation.cu
     ops/conv/sm90/correlation_plan.cpp
+    ops/conv/sm90/direct.cu
+    ops/conv/sm90/direct_packing.cu
+    ops/conv/sm90/direct_plan.cpp
     ops/conv/sm90/enqueue.cpp
     ops/conv/sm90/packing.cu
     ops/conv/sm90/plan.cpp
@@ -94,6 +98,7 @@ if(sm_90a IN_LIST built_for)
     ops/gemm/sm90/plan.cpp
     ops/gemm/sm90/inline_split.cu
     ops/gemm/sm90/split_records.cu
+    ops/rnn/grid.cu
     runtime/tensor_map.cu)
   set_target_properties(fusewright_sm90 PROPERTIES CUDA_ARCHITECTURES 90a-real)
   include(${PROJECT_SOURCE_DIR}/cmake/GenerateWgmma.cmake)

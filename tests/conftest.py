@@ -70,6 +70,20 @@ def dtype(request):
     return request.param
 
 
+@pytest.fixture(params=["float32", "tf32", "float16", "bfloat16"])
+def arithmetic(request):
+    """A type, under the flags that go with it."""
+    allows = request.param == "tf32"
+    with tf32_flags(matmul=allows, convolution=allows):
+        yield getattr(torch, request.param, torch.float32)
+
+
+@pytest.fixture
+def hopper():
+    if not IS_SIMULATED and torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs a Hopper GPU, which has every kernel")
+
+
 @pytest.fixture(params=["fastest", "forced", "portable"])
 def kernel_set(request):
     """Runs a test on the planners' choice, on a random one, and on a random one that other cards have."""

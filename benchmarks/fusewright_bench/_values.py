@@ -68,6 +68,7 @@ _CONVOLUTIONS = {
     "k4s2": build.convt("", (32, 256, 32, 32), 128, 4, 2, 1),
     "k3s2": build.convt("", (16, 64, 32, 32), 64, 3, 2, 1, 1),
     "small": build.convt("", (4, 32, 16, 16), 32, 4, 2, 1),
+    "ordinary": build.conv("", "conv2d", (16, 64, 64, 64), 64, 3, padding=1),
 }
 _OTHERS = {
     "linear_bf16": build.linear("", 4096, 1024, 2048, "gelu", dtype=torch.bfloat16),

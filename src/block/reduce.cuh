@@ -44,13 +44,14 @@ __device__ __forceinline__ float warp_sum(float value) {
 }
 
 // Sums kCount values across the warp in about kCount shuffles instead of 5 * kCount: at each level a lane
-// passes on the half that its partner keeps. Lane l gets the sum of value l / (32 / kCount).
-template <int kCount, int kDistance = kWarpSize / 2>
+// passes on the half that its partner keeps. Lane l gets the sum of value l / (32 / kCount). Lanes that are
+// closer than kLeastDistance keep sums of their own.
+template <int kCount, int kDistance = kWarpSize / 2, int kLeastDistance = 1>
 __device__ __forceinline__ float warp_sum_each(const float (&values)[kCount]) {
   if constexpr (kCount == 1) {
     float sum = values[0];
 #pragma unroll
-    for (int distance = kDistance; distance > 0; distance /= 2)
+    for (int distance = kDistance; distance >= kLeastDistance; distance /= 2)
       sum += __shfl_xor_sync(kAllLanes, sum, distance);
     return sum;
   } else {
@@ -62,7 +63,7 @@ __device__ __forceinline__ float warp_sum_each(const float (&values)[kCount]) {
       kept[i] =
           (keeps_upper ? upper : lower) + __shfl_xor_sync(kAllLanes, keeps_upper ? lower : upper, kDistance);
     }
-    return warp_sum_each<kCount / 2, kDistance / 2>(kept);
+    return warp_sum_each<kCount / 2, kDistance / 2, kLeastDistance>(kept);
   }
 }
 

@@ -41,13 +41,18 @@ class Execution {
   std::size_t workspace_bytes() const { return peak_; }
   const char* route() const { return route_ ? route_ : "empty"; }
 
+  // For a call whose live runs may enqueue other things than its rehearsal.
+  void choose_on_each_run() {
+    if (notes_) notes_->is_abridged = true;
+  }
+
   // Where work that is too large is cut in two. The first part is a power of two, so that its own parts are
   // equal. If they are also aligned alike, a rehearsal needs only one, and stays quick at any size.
   static int64_t first_part(int64_t count) {
     return static_cast<int64_t>(std::bit_floor<uint64_t>(count - 1));
   }
   bool needs_second_part(int64_t count) {
-    if (notes_) notes_->is_abridged = true;
+    choose_on_each_run();
     return is_live() || count != 2 * first_part(count) || count < 16;
   }
 

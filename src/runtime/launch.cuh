@@ -43,11 +43,11 @@ void raise_shared_memory_limit(const Device& device) {
   if (context) raised_in[device.ordinal] = *context + 1;
 }
 
-// Does nothing in a rehearsal. The kernel must call wait_for_previous_kernel() before it touches memory.
 template <auto kKernel, class... Params>
-void launch(const Execution& execution, const LaunchShape& shape, const Params&... params) {
+cudaError_t try_launch(const Execution& execution, const LaunchShape& shape, bool is_cooperative,
+                       const Params&... params) {
   require(shape.blocks <= INT_MAX, "the problem is too large: it needs ", shape.blocks, " thread blocks");
-  if (!execution.is_live()) return;
+  if (!execution.is_live()) return cudaSuccess;
 
   const Device& device = execution.device();
   if (shape.shared_bytes > 0) raise_shared_memory_limit<kKernel>(device);
@@ -59,17 +59,32 @@ void launch(const Execution& execution, const LaunchShape& shape, const Params&.
                             .stream = execution.stream(),
                             .attrs = attributes,
                             .numAttrs = 0};
-  if (device.dependent_launch) {
-    cudaLaunchAttribute& attribute = attributes[config.numAttrs++];
-    attribute.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-    attribute.val.programmaticStreamSerializationAllowed = 1;
+  const auto add = [&](cudaLaunchAttributeID id) -> cudaLaunchAttributeValue& {
+    attributes[config.numAttrs].id = id;
+    return attributes[config.numAttrs++].val;
+  };
+  if (is_cooperative) {
+    add(cudaLaunchAttributeCooperative).cooperative = 1;
+  } else if (device.dependent_launch) {
+    add(cudaLaunchAttributeProgrammaticStreamSerialization).programmaticStreamSerializationAllowed = 1;
   }
-  if (shape.cluster > 1) {
-    cudaLaunchAttribute& attribute = attributes[config.numAttrs++];
-    attribute.id = cudaLaunchAttributeClusterDimension;
-    attribute.val.clusterDim = {static_cast<unsigned>(shape.cluster), 1, 1};
-  }
-  check_cuda(cudaLaunchKernelEx(&config, kKernel, params...));
+  if (shape.cluster > 1)
+    add(cudaLaunchAttributeClusterDimension).clusterDim = {static_cast<unsigned>(shape.cluster), 1, 1};
+  return cudaLaunchKernelEx(&config, kKernel, params...);
+}
+
+// Does nothing in a rehearsal. The kernel must call wait_for_previous_kernel() before it touches memory.
+template <auto kKernel, class... Params>
+void launch(const Execution& execution, const LaunchShape& shape, const Params&... params) {
+  check_cuda(try_launch<kKernel>(execution, shape, false, params...));
+}
+
+// For blocks that wait for each other. Returns false if the stream's share of the card cannot hold them all.
+template <auto kKernel, class... Params>
+bool launch_all_at_once(const Execution& execution, const LaunchShape& shape, const Params&... params) {
+  const cudaError_t error = try_launch<kKernel>(execution, shape, true, params...);
+  error == cudaErrorCooperativeLaunchTooLarge ? void(cudaGetLastError()) : check_cuda(error);
+  return error == cudaSuccess;
 }
 
 // A kernel may start while the one before it in the stream still runs, which hides the launch latency.

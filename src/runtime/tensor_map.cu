@@ -4,19 +4,17 @@
 
 namespace fusewright {
 
-CUtensorMap make_tensor_map(const void* data, DType dtype, const TensorMapShape& shape, int box_lines,
+CUtensorMap make_tensor_map(const void* data, DType dtype, std::span<const TensorMapAxis> axes,
                             TensorMapOptions options) {
   static const auto encode = driver_function<PFN_cuTensorMapEncodeTiled_v12000>("cuTensorMapEncodeTiled");
-  constexpr int kRank = TensorMapShape::kRank;
+  constexpr int kMostAxes = 5;
   const int bytes = element_bytes(dtype);
-  cuuint64_t sizes[kRank], strides[kRank];
-  for (int axis = 0; axis < kRank; ++axis) {
-    sizes[axis] = shape.sizes[axis];
-    strides[axis] = shape.sizes[axis] == 1 ? 16 : shape.strides[axis] * bytes;
+  cuuint64_t sizes[kMostAxes], strides[kMostAxes];
+  cuuint32_t box[kMostAxes], steps[kMostAxes];
+  for (int i = 0; const TensorMapAxis& axis : axes) {
+    sizes[i] = axis.size, strides[i] = axis.size == 1 ? 16 : axis.stride * bytes;
+    box[i] = axis.box * axis.step, steps[i++] = axis.step;
   }
-  const cuuint32_t box[kRank] = {static_cast<cuuint32_t>(128 / bytes), static_cast<cuuint32_t>(box_lines), 1,
-                                 1};
-  const cuuint32_t steps[kRank] = {1, 1, 1, 1};
 
   const CUtensorMapDataType type = bytes == 2               ? CU_TENSOR_MAP_DATA_TYPE_UINT16
                                    : options.rounds_to_tf32 ? CU_TENSOR_MAP_DATA_TYPE_TFLOAT32
@@ -24,8 +22,9 @@ CUtensorMap make_tensor_map(const void* data, DType dtype, const TensorMapShape&
   CUtensorMap map;
   const auto try_encode = [&] {
     return encode(
-        &map, type, kRank, const_cast<void*>(data), sizes, strides + 1, box, steps,
-        CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+        &map, type, axes.size(), const_cast<void*>(data), sizes, strides + 1, box, steps,
+        CU_TENSOR_MAP_INTERLEAVE_NONE,
+        options.swizzles ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_NONE,
         options.fetches_ahead ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B : CU_TENSOR_MAP_L2_PROMOTION_NONE,
         CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   };

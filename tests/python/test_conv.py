@@ -311,3 +311,24 @@ def test_the_weights_gradient_on_wgmma(name, dtype, value):
     ):
         found = differentiate(getattr(fw, op), x, weight, grad)
     torch.testing.assert_close(found.cpu(), expected, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize(
+    ("route", "width"), [("conv_sm90_direct", 256), ("conv_sm90", 255), ("conv_sm80.*", 255)]
+)
+@pytest.mark.usefixtures("much_memory", "hopper")
+def test_a_volume_of_more_than_2_31_elements(route, width):
+    if DEVICE == "cpu":
+        pytest.skip("the simulator would take days")
+    pattern, weight = (
+        randn(1, 16, 1, 256, width, dtype=torch.float16),
+        randn(16, 16, 3, 3, 3, dtype=torch.float16),
+    )
+    x = pattern.expand(33, 16, 64, 256, width).contiguous()
+    with on_route(route, lambda: fw.conv3d(x, weight, padding=1)), fw.strict():
+        output = fw.conv3d(x, weight, padding=1)
+    assert min(x.numel(), output.numel()) > 2**31
+    few = x[:1, :, :3], weight
+    stock, reference = (F.conv3d(*args, padding=1)[0] for args in (few, in_float64(few)))
+    for sample in (0, -1):
+        _accuracy.assert_accurate(output[sample, :, [0, 40, -1]], stock, reference)

@@ -170,8 +170,8 @@ __device__ __forceinline__ void prefetch_map(const CUtensorMap& map) {
 }
 
 // Runs `produce(ring)` in one thread of kProducers warps, and `consume(ring, consumer)` in each consumer
-// warpgroup. `reading_warps` of a block release each slot.
-template <int kProducers = 1, int kSlots, class Produce, class Consume>
+// warpgroup. `reading_warps` of a block release each slot. A consumer's thread has kRegisters.
+template <int kProducers = 1, int kRegisters = 232, int kSlots, class Produce, class Consume>
 __device__ __forceinline__ void run_roles(RingBarriers<kSlots>& barriers, int reading_warps, Produce produce,
                                           Consume consume) {
   if (threadIdx.x == 0) {
@@ -187,7 +187,7 @@ __device__ __forceinline__ void run_roles(RingBarriers<kSlots>& barriers, int re
   const int warpgroup = warpgroup_index();
   if (warpgroup == kConsumers) {
     static_assert(kProducers == 1 || kProducers == kWarpgroupSize / kWarpSize);
-    shrink_registers<40>();
+    shrink_registers<3 * 168 - kConsumers * kRegisters>();
     wait_for_previous_kernel();
     if (kProducers == 1 ? threadIdx.x == kConsumers * kWarpgroupSize : lane_index() == 0) {
       Ring<kSlots> ring(barriers);
@@ -196,7 +196,7 @@ __device__ __forceinline__ void run_roles(RingBarriers<kSlots>& barriers, int re
     }
     asm volatile("exit;");  // with a return, this code lands last, where it is slowest to fetch
   }
-  grow_registers<232>();
+  grow_registers<kRegisters>();
   wait_for_previous_kernel();
   consume(Ring<kSlots>(barriers), warpgroup);
 }

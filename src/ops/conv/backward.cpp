@@ -6,6 +6,7 @@
 
 #include "ops/conv/columns.h"
 #include "ops/conv/sm90/correlation.h"
+#include "ops/conv/sm90/direct.h"
 #include "ops/conv/sm90/weight_gradient.h"
 #include "ops/gemm/epilogue_backward.h"
 #include "ops/gemm/kernels.h"
@@ -123,6 +124,7 @@ struct PlanesRoute {
   sm90::ConvPlan planes;
   // Without it, the weight's gradient is on the portable main loop.
   std::optional<sm90::CorrelationPlan> correlation;
+  std::optional<sm90::DirectPlan> direct;  // for the input's gradient, which then needs no planes
 };
 
 #if FUSEWRIGHT_HOPPER
@@ -153,7 +155,11 @@ void enqueue_on_planes(ConvBackwardProblem& problem, const ConvProblem& adjoint,
   if (sums_bias) packed.sums = scratch.take<float>(problem.grad_bias.sizes[0] * planes.sums_of_channel());
   sm90::launch_plane_packing(to_input, planes, packed, execution);
   if (sums_bias) sm90::launch_channel_sums(planes, packed, std::exchange(problem.grad_bias, {}), execution);
-  if (is_present(problem.grad_input)) sm90::launch_conv(to_input, planes, packed, {}, execution);
+  if (route.direct) {
+    sm90::enqueue(to_input, nullptr, *route.direct, execution);
+  } else if (is_present(problem.grad_input)) {
+    sm90::launch_conv(to_input, planes, packed, {}, execution);
+  }
   if (!is_present(problem.grad_weight)) return;
   if (auto correlation = route.correlation) {
     correlation->gradient.adjoint = adjoint;  // a plan outlives the addresses of the call that made it
@@ -241,7 +247,7 @@ void cut_into_pieces(WeightGradient& gradient, int64_t pixels, int blocks_at_onc
 
 namespace {
 
-using Route = std::variant<ConvPlan, ColumnsPlan, PlanesRoute>;
+using Route = std::variant<ConvPlan, ColumnsPlan, PlanesRoute, sm90::DirectPlan>;
 
 // Its estimate includes the bias's gradient, which the planes spare a pass.
 Choice<Route> choose(const ConvBackwardProblem& problem, const ConvProblem& adjoint,
@@ -266,13 +272,20 @@ Choice<Route> choose(const ConvBackwardProblem& problem, const ConvProblem& adjo
   if (plan.is_per_output) return choice;
   choice.offer(plan_columns(problem, device), of_bias);
 #if FUSEWRIGHT_HOPPER
+  const auto direct = wants_input ? sm90::plan_direct(to_input, nullptr, device) : Choice<sm90::DirectPlan>{};
+  if (!wants_weight) choice.offer(direct, of_bias);
   const auto planes = planes_for(to_input, plan, device);
-  if (planes && (!wants_weight || sm90::has_few_padded_taps(to_input)))  // it has a column for every shift
+  if (!planes) return choice;
+  if (!wants_weight || sm90::has_few_padded_taps(to_input))  // it has a column for every shift
     choice.offer(PlanesRoute{*planes},
                  of_both(*planes, [&] { return sm90::plan_weight_gradient(adjoint, *planes, device); }));
-  if (const auto correlation = planes && wants_weight ? sm90::plan_correlation(adjoint, *planes, device)
-                                                      : Choice<sm90::CorrelationPlan>{})
+  if (const auto correlation =
+          wants_weight ? sm90::plan_correlation(adjoint, *planes, device) : Choice<sm90::CorrelationPlan>{}) {
     choice.offer(PlanesRoute{*planes, correlation->plan}, of_input(*planes) + correlation->estimate);
+    if (direct)
+      choice.offer(PlanesRoute{*planes, correlation->plan, direct->plan},
+                   direct->estimate + estimate_packing(to_input, *planes) + correlation->estimate);
+  }
 #endif
   return choice;
 }
@@ -328,6 +341,8 @@ void enqueue(ConvBackwardProblem problem, Execution& execution) {
 #if FUSEWRIGHT_HOPPER
                      if (const auto* plan = std::get_if<PlanesRoute>(&route))
                        enqueue_on_planes(problem, adjoint, to_input, *plan, execution);
+                     if (const auto* plan = std::get_if<sm90::DirectPlan>(&route))
+                       sm90::enqueue(to_input, nullptr, *plan, execution);
 #endif
                      enqueue_bias();
                    });

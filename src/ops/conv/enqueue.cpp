@@ -2,6 +2,7 @@
 #include <variant>
 
 #include "ops/conv/columns.h"
+#include "ops/conv/sm90/direct.h"
 #include "ops/conv/sm90/resident.h"
 
 namespace fusewright {
@@ -48,7 +49,7 @@ namespace {
 constexpr double kMostShallowTerms = 32;
 
 #if FUSEWRIGHT_HOPPER
-using Route = std::variant<ConvPlan, ColumnsPlan, sm90::PlanesRoute, sm90::ResidentPlan>;
+using Route = std::variant<ConvPlan, ColumnsPlan, sm90::PlanesRoute, sm90::ResidentPlan, sm90::DirectPlan>;
 #else
 using Route = std::variant<ConvPlan, ColumnsPlan>;
 #endif
@@ -65,6 +66,7 @@ Choice<Route> choose(const ConvProblem& problem, const GroupNormProblem* norm, c
   if (!plan.is_per_output) {
     choice.offer(sm90::plan_planes(problem, norm, device));
     choice.offer(sm90::plan_resident(problem, norm, device));
+    choice.offer(sm90::plan_direct(problem, norm, device));
   }
 #endif
   return choice;

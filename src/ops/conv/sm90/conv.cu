@@ -234,26 +234,41 @@ struct ConvKernel {
     int previous = 0, shift_z = plan.z.reach, shift_y = plan.y.reach, chunk = 0;
 #pragma unroll 1
     for (int stage = 0; stage < stages; ++stage, ring.advance()) {
-      uint64_t weights = base.plain_descriptor(weights_offset(tile, stage, ring.slot()), kChunkOfWeights),
-               pixels = base.plain_descriptor(lines_offset(ring.slot()), plan.line_bytes());
+      const uint64_t weights = base.plain_descriptor(uniform(weights_offset(tile, stage, ring.slot())),
+                                                     kChunkOfWeights),
+                     pixels = base.plain_descriptor(uniform(lines_offset(ring.slot())), plan.line_bytes());
+      // Lane 8 p + s asks for the stage's pair p of chunks, at every eighth shift from s on.
+      const int lane = fresh_thread_index() % kWarpSize;
+      const PlaneContent content(plan, chunk + lane / 8 * 2, 0);
+      const bool has_row = lane / 8 * 2 < plan.stage_chunks && plan.shifts_z.has(content.phase_z, shift_z) &&
+                           plan.shifts_y.has(content.phase_y, shift_y);
       bool is_empty = true;
       ring.wait_until_full();
 #pragma unroll 1
-      for (const int end = chunk + plan.stage_chunks; chunk < end; chunk += 2) {
-        const PlaneContent content(plan, chunk, 0);
-        const bool has_row =
-            plan.shifts_z.has(content.phase_z, shift_z) && plan.shifts_y.has(content.phase_y, shift_y);
+      for (int first = 0; first <= plan.x.reach; first += 8) {
+        uint32_t steps =
+            __ballot_sync(kAllLanes, has_row && plan.shifts_x.has(content.phase_x, first + lane % 8));
+        is_empty &= steps == 0;
+        const auto issue = [&]<int kCount>() {
 #pragma unroll 1
-        for (int shift = has_row ? plan.x.reach : -1; shift >= 0; --shift) {
-          if (!plan.shifts_x.has(content.phase_x, shift)) continue;
-          is_empty = false;
-          wgmma_fence();
-          wgmma<T>(sums, moved(weights, (plan.x.reach - shift) * tap_bytes()), moved(pixels, 16 * shift),
-                   true);
-          wgmma_commit();
-        }
-        weights = moved(weights, 2 * kChunkOfWeights), pixels = moved(pixels, 2 * plan.line_bytes());
+          while (__popc(steps) >= kCount) {
+            uint64_t operands[kCount][2];
+#pragma unroll
+            for (auto& [of_weights, of_pixels] : operands) {
+              const unsigned step = __ffs(steps) - 1, own_chunk = step / 8 * 2, shift = first + step % 8;
+              of_weights = moved(weights, (plan.x.reach - shift) * tap_bytes() + own_chunk * kChunkOfWeights);
+              of_pixels = moved(pixels, 16 * shift + own_chunk * plan.line_bytes());
+              steps &= steps - 1;
+            }
+            wgmma_fence();
+#pragma unroll
+            for (const auto& [of_weights, of_pixels] : operands) wgmma<T>(sums, of_weights, of_pixels, true);
+            wgmma_commit();
+          }
+        };
+        issue.template operator()<4>(), issue.template operator()<3>(), issue.template operator()<1>();
       }
+      chunk += plan.stage_chunks;
       if (chunk == plan.chunks) chunk = 0, --shift_y;
       if (shift_y < 0) shift_y = plan.y.reach, --shift_z;
       if (is_empty) wgmma_wait<0>();

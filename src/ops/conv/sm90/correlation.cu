@@ -2,8 +2,8 @@
 //
 // A block sums one piece of the positions, through the ring of block/sm90/pipeline.cuh. A slot holds one
 // strip of x, which is wgmma's B, and each warp's lines of dY. A comes through registers, so a tap along x is
-// only another address in the same lines, and the warps of one wgmma may have different jobs. Each tap's
-// product stays in flight while the next two are loaded. A split reduction adds the pieces in order.
+// only another address in the same lines, and the warps of one wgmma may have different jobs. One group of
+// products stays in flight while the next is loaded. A split reduction adds the pieces in order.
 //
 // The zeros at the positions without a pixel would turn a NaN or an infinity in dY into a NaN that the
 // definition lacks. So if the packing met one, warps zero dY there too.
@@ -74,26 +74,30 @@ struct CorrelationKernel {
   __device__ __forceinline__ void produce(Ring<kSlots>& ring) const {
     const BlockPlace place(plan.gradient);
     const ConvPlan& planes = launch.planes;
+    const int warp = fresh_thread_index() / kWarpSize % 4;
+    __shared__ const char* lines[4]
+                                [kCorrelationWarps * kLines];  // where each starts, in each warp's own table
 #pragma unroll 1
-    for (int strip = first_strip(place); strip < end_strip(place); ++strip, ring.advance()) {
-      if (ring.slot() != fresh_thread_index() / kWarpSize % 4) continue;
+    for (int line = 0; line < kCorrelationWarps * kLines; ++line) {
+      const Job job(launch, place.first_job + line / kLines);
+      const int64_t plane = place.group * planes.chunks + min(job.chunk + line % kLines, planes.chunks - 1),
+                    shift = (job.shift_z * planes.y.pitch.value() + job.shift_y) * planes.x.pitch.value() +
+                            job.shift_x;
+      lines[warp][line] = launch.grad.input + (plane * planes.plane + planes.margin + shift) * 16;
+    }
+    const char* strips =
+        launch.strips + (place.group * plan.gradient.tiles_n + place.column_tile) * plan.strips * kStripBytes;
+#pragma unroll 1
+    for (int strip = first_strip(place), end = end_strip(place); strip < end; ++strip, ring.advance()) {
+      if (ring.slot() != warp) continue;
       uint64_t* full = ring.acquire(plan.slot_bytes());
       char* target = slots + ring.slot() * plan.slot_bytes();
-      const int64_t tile = place.group * plan.gradient.tiles_n + place.column_tile;
-      copy_bytes(target, launch.strips + (tile * plan.strips + strip) * kStripBytes, kStripBytes, full);
+      copy_bytes(target, strips + int64_t{strip} * kStripBytes, kStripBytes, full);
       target += kStripBytes;
-#pragma unroll 1
-      for (int warp = 0; warp < kCorrelationWarps; ++warp) {
-        const Job job(launch, place.first_job + warp);
-        const int position = static_cast<int>(planes.margin) + strip * kPositions + job.shift_x +
-                             (job.shift_z * planes.y.pitch.value() + job.shift_y) * planes.x.pitch.value();
-#pragma unroll
-        for (int line = 0; line < kLines; ++line, target += plan.line_bytes) {
-          const int64_t plane = place.group * planes.chunks + min(job.chunk + line, planes.chunks - 1);
-          copy_bytes(target, launch.grad.input + (plane * planes.plane + position) * 16, plan.line_bytes,
-                     full);
-        }
-      }
+#pragma unroll 4
+      for (const char* line : lines[warp])
+        copy_bytes(target, line + int64_t{strip} * kPositions * 16, plan.line_bytes, full),
+            target += plan.line_bytes;
     }
   }
 
@@ -132,29 +136,38 @@ struct CorrelationKernel {
     const OperandBase base(slots);
     const int to_next_tap = launch.planes.x.axis.dilation * 16, end = end_strip(place);
     const char* own = slots + own_offset();
-    uint32_t a[kTaps][4];
+    // A group of one leaves the tensor cores idle half the time, but the widest sums leave no room for more.
+    constexpr int kGroup = kColumns == 128 ? 1 : 64 / kColumns * kTaps, kGroups = kColumns == 128 ? kTaps : 2,
+                  kStepsOfRound = kGroup * kGroups / kTaps;
+    uint32_t a[kGroups][kGroup][4];
     int previous = -1;
 #pragma unroll 1
     for (int strip = first_strip(place); strip < end; ++strip, ring.advance()) {
-      const int slot = ring.slot() * plan.slot_bytes();
+      const int slot = uniform(ring.slot()) * plan.slot_bytes();
       ring.wait_until_full();
 #pragma unroll(kMasks ? 1 : kSteps)
-      for (int step = 0; step < kSteps; ++step) {
-        const uint32_t first = strip * kPositions + 2 * step * kWidth,
-                       kept[] = {kMasks ? real_bits(first) : ~0u, kMasks ? real_bits(first + kWidth) : ~0u};
+      for (int round = 0; round < kSteps; round += kStepsOfRound) {
 #pragma unroll
-        for (int tap = 0; tap < kTaps; ++tap) {
-          load(a[tap], own + slot + tap * to_next_tap + step * 2 * kWidth * 16);
+        for (int group = 0; group < kGroups; ++group) {
+          const auto step_of = [&](int i) { return round + (group * kGroup + i) / kTaps; };
+          const auto tap_of = [&](int i) { return (group * kGroup + i) % kTaps; };
 #pragma unroll
-          for (int i = 0; i < 4; ++i) a[tap][i] &= kept[i / 2];
-          pin(a[tap]);
+          for (int i = 0; i < kGroup; ++i) {
+            load(a[group][i], own + slot + tap_of(i) * to_next_tap + step_of(i) * 2 * kWidth * 16);
+#pragma unroll
+            for (int word = 0; word < 4 && kMasks; ++word)
+              a[group][i][word] &= real_bits(strip * kPositions + (2 * step_of(i) + word / 2) * kWidth);
+          }
+          for (auto& fragment : a[group]) pin(fragment);
           wgmma_fence();
-          wgmma<T>(sums[tap], a[tap], base.plain_descriptor(slot + step * 2 * kColumns * 16, kColumns * 16),
-                   true);
+#pragma unroll
+          for (int i = 0; i < kGroup; ++i)
+            wgmma<T>(sums[tap_of(i)], a[group][i],
+                     base.plain_descriptor(slot + step_of(i) * 2 * kColumns * 16, kColumns * 16), true);
           wgmma_commit();
-          wgmma_wait<kTaps - 1>();
+          wgmma_wait<kGroups - 1>();
         }
-        if (step == 0 && previous >= 0) ring.release(previous);
+        if (round == 0 && previous >= 0) ring.release(previous);
       }
       previous = ring.slot();
     }

@@ -1,4 +1,5 @@
 // The passes of Hopper's convolution, with or without a norm after it.
+#include "ops/conv/sm90/direct.h"
 #include "ops/conv/sm90/resident.h"
 
 namespace fusewright::sm90 {
@@ -14,6 +15,21 @@ void enqueue(const ConvProblem& problem, const GroupNormProblem* norm, const Res
   Execution::Scratch scratch(execution);
   launch_resident_conv(problem, norm, plan, scratch.take<char>(int64_t{plan.rounds} * plan.round_bytes),
                        execution);
+}
+
+void enqueue(const ConvProblem& problem, const GroupNormProblem* norm, const DirectPlan& plan,
+             Execution& execution) {
+  execution.name_route("conv_sm90_direct");
+  Execution::Scratch scratch(execution);
+  GroupPieces pieces;
+  if (norm && plan.measures())
+    pieces = {scratch.take<Moments>(problem.samples * norm->channels * plan.pieces_of_channel()),
+              static_cast<int>(norm->group_width() * plan.pieces_of_channel())};
+  const DirectScratch memory{scratch.take<char>(plan.rows_of_weights * plan.row_bytes()),
+                             scratch.take<int>(plan.rows_of_weights), pieces.data};
+  launch_direct_packing(problem, plan, memory, execution);
+  launch_direct_conv(problem, plan, memory, execution);
+  if (norm) enqueue(*norm, execution, pieces);
 }
 
 void enqueue(ConvProblem problem, const GroupNormProblem* norm, const PlanesRoute& route,
