@@ -10,7 +10,7 @@ import fusewright as fw
 import pytest
 import torch
 from fusewright import _accuracy
-from fusewright._steering import forced_candidate
+from fusewright._steering import forced_candidate, listed_candidates
 from support import DEVICE, NON_FINITE, at_offset, randn, tensors_in, with_gaps
 from torch import nn
 from torch.nn.utils import parametrizations
@@ -46,6 +46,7 @@ def results_of(module, x, hidden, lengths, used):
     """The output and the last states, then the gradients of the inputs and of all parameters."""
     dtype = next(module.parameters()).dtype
     cell = 2 * hidden.flip(-1) if hidden is not None and isinstance(module, nn.LSTM) else None
+    hidden = hidden if hidden is None else hidden[..., : module.proj_size or None]
     leaves = [t.detach().to(dtype).requires_grad_() for t in (x, hidden, cell) if t is not None]
     sequence = (
         leaves[0] if lengths is None else pack_padded_sequence(leaves[0], lengths, enforce_sorted=False)
@@ -200,7 +201,7 @@ class TestRoutes:
         modules, x = twins(kind, 12, width, bidirectional=True, dtype=dtype), randn(4, 9, 12, dtype=dtype)
         hidden = randn(2, 9, width, dtype=dtype) if has_hidden else None
         with fw.record() as calls:
-            for number in range(1, 5):
+            for number in range(1, 6):
                 with forced_candidate(number):
                     verify(modules, x, hidden, lengths)
         for passes in (calls[::2], calls[1::2]):
@@ -210,17 +211,44 @@ class TestRoutes:
                 "rnn_stepwise",
             }
 
+    @pytest.mark.usefixtures("hopper")
+    @pytest.mark.parametrize(
+        ("width", "batch", "bidirectional", "lengths"),
+        [(32, 35, False, None), (62, 3, False, None), (21, 10, True, [2, 11, 1, 4, 3, 1, 2, 9, 3, 11])],
+        ids=["samples", "units", "packed"],
+    )
+    def test_every_shape_of_a_grid(self, kind, width, batch, bidirectional, lengths, dtype):
+        modules = twins(kind, 12, width, bidirectional=bidirectional, dtype=dtype)
+        x, hidden = randn(11, batch, 12, dtype=dtype), randn(1 + bidirectional, batch, width, dtype=dtype)
+        with listed_candidates() as candidates, fw.strict():
+            results_of(modules[0], x, hidden, lengths, None)
+        numbers = {candidate.number for candidate in candidates if candidate.route == "rnn_grid"}
+        assert numbers
+        for number in numbers:
+            with forced_candidate(number):
+                verify(modules, x, hidden, lengths)
+
+    @pytest.mark.filterwarnings("ignore:LSTM with projections")
+    @pytest.mark.parametrize("lengths", [None, [2, 4, 1, 4, 3, 1, 2, 2, 3]], ids=["even", "packed"])
+    @pytest.mark.parametrize(
+        "options", [{"bidirectional": True}, {"bias": False}], ids=["both", "first_state"]
+    )
+    def test_a_projection(self, options, lengths, dtype):
+        modules = twins("LSTM", 12, 64, 2, proj_size=24, **options, dtype=dtype)
+        hidden = None if "bidirectional" in options else randn(2, 9, 64, dtype=dtype)
+        verify(modules, randn(4, 9, 12, dtype=dtype), hidden, lengths)
+
     @pytest.mark.parametrize("kind", ["LSTM", "GRU"])
     @pytest.mark.parametrize(
         "scatter", [torch.clone, lambda t: at_offset(t, 1), with_gaps], ids=["dense", "1", "gaps"]
     )
-    @pytest.mark.parametrize(("batch", "features"), [(8, 600), (3, 21)])
+    @pytest.mark.parametrize(("batch", "features"), [(8, 600), (3, 21), (21, 40)])
     def test_a_single_step(self, kind, batch, features, scatter, dtype):
         modules = twins(kind, features, 72, dtype=dtype)
         for parameter in modules[0].parameters():
             parameter.data = scatter(parameter.data)
         x, hidden = randn(1, batch, features, dtype=dtype), randn(1, batch, 72, dtype=dtype)
-        assert verify(modules, scatter(x), hidden if batch == 8 else None) == "rnn_single_step"
+        assert verify(modules, scatter(x), hidden if batch >= 8 else None) == "rnn_single_step"
 
     @pytest.mark.parametrize("kind", ["LSTMCell", "GRUCell"])
     @pytest.mark.parametrize("batch", [(), (5,), (20,)], ids=str)
@@ -313,8 +341,30 @@ class TestInterface:
             graph.replay()
             torch.testing.assert_close(last, module(sequence)[1], rtol=0, atol=0)
 
-    def test_streams_that_together_want_more_than_the_card(self, kind):
-        module, x = getattr(fw.nn, kind)(8, 512 if kind == "RNN" else 256, device="cuda"), randn(200, 96, 8)
+    @pytest.mark.usefixtures("hopper")
+    def test_a_stream_that_has_a_part_of_the_card(self):
+        modules, x = twins("LSTM", 8, 512), randn(40, 64, 8)
+        assert verify(modules, x) == "rnn_grid"
+        torch.cuda.synchronize()
+        part = torch.cuda.green_contexts.GreenContext.create(num_sms=32, device_id=0)
+        part.set_context()
+        try:
+            with fw.strict(), _accuracy.poisoned_memory():
+                ours = results_of(modules[0], x, None, None, None)
+            torch.cuda.synchronize()
+        finally:
+            part.pop_context()
+        for results in zip(
+            ours, *(results_of(module, x, None, None, None) for module in modules[1:]), strict=True
+        ):
+            _accuracy.assert_accurate(*results, unit=_accuracy.TF32_UNIT)
+
+    @pytest.mark.parametrize(("width", "batch"), [(256, 96), (512, 64)])
+    def test_streams_that_together_want_more_than_the_card(self, kind, width, batch):
+        module, x = (
+            getattr(fw.nn, kind)(8, width * (1 + (kind == "RNN")), device="cuda"),
+            randn(200, batch, 8),
+        )
         with torch.no_grad(), fw.strict():
             expected, results = module(x)[1], []
             for _ in range(8):
@@ -376,7 +426,7 @@ def test_checkpoints_and_copies(kind, device):
             torch.testing.assert_close(twin(x), ours(x), rtol=0, atol=0)
 
 
-def test_a_projection_is_left_to_stock():
+def test_a_short_sequence_with_a_projection_is_left_to_stock():
     ours, stock = (each.LSTM(8, 16, proj_size=4) for each in (fw.nn, nn))
     stock.load_state_dict(ours.state_dict())
     x = torch.randn(4, 3, 8)

@@ -3,25 +3,16 @@
 import fusewright as fw
 import pytest
 import torch
-from fusewright._accuracy import tf32_flags
-from support import IS_SIMULATED, NON_FINITE, gradients, on_route, randn, verify, verify_gradients
+from support import NON_FINITE, gradients, on_route, randn, verify, verify_gradients
 from test_conv_transpose import LAYERS, channels_last, layer
 from test_matmul import LAYOUTS, operands
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("hopper")]
 
 
-@pytest.fixture(autouse=True)
-def _needs_hopper():
-    if not IS_SIMULATED and torch.cuda.get_device_capability() != (9, 0):
-        pytest.skip("needs a Hopper GPU, which has every kernel")
-
-
-@pytest.fixture(params=["float32", "tf32", "float16", "bfloat16"])
-def dtype(request):
-    allows = request.param == "tf32"
-    with tf32_flags(matmul=allows, convolution=allows):
-        yield getattr(torch, request.param, torch.float32)
+@pytest.fixture
+def dtype(arithmetic):
+    return arithmetic
 
 
 def verify_on(route, op, *args, reference_device=None, **kwargs):
@@ -152,6 +143,10 @@ def test_convolutions_with_a_norm(size, out_channels, kernel, options, route, dt
             pytest.param("narrow", width, marks=pytest.mark.simulable)
             for width in (20, 33, 64, 125, 130, 155, 160)
         ),
+        *(
+            pytest.param("narrow_cluster", width, marks=pytest.mark.simulable)
+            for width in (130, 192, 203, 256)
+        ),
         pytest.param("persistent", 64, marks=pytest.mark.simulable),
         pytest.param("persistent_cluster", 200, marks=pytest.mark.simulable),
         ("stepwise", 1100),
@@ -162,3 +157,24 @@ def test_recurrences(route, width, dtype):
     weights = randn(width, 24 + width, scale=0.5 * width**-0.5), randn(width), randn(40, width), randn(40)
     args = (tensor.to(dtype) for tensor in (randn(37, 17, 24), randn(17, width), *weights))
     verify_on(f"rnn_{route}", "vanilla_rnn", *args)
+
+
+@pytest.mark.parametrize(
+    ("shape", "groups"),
+    [((2, 320, 8, 24), 32), ((3, 320, 200), 16), ((10, 32, 1608), 32), ((2, 300, 1000), 100)],
+    ids=str,
+)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+@pytest.mark.simulable
+def test_a_norms_gradients_in_one_pass(shape, groups, dtype):
+    parameters = randn(2, shape[1], dtype=dtype) if shape[1] >= 300 else ()
+    with fw.strict(), fw.record() as calls:
+        verify_gradients(
+            "group_norm",
+            randn(*shape, dtype=dtype) + 0.5,
+            groups,
+            *parameters,
+            pre_activation="gelu",
+            activation="silu",
+        )
+    assert calls[1].route == "group_norm_backward_held"

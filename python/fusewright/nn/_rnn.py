@@ -12,6 +12,7 @@ from torch.nn.utils.rnn import PackedSequence
 from fusewright import _routing, _watching
 from fusewright._observers import REAL_TYPES, are_saves_hooked
 from fusewright._precision import lowered
+from fusewright.nn import _projection
 from fusewright.nn._drop_in import is_stocks
 from fusewright.ops._gated_rnn import gated_rnn
 from fusewright.ops._operation import Operation, needs_gradient
@@ -66,8 +67,8 @@ def _run(module: nn.RNNBase, input: Any, states: States) -> tuple[Any, ...] | No
     if _needs_stocks_graph(module, data):
         _watching.admit_stock_graph(operation.name)
         return None
-    if module.proj_size:
-        _watching.admit_stock(operation.name, "no kernel takes proj_size")
+    if module.proj_size and (reason := _projection.obstacle(module, input, states[0])):
+        _watching.admit_stock(operation.name, reason)
         return None
     # By name, because a parametrization computes its weight when it is read.
     tensors = data, *states, *[getattr(module, name) for name in module._flat_weights_names]
@@ -98,7 +99,8 @@ def _run(module: nn.RNNBase, input: Any, states: States) -> tuple[Any, ...] | No
     # cuDNN has no gradient in eval mode. It has no second derivative either, which `RNN` promises.
     may_leave = not needs_gradient(*tensors) or (module.training and operation is gated_rnn)
     if may_leave and not is_compiling() and type(x) in REAL_TYPES:
-        reason = operation.stock_advantage((x, *(None,) * len(states), *layers[0]))
+        first = _projection.stand_ins(layers[0]) if module.proj_size else layers[0]
+        reason = operation.stock_advantage((x, *(None,) * len(states), *first))
         if reason:
             _watching.admit_stock(operation.name, reason)
             return None
@@ -122,15 +124,21 @@ def _needs_stocks_graph(module: nn.RNNBase, x: Tensor) -> bool:
 def _fits(module: nn.RNNBase, x: Tensor, states: States, weight: Tensor, batch: int) -> bool:
     if x.shape[0] == 0 or x.shape[-1] != module.input_size or x.dtype != weight.dtype:
         return False
-    shape = module.num_layers * (1 + module.bidirectional), batch, module.hidden_size
-    return all(state is None or state.shape == shape for state in states)
+    count, widths = (
+        module.num_layers * (1 + module.bidirectional),
+        (module.proj_size or module.hidden_size, module.hidden_size),
+    )
+    return all(
+        state is None or state.shape == (count, batch, width)
+        for state, width in zip(states, widths, strict=False)
+    )
 
 
 def _layers(module: nn.RNNBase, weights: Sequence[Any], options: tuple[Any, ...]) -> list[tuple[Any, ...]]:
-    """The operator's arguments for each, from its weights on."""
+    """The operator's arguments for each, from its weights on. With `proj_size`, a direction has a fifth."""
     remaining = iter(weights)
-    present: tuple[bool, ...] = (True, True, module.bias, module.bias)
-    present += present if module.bidirectional else (False,) * 4
+    present: tuple[bool, ...] = (True, True, module.bias, module.bias, *(True,) * (module.proj_size > 0))
+    present += present if module.bidirectional else (False,) * len(present)
     return [
         (*[next(remaining) if exists else None for exists in present], *options)
         for _ in range(module.num_layers)
@@ -140,7 +148,8 @@ def _layers(module: nn.RNNBase, weights: Sequence[Any], options: tuple[Any, ...]
 def _run_layers(
     module: nn.RNNBase, x: Tensor, states: States, layers: list[tuple[Any, ...]]
 ) -> tuple[Tensor, ...]:
-    count, operation = len(layers), _OPERATIONS[module.mode][0]
+    count = len(layers)
+    operation: Any = _projection.projected_lstm if module.proj_size else _OPERATIONS[module.mode][0]
     firsts = [(s,) * count if s is None or count == 1 else s.split(1 + module.bidirectional) for s in states]
     lasts = []
     for layer, arguments in enumerate(layers):

@@ -69,6 +69,7 @@ struct ForwardCell : CellBase<kKind, T, kRegular> {
     Track<T, kGates, kUnits, kRegular>({const_cast<void*>(given.data), 0, 0, given.stride}, place).load(bias);
   }
 
+  template <bool kPrecise>
   __device__ __forceinline__ Turn advance(const float (&sums)[kSums][kUnits], const Inputs& inputs,
                                           const TimeStep& now, const TimeStep&) {
     Turn turn;
@@ -85,7 +86,7 @@ struct ForwardCell : CellBase<kKind, T, kRegular> {
         for (int i = 0; i < kSaved; ++i) turn.saved[i][unit] = kept[i];
       }
     };
-    if (now.is_active) dispatch_formula<kKind, T>(place.is_tanh, apply);
+    if (now.is_active) dispatch_formula<kKind, kPrecise>(place.is_tanh, apply);
     for (int unit = 0; unit < kUnits; ++unit) turn.sent[0][unit] = carried[0][0][unit];
     return turn;
   }
@@ -131,6 +132,7 @@ struct GradientCell : CellBase<kKind, T, kRegular> {
 
   __device__ __forceinline__ void start() { this->load_carried(place.direction.grad_last_states); }
 
+  template <bool kPrecise>
   __device__ __forceinline__ Turn advance(const float (&sums)[kSums][kUnits], const Inputs& inputs,
                                           const TimeStep& now, const TimeStep& before) {
     Turn turn{};
@@ -157,7 +159,7 @@ struct GradientCell : CellBase<kKind, T, kRegular> {
           turn.sent[i][unit] = gates[i].of_recurred, turn.grad_projected[i][unit] = gates[i].of_projected;
       }
     };
-    if (now.is_active) dispatch_formula<kKind, T>(place.is_tanh, apply);
+    if (now.is_active) dispatch_formula<kKind, kPrecise>(place.is_tanh, apply);
     return turn;
   }
 

@@ -12,9 +12,10 @@
 
 namespace fusewright {
 
-template <class T>
+// Beside a 16-bit or TF32 product, the GPU's own instruction is precise enough.
+template <bool kPrecise>
 __device__ __forceinline__ float tanh_of_state(float x) {
-  return kIsFloat<T> ? Tanh::value(x) : fast_tanh(x);
+  return kPrecise ? Tanh::value(x) : fast_tanh(x);
 }
 
 struct GateSums {
@@ -36,10 +37,10 @@ struct GateGradients {
 };
 
 // h = tanh(a), or relu(a)
-template <class T, bool kIsTanh>
+template <bool kPrecise, bool kIsTanh>
 struct Elman {
   __device__ __forceinline__ static void forward(const GateSums* gates, float* states, float*) {
-    states[0] = kIsTanh ? tanh_of_state<T>(gates[0].total()) : Relu::value(gates[0].total());
+    states[0] = kIsTanh ? tanh_of_state<kPrecise>(gates[0].total()) : Relu::value(gates[0].total());
   }
 
   __device__ __forceinline__ static void backward(float state, const float*, float* grads,
@@ -50,22 +51,22 @@ struct Elman {
 };
 
 // c = f c + i g;  h = o tanh(c)
-template <class T>
+template <bool kPrecise>
 struct Lstm {
-  using Gate = Sigmoid<kIsFloat<T>>;
+  using Gate = Sigmoid<kPrecise>;
 
   __device__ __forceinline__ static void forward(const GateSums* gates, float* states, float* saved) {
     const float i = Gate::value(gates[0].total()), f = Gate::value(gates[1].total()),
-                g = tanh_of_state<T>(gates[2].total()), o = Gate::value(gates[3].total());
+                g = tanh_of_state<kPrecise>(gates[2].total()), o = Gate::value(gates[3].total());
     saved[0] = i, saved[1] = f, saved[2] = g, saved[3] = o, saved[4] = states[1];
     states[1] = fmaf(f, states[1], i * g);
-    states[0] = o * tanh_of_state<T>(states[1]);
+    states[0] = o * tanh_of_state<kPrecise>(states[1]);
   }
 
   __device__ __forceinline__ static void backward(float, const float* saved, float* grads,
                                                   GateGradients* gates) {
     const float i = saved[0], f = saved[1], g = saved[2], o = saved[3], c = saved[4];
-    const float squashed = tanh_of_state<T>(fmaf(f, c, i * g));
+    const float squashed = tanh_of_state<kPrecise>(fmaf(f, c, i * g));
     const float of_cell = fmaf(grads[0], o * Tanh::slope_at_output(squashed), grads[1]);
     gates[0] = of_cell * (g * Gate::slope_at_output(i));
     gates[1] = of_cell * (c * Gate::slope_at_output(f));
@@ -76,14 +77,14 @@ struct Lstm {
 };
 
 // n = tanh(projected + r (recurred + bias));  h = n + z (h - n)
-template <class T>
+template <bool kPrecise>
 struct Gru {
-  using Gate = Sigmoid<kIsFloat<T>>;
+  using Gate = Sigmoid<kPrecise>;
 
   __device__ __forceinline__ static void forward(const GateSums* gates, float* states, float* saved) {
     const float r = Gate::value(gates[0].total()), z = Gate::value(gates[1].total()),
                 recurred = gates[2].recurred + gates[2].bias,
-                n = tanh_of_state<T>(fmaf(r, recurred, gates[2].projected));
+                n = tanh_of_state<kPrecise>(fmaf(r, recurred, gates[2].projected));
     saved[0] = r, saved[1] = z, saved[2] = n, saved[3] = recurred, saved[4] = states[0];
     states[0] = fmaf(z, states[0] - n, n);
   }
@@ -100,12 +101,12 @@ struct Gru {
 };
 
 // Calls `body` with the formula. It branches here once for all of its units.
-template <RnnKind kKind, class T, class Body>
+template <RnnKind kKind, bool kPrecise, class Body>
 __device__ __forceinline__ void dispatch_formula(bool is_tanh, Body body) {
   if constexpr (kKind == RnnKind::kElman) {
-    is_tanh ? body(Elman<T, true>{}) : body(Elman<T, false>{});
+    is_tanh ? body(Elman<kPrecise, true>{}) : body(Elman<kPrecise, false>{});
   } else {
-    body(std::conditional_t<kKind == RnnKind::kLstm, Lstm<T>, Gru<T>>{});
+    body(std::conditional_t<kKind == RnnKind::kLstm, Lstm<kPrecise>, Gru<kPrecise>>{});
   }
 }
 

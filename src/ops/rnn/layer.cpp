@@ -134,18 +134,25 @@ void enqueue_bias_gradient(const Tensor& target, const Tensor& grad_sums, Execut
   enqueue(sums, execution);
 }
 
+double count_weights(const RnnArgs& layer) {
+  const Tensor& weight = layer.forward.weight_ih;
+  return 1.0 * weight.sizes[0] * (weight.sizes[1] + layer.output.sizes[2]);
+}
+
+// Every eight samples read the weights again. From this many terms on, products on tensor cores are faster.
 bool is_single_step(const RnnArgs& layer) {
+  constexpr double kMostTerms = 1 << 25;
+  const int64_t batch = layer.input.sizes[1];
   return layer.kind != RnnKind::kElman && !layer.batch_sizes && !is_present(layer.reverse.weight_hh) &&
-         layer.input.sizes[0] == 1 && layer.input.sizes[1] <= kSingleStepSamples &&
-         element_count(layer.output) > 0;
+         layer.input.sizes[0] == 1 && element_count(layer.output) > 0 &&
+         (batch <= kSingleStepSamples || batch * count_weights(layer) <= kMostTerms);
 }
 
 void enqueue_single_step(const RnnArgs& layer, Execution& execution) {
-  const Tensor& weight = layer.forward.weight_ih;
-  const double weights = 1.0 * weight.sizes[0] * (weight.sizes[1] + layer.output.sizes[2]);
+  const double weights = count_weights(layer);
   execution.name_route("rnn_single_step");
   execution.expect([&] {
-    return estimate_pass(CostClass::kSingleStep, weights * element_bytes(weight.dtype),
+    return estimate_pass(CostClass::kSingleStep, weights * element_bytes(layer.input.dtype),
                          weights * layer.input.sizes[1]);
   });
   launch_single_step(layer, execution);

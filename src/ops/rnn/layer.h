@@ -14,7 +14,7 @@ Stock stock_of(const RnnArgs& layer, const Device& device);  // cuDNN's
 void enqueue(const RnnArgs& layer, Execution& execution);
 void enqueue(const RnnBackwardArgs& layer, Execution& execution);
 
-inline constexpr int kSingleStepSamples = 8;  // at most
+inline constexpr int kSingleStepSamples = 8;  // of a block
 
 // One step of an LSTM or a GRU, in one direction.
 void launch_single_step(const RnnArgs& layer, const Execution& execution);

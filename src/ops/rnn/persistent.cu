@@ -1,7 +1,6 @@
 // All turns of a recurrence (recurrence.h) in one launch, with the weight in registers.
 //
-// Lane 4 g + t of a warp holds the t-th 16 bytes of each of its spans, for rows g and g + 8. Along the
-// weight's axis of gates, the order is (cell, gate, unit), so a cell's values are neighbours. Every block
+// Lane 4 g + t of a warp holds the t-th 16 bytes of each of its spans, for rows g and g + 8. Every block
 // keeps the whole state of its slice of the batch in shared memory, twice, for even and for odd turns.
 //
 // A turn is all latency, so the warps have two roles. Multipliers wait for the state, and leave their sums in
@@ -11,33 +10,16 @@
 // any other work.
 #include "block/cluster.cuh"
 #include "block/reduce.cuh"
-#include "ops/rnn/cells.cuh"
+#include "ops/rnn/turns.cuh"
 #include "runtime/launch.cuh"
 
 namespace fusewright {
 namespace {
 
-constexpr int kSumsReady = 1, kStateSent = 2;  // barriers
-
 struct PersistentLaunch {
   Recurrence recurrence;
   PersistentPlan plan;
   bool is_regular;
-};
-
-// What an index on chip stands for, along an axis with kGates for each unit.
-template <int kGates, int kUnits>
-struct GateOfUnit {
-  static constexpr int kOfCell = room_for(kGates) * kUnits;
-
-  __device__ __forceinline__ explicit GateOfUnit(int index)
-      : gate(index % kOfCell / kUnits), unit(index / kOfCell * kUnits + index % kUnits) {}
-
-  __device__ __forceinline__ bool exists(int width) const { return gate < kGates && unit < width; }
-  __device__ __forceinline__ int index_in_memory(int width) const { return gate * width + unit; }
-
-  int gate;
-  int unit;
 };
 
 // A warp's tile of the weight.
@@ -206,113 +188,43 @@ __device__ __forceinline__ void run_multiplier(const Block<T>& block) {
   }
 }
 
-// A cell's sums, from the pieces of K.
-template <int kValues, int kUnits>
-__device__ __forceinline__ void add_pieces(float (&totals)[kValues][kUnits], const float* piece,
-                                           const float* end, int piece_stride) {
-#pragma unroll 1
-  do {
-    Vector<float, room_for(kValues) * kUnits> parts[kPiecesAtOnce];
-#pragma unroll
-    for (auto& part : parts) part = part.load(piece), piece += piece_stride;
-#pragma unroll
-    for (int i = 0; i < kValues * kUnits; ++i)
-      totals[i / kUnits][i % kUnits] +=
-          (parts[0].elements[i] + parts[1].elements[i]) + (parts[2].elements[i] + parts[3].elements[i]);
-  } while (piece < end);
-}
-
-// Puts the first `count` units' values, and zeros, at `place` in every block of the cluster.
-template <class T, bool kRoundsToTf32, int kValues, int kUnits>
-__device__ __forceinline__ void publish(const float (&values)[kValues][kUnits], int count, char* place,
-                                        const Mailbox& mailbox, int cluster) {
-  constexpr int kAll = room_for(kValues) * kUnits, kAtOnce = kAll < kVectorWidth<T> ? kAll : kVectorWidth<T>;
-  using Message = Vector<T, kAtOnce>;
-  float padded[kAll] = {};
-#pragma unroll
-  for (int i = 0; i < kValues * kUnits; ++i) {
-    padded[i] = i % kUnits < count ? values[i / kUnits][i % kUnits] : 0.0f;
-    if (kRoundsToTf32) padded[i] = __uint_as_float(sm80::round_to_tf32(__float_as_uint(padded[i])));
-  }
-#pragma unroll
-  for (int first = 0; first < kAll; first += kAtOnce) {
-    Message *target = reinterpret_cast<Message*>(place) + first / kAtOnce,
-            message = Message::from_floats(padded + first);
-    const auto send = [&](auto... ranks) { (mailbox.send(target, ranks, message), ...); };
-    if (cluster == 1) *target = message;
-    if (cluster > 4) send(7, 6, 5, 4);
-    if (cluster > 2) send(3, 2);
-    if (cluster > 1) send(1, 0);
-  }
-}
-
 template <class T, RnnKind kKind, bool kBackward, bool kRegular, bool kRoundsToTf32>
 __device__ __forceinline__ void run_cell(const Block<T>& block) {
   using Cell = CellOf<kKind, kBackward, T, kRegular>;
   constexpr int kRowsOfUnit = room_for(Cell::kSums), kRows = kRowsOfUnit * Cell::kUnits;
-  struct Fetched {
-    typename Cell::Inputs inputs;
-    TimeStep time;
-  };
-  static_assert(sizeof(Fetched) <= fetched_bytes(kKind, kBackward));
+  static_assert(sizeof(Fetched<Cell>) <= fetched_bytes(kKind, kBackward));
   const PersistentPlan& plan = block.plan;
   uint32_t sample = threadIdx.x;
   const int row = peel(sample, plan.rows() / kRows) * kRows, unit = (block.first_row + row) / kRowsOfUnit;
   const bool exists = sample < block.samples && block.first_row + row < block.end_row;
   Cell cell{{{block.recurrence, block.direction(), block.first_sample + static_cast<int>(sample), unit}}};
-  cell.place.steps = uniform(cell.place.steps), cell.place.is_tanh = uniform(cell.place.is_tanh);
   const int piece_stride = fresh(block.piece_stride()), cells = fresh(plan.cells());
   const float *sums = block.sums() + fresh(sample * plan.sums_stride() + row),
               *sums_end = sums + fresh(plan.pieces * piece_stride);
   const int state_offset = fresh(sample * plan.state_stride() + unit * room_for(Cell::kSent) * sizeof(T));
-  Fetched* ring = reinterpret_cast<Fetched*>(block.memory + fresh(plan.fetched_offset())) + threadIdx.x;
-  const auto fetch = [&](uint32_t turn) {
-    Fetched& slot = ring[turn % kTurnsAhead * cells];
-    const TimeStep time = cell.place.time_step(turn - Cell::kLag);
-    if (!kRegular) slot.time = time;
-    if (time.is_active) cell.fetch(slot.inputs, time.step);
-    sm80::commit_copies();
+  auto* ring = reinterpret_cast<Fetched<Cell>*>(block.memory + fresh(plan.fetched_offset())) + threadIdx.x;
+  const auto send_to_cluster = [&](const auto& values, uint32_t turn) {
+    char* place = block.memory + state_offset + turn % 2 * block.buffer_bytes();
+    const int cluster = (turn < cell.place.steps) * block.cluster;
+    for_each_message<T, kRoundsToTf32>(values, cell.place.count,
+                                       [&]<class Message>(const Message& message, int offset) {
+                                         auto* target = reinterpret_cast<Message*>(place + offset);
+                                         const auto send = [&](auto... ranks) {
+                                           (block.mailboxes[turn % 2].send(target, ranks, message), ...);
+                                         };
+                                         if (cluster == 1) *target = message;
+                                         if (cluster > 4) send(7, 6, 5, 4);
+                                         if (cluster > 2) send(3, 2);
+                                         if (cluster > 1) send(1, 0);
+                                       });
   };
-
-  Fetched now{};
-  TimeStep before{};
-  const auto take = [&](uint32_t turn) {
-    sm80::wait_for_copies<kTurnsAhead - 1>();
-    const Fetched& slot = ring[turn % kTurnsAhead * cells];
-    before = now.time, now = {slot.inputs, kRegular ? cell.place.time_step(turn - Cell::kLag) : slot.time};
-  };
-  if (exists) {
-#pragma unroll 1
-    for (int turn = 0; turn < kTurnsAhead; ++turn) fetch(turn);
-    cell.start();
-    take(0);
-  }
-#pragma unroll 1
-  for (uint32_t turn = 0; turn <= cell.place.steps; ++turn) {
-    char* place = block.memory + fresh(state_offset + turn % 2 * block.buffer_bytes());
-    const bool publishes = turn < cell.place.steps;
-    if (turn > 0) meet_at_barrier<kSumsReady>();
-    typename Cell::Turn results;
-    if (exists) {
-      float totals[Cell::kSums][Cell::kUnits] = {};
-      add_pieces(totals, sums, sums_end, piece_stride);
-      results = cell.advance(totals, now.inputs, now.time, before);
-      publish<T, kRoundsToTf32>(results.sent, cell.place.count, place, block.mailboxes[turn % 2],
-                                publishes * block.cluster);
-    }
-    __syncwarp();
-    if (publishes) meet_at_barrier<kStateSent>();
-    if (exists) {
-      cell.write(results, now.inputs, now.time, before);
-      fetch(turn + kTurnsAhead);
-      take(turn + 1);
-    }
-    __syncwarp();
-  }
-  if (exists) cell.finish();
+  run_turns<kRegular, kIsFloat<T> && !kRoundsToTf32>(
+      cell, exists, ring, cells,
+      [&](auto& totals, uint32_t) { add_pieces(totals, sums, sums_end, piece_stride); }, send_to_cluster,
+      [](uint32_t) {});
 }
 
-template <class T, RnnKind kKind, bool kBackward, bool kOnTensorCores, int kSpans>
+template <class T, RnnKind kKind, bool kBackward, bool kOnTensorCores>
 __global__ void __launch_bounds__(kMostMultipliers* kWarpSize + kMostCells, 1)
     persistent_rnn_kernel(const __grid_constant__ PersistentLaunch launch) {
   extern __shared__ __align__(16) char memory[];
@@ -328,7 +240,12 @@ __global__ void __launch_bounds__(kMostMultipliers* kWarpSize + kMostCells, 1)
   __syncthreads();
   wait_for_previous_kernel();
   if (uniform_warp_index() >= launch.plan.cell_warps()) {
-    run_multiplier<T, CellOf<kKind, kBackward, T, true>, kOnTensorCores, kSpans>(block);
+    using Cell = CellOf<kKind, kBackward, T, true>;
+    if (launch.plan.spans == kMostSpans) return run_multiplier<T, Cell, kOnTensorCores, kMostSpans>(block);
+    if constexpr (fewest_spans(kKind) == 2) {
+      if (launch.plan.spans == 2) return run_multiplier<T, Cell, kOnTensorCores, 2>(block);
+    }
+    run_multiplier<T, Cell, kOnTensorCores, 4>(block);
   } else if (launch.is_regular) {
     run_cell<T, kKind, kBackward, true, kOnTensorCores && kIsFloat<T>>(block);
   } else {
@@ -348,11 +265,8 @@ void launch_persistent(const Recurrence& recurrence, const PersistentPlan& plan,
     dispatch_kind(recurrence.kind, [&]<RnnKind kKind>() {
       dispatch_bool(recurrence.is_backward, [&]<bool kBackward>() {
         dispatch_bool(plan.uses_tensor_cores, [&]<bool kAsked>() {
-          dispatch_among<2, 4, kMostSpans>(plan.spans, [&]<int kSpans>() {
-            if constexpr (kSpans >= fewest_spans(kKind))
-              launch<persistent_rnn_kernel<T, kKind, kBackward, kAsked || !kIsFloat<T>, kSpans>>(
-                  execution, shape, PersistentLaunch{recurrence, plan, recurrence.is_regular()});
-          });
+          launch<persistent_rnn_kernel<T, kKind, kBackward, kAsked || !kIsFloat<T>>>(
+              execution, shape, PersistentLaunch{recurrence, plan, recurrence.is_regular()});
         });
       });
     });

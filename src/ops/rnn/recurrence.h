@@ -100,7 +100,7 @@ inline constexpr int kSpanBytes = 64;
 inline constexpr int kMostSpans = 8;  // all that a warp's registers hold
 inline constexpr int kTurnsAhead = 8;
 
-constexpr int fewest_spans(RnnKind kind) { return kind == RnnKind::kElman ? 2 : 4; }
+FUSEWRIGHT_HOST_DEVICE constexpr int fewest_spans(RnnKind kind) { return kind == RnnKind::kElman ? 2 : 4; }
 
 // The most that a cell fetches for a turn.
 FUSEWRIGHT_HOST_DEVICE constexpr int fetched_bytes(RnnKind kind, bool is_backward) {
@@ -149,16 +149,16 @@ Choice<PersistentPlan> plan_persistent(const Recurrence& recurrence, const Devic
 
 void launch_persistent(const Recurrence& recurrence, const PersistentPlan& plan, const Execution& execution);
 
-inline constexpr int kMostNarrowUnits = 160;  // beyond which a cluster's tensor cores are as fast
+inline constexpr int kMostNarrowUnits = 160;  // that one block holds
+inline constexpr int kNarrowShare = 64;       // of each block in a cluster
 
-// Of a block of the narrow kernel.
-inline int narrow_units(const Recurrence& recurrence) {
-  return recurrence.width <= 32   ? 32
-         : recurrence.width <= 64 ? 64
-                                  : std::max<int>(round_up(recurrence.width, 32), 128);
-}
+// A block or a cluster takes one sample.
+struct NarrowPlan {
+  int units;  // the width, with padding
+  int cluster;
+};
 
-void launch_narrow(const Recurrence& recurrence, const Execution& execution);
+void launch_narrow(const Recurrence& recurrence, const NarrowPlan& plan, const Execution& execution);
 
 // For a weight that stays in memory: each turn is a product and a cell, launched from the host.
 struct StepwisePlan {

@@ -1,7 +1,7 @@
-// One step of an LSTM or a GRU on a few samples: both products and the cell, in plain float32.
+// One step of an LSTM or a GRU on a small batch: both products and the cell, in plain float32.
 //
-// A block has one unit. Half of its warps multiply the input by that unit's row of each gate, and the others
-// the state, with lanes along K. After one barrier, a thread finishes each sample.
+// A block has one unit of eight samples. Half of its warps multiply the input by that unit's row of each
+// gate, and the others the state, with lanes along K. After one barrier, a thread finishes each sample.
 #include "block/reduce.cuh"
 #include "ops/rnn/formulas.cuh"
 #include "ops/rnn/layer.h"
@@ -26,18 +26,18 @@ __device__ __forceinline__ void load_row(float (&values)[kVectorWidth<T>], const
 
 // Lane `gate * kSamples + sample` gets its warp's part of that sum.
 template <class T, int kGates>
-__device__ __forceinline__ float multiply(const Tensor& rows, const Tensor& weight, int samples) {
+__device__ __forceinline__ float multiply(const Tensor& rows, const Tensor& weight, int unit, int width,
+                                          int first, int samples) {
   constexpr int kWidth = kVectorWidth<T>, kLanes = kWarpsOfProduct * kWarpSize;
   float sums[kWarpSize] = {};
   for (int64_t k = threadIdx.x % kLanes * kWidth; k < weight.sizes[1]; k += kLanes * kWidth) {
     float weights[kGates][kWidth], values[kWidth] = {};
 #pragma unroll
-    for (int gate = 0; gate < kGates; ++gate)
-      load_row<T>(weights[gate], weight, gate * gridDim.x + blockIdx.x, k);
+    for (int gate = 0; gate < kGates; ++gate) load_row<T>(weights[gate], weight, gate * width + unit, k);
 #pragma unroll
     for (int sample = 0; sample < kSamples; ++sample) {
       if (sample >= samples) break;
-      if (rows.data) load_row<T>(values, rows, sample, k);
+      if (rows.data) load_row<T>(values, rows, first + sample, k);
 #pragma unroll
       for (int i = 0; i < kGates * kWidth; ++i) {
         float& sum = sums[i % kGates * kSamples + sample];
@@ -54,16 +54,18 @@ __global__ void __launch_bounds__(2 * kWarpsOfProduct * kWarpSize)
   constexpr CellShape kShape = shape_of(kKind);
   __shared__ float parts[2 * kWarpsOfProduct][kWarpSize];
   const RnnWeights& weights = layer.forward;
-  const int unit = blockIdx.x, width = gridDim.x, sample = threadIdx.x, samples = layer.input.sizes[1];
+  const int width = layer.output.sizes[2], unit = blockIdx.x % width, first = blockIdx.x / width * kSamples;
+  const int sample = threadIdx.x, samples = clamp_to(layer.input.sizes[1] - first, kSamples);
   const bool recurs = warp_index() >= kWarpsOfProduct;
   wait_for_previous_kernel();
-  parts[warp_index()][lane_index()] = multiply<T, kShape.gates>(
-      recurs ? layer.hidden : layer.input, recurs ? weights.weight_hh : weights.weight_ih, samples);
+  parts[warp_index()][lane_index()] =
+      multiply<T, kShape.gates>(recurs ? layer.hidden : layer.input,
+                                recurs ? weights.weight_hh : weights.weight_ih, unit, width, first, samples);
   __syncthreads();
   if (sample >= samples) return;
 
   const auto at = [&](const Tensor& tensor, int value) {
-    return static_cast<T*>(tensor.data) + (tensor.rank == 3) * sample * tensor.strides[1] +
+    return static_cast<T*>(tensor.data) + (tensor.rank == 3) * (first + sample) * tensor.strides[1] +
            (value * width + unit) * tensor.strides[tensor.rank - 1];
   };
   const auto read = [&](const Tensor& tensor, int value = 0) -> float {
@@ -81,7 +83,7 @@ __global__ void __launch_bounds__(2 * kWarpsOfProduct * kWarpSize)
                    read(weights.bias_hh, gate)};
   }
   float states[] = {read(layer.hidden), read(layer.cell_state)}, saved[kShape.saved];
-  dispatch_formula<kKind, T>(true, [&](auto formula) { formula.forward(gates, states, saved); });
+  dispatch_formula<kKind, kIsFloat<T>>(true, [&](auto formula) { formula.forward(gates, states, saved); });
   write(layer.output, states[0]), write(layer.last_hidden, states[0]),
       write(layer.last_cell_state, states[1]);
 #pragma unroll
@@ -91,7 +93,8 @@ __global__ void __launch_bounds__(2 * kWarpsOfProduct * kWarpSize)
 }  // namespace
 
 void launch_single_step(const RnnArgs& layer, const Execution& execution) {
-  const LaunchShape shape{layer.output.sizes[2], 2 * kWarpsOfProduct * kWarpSize};
+  const LaunchShape shape{layer.output.sizes[2] * ceil_div(layer.input.sizes[1], kSamples),
+                          2 * kWarpsOfProduct * kWarpSize};
   dispatch_type(layer.input.dtype, [&]<class T>() {
     dispatch_among<RnnKind::kLstm, RnnKind::kGru>(
         layer.kind, [&]<RnnKind kKind>() { launch<single_step_kernel<T, kKind>>(execution, shape, layer); });

@@ -40,7 +40,7 @@ __global__ void __launch_bounds__(kThreads)
   for (int i = 0; i < Cell::kStates && turn > 0; ++i)
     Carried::load(carried + i * kUnits).to_floats(cell.carried[i][0]);
   sm80::wait_for_copies<0>();
-  const auto results = cell.advance(totals, inputs[threadIdx.x], now, before);
+  const auto results = cell.template advance<kIsFloat<T>>(totals, inputs[threadIdx.x], now, before);
   Track<T, Cell::kSent, kUnits, false>({state, 0, buffers.state_stride, 1}, cell.place)
       .store(results.sent, 0);
   for (int i = 0; i < Cell::kStates; ++i)
