@@ -85,12 +85,25 @@ static void enqueue_flat(const GroupNormBackwardProblem& backward, Execution& ex
   if (backward.wants_parameters()) launch_parameter_fold(backward, plan.slabs, of_slab, execution);
 }
 
+static void enqueue_held(const GroupNormBackwardProblem& backward, const HeldGradientPlan& plan,
+                         Execution& execution) {
+  execution.name_route("group_norm_backward_held");
+  Execution::Scratch scratch(execution);
+  const int64_t slabs = backward.forward.samples * plan.slabs_of_sample();
+  GradientSums* of_slab =
+      backward.wants_parameters() ? scratch.take<GradientSums>(slabs * backward.forward.channels) : nullptr;
+  launch_held_backward(backward, plan, of_slab, execution);
+  if (of_slab) launch_parameter_fold(backward, slabs, of_slab, execution);
+}
+
 static void enqueue(const GroupNormBackwardProblem& given, Execution& execution) {
   if (given.forward.channels == 0) return;
   GroupNormBackwardProblem backward = given;
   GroupNormProblem& problem = backward.forward;
   if (is_empty(problem)) problem.samples = 0;  // the parameters' gradients are still zeroed
   if (problem.samples == 0 || problem.is_flat()) return enqueue_flat(backward, execution);
+  if (const auto plan = plan_held_backward(backward, execution.device()))
+    return enqueue_held(backward, *plan, execution);
   const NormGrid grid = plan_group_norm_backward(backward, execution.device());
   execution.name_route("group_norm_backward");
   Execution::Scratch scratch(execution);

@@ -7,7 +7,7 @@
 // Both activations are recomputed. A thread stays with its channels, in either layout of NormGrid. One launch
 // writes the two sums for each slice of each channel; a small one folds them into groups and parameters; a
 // third walks backwards and writes dx. Threads meet only to add sums, behind barriers and in a fixed order.
-#include "ops/group_norm/channel_map.cuh"
+#include "ops/group_norm/channel_gradient.cuh"
 #include "ops/group_norm/walk_ring.cuh"
 #include "runtime/launch.cuh"
 
@@ -63,22 +63,13 @@ __global__ void __launch_bounds__(kThreads, kChannelsLast && sizeof(Grad) > size
   for (int i = 0; i < kChannels && walk.steps > 0; ++i) {
     const GroupStatistics statistics(problem.saved[group_of(i)], problem.eps);
     maps[i] = statistics.map_of(Affine::load<T>(problem, channel + i));
-    if (gathers_sums) continue;
-    const GradientSums averages = launch.of_group[group_of(i)];
-    const float slope = -averages.weighted * statistics.inverse_deviation * statistics.inverse_deviation;
-    terms[i] = {-averages.plain * statistics.inverse_deviation - slope * statistics.mean_rest, slope};
+    if (!gathers_sums) terms[i] = factors_of(launch.of_group[group_of(i)], statistics);
   }
 
   for_each_batch<kRows>(walk, fetch, [&](int slot, int step) {
-    float g[kValues], centred[kValues], z[kValues];
+    float g[kValues], centred[kValues];
     inputs.read(slot, centred), grads.read(slot, g);
-    apply_activation<kIsFloat<T>>(problem.pre_activation, centred);
-    if (!kIsFloat<T> && problem.pre_activation != Activation::kNone)  // rounded, as forward had it
-      Vector<T, kValues>::from_floats(centred).to_floats(centred);
-#pragma unroll
-    for (int i = 0; i < kValues; ++i)
-      z[i] = maps[i % kChannels](centred[i]), centred[i] -= maps[i % kChannels].mean;
-    apply_slope<kIsFloat<Grad>>(problem.activation, g, z);
+    reach_norm<T, Grad>(problem, maps, centred, g);
     if (gathers_sums) {
 #pragma unroll
       for (int i = 0; i < kValues; ++i) {
@@ -87,16 +78,7 @@ __global__ void __launch_bounds__(kThreads, kChannelsLast && sizeof(Grad) > size
         sums = {sums.plain + g[i], fmaf(g[i], centred[i], sums.weighted)};
       }
     } else {
-#pragma unroll
-      for (int i = 0; i < kValues; ++i) {
-        const GradientSums& factors = terms[i % kChannels];
-        g[i] = fmaf(g[i], maps[i % kChannels].scale, fmaf(centred[i], factors.weighted, factors.plain));
-      }
-      if (problem.pre_activation != Activation::kNone) {
-        float x[kValues];
-        inputs.read(slot, x);
-        apply_slope<kIsFloat<T>>(problem.pre_activation, g, x);
-      }
+      reach_input<T>(problem, maps, terms, centred, g, [&](float (&x)[kValues]) { inputs.read(slot, x); });
       store_batch<T, kWidth>(launch.problem.grad_input, walk, step, g);
     }
   });
@@ -104,8 +86,8 @@ __global__ void __launch_bounds__(kThreads, kChannelsLast && sizeof(Grad) > size
 
   const auto write = [&](int own_channel, GradientSums sums) {
     const GroupStatistics statistics(problem.saved[group_of(own_channel - channel)], problem.eps);
-    launch.of_slice[(sample * problem.channels + own_channel) * grid.slices.value() + place.slice] = {
-        sums.plain, fmaf(-statistics.mean_rest, sums.plain, sums.weighted) * statistics.inverse_deviation};
+    launch.of_slice[(sample * problem.channels + own_channel) * grid.slices.value() + place.slice] =
+        normalised(sums, statistics);
   };
   if constexpr (kChannelsLast) {
     __shared__ GradientSums of_thread[kThreads * kWidth];

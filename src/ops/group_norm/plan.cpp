@@ -233,6 +233,28 @@ NormGrid plan_group_norm_backward(const GroupNormBackwardProblem& backward, cons
   return grid;
 }
 
+std::optional<HeldGradientPlan> plan_held_backward(const GroupNormBackwardProblem& backward,
+                                                   const Device& device) {
+  constexpr int64_t kThirdOfSm = 72 << 10;
+  constexpr int kShortestItem = 24;  // vectors, below which too many lanes are idle
+  const GroupNormProblem& problem = backward.forward;
+  const int width = vector_width(problem.input_dtype), most = device.hopper ? kMaxCluster : 1;
+  if (problem.channels_last || !backward.grad_input || problem.output_dtype != problem.input_dtype ||
+      load_width(problem, width, {problem.input, problem.output, backward.grad_input}) != width)
+    return std::nullopt;
+  const int64_t group_width = problem.group_width(), length = problem.pixels / width,
+                bytes = 2 * 16 * group_width * length, groups = problem.samples * problem.groups;
+  const int parts = kHeldGradientWarps / std::bit_ceil<unsigned>(clamp_to(group_width, kHeldGradientWarps));
+  int slices = 1;
+  while (slices < most && length >= 2 * slices * parts * kShortestItem &&
+         (bytes > slices * kThirdOfSm || groups * slices < 2 * device.multiprocessors))
+    slices *= 2;
+  const int64_t largest = std::min<int64_t>(2 * kGoodSliceBytes, device.shared_bytes_per_block / 2);
+  if (length < parts * kShortestItem || bytes > slices * largest) return std::nullopt;
+  return {{problem.groups, static_cast<int>(group_width), slices, parts, static_cast<int>(length),
+           static_cast<int>(round_up(ceil_div(length, slices * parts), 2))}};
+}
+
 FlatGradientPlan plan_flat_backward(const GroupNormBackwardProblem& backward, const Device& device) {
   constexpr int64_t kLeanestSlab = 4 * kFlatRows,
                     kThickestSlab = 256 * kFlatRows;  // a thread's sum is sequential

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <optional>
+
 #include "ops/group_norm/problem.h"
 
 namespace fusewright {
@@ -81,6 +83,30 @@ struct alignas(8) GradientSums {
 // `of_slice` has an entry for each slice of each channel of each sample, and `of_group` for each group.
 void launch_group_norm_backward(const GroupNormBackwardProblem& problem, const NormGrid& grid,
                                 GradientSums* of_slice, GradientSums* of_group, const Execution& execution);
+
+inline constexpr int kHeldGradientWarps = 8;
+
+// A cluster takes a group, and cuts each of its channels into `slices` times `parts` items.
+struct HeldGradientPlan {
+  Divisor groups;
+  int group_width;
+  Divisor slices;
+  Divisor parts;
+  int length;  // of a channel, in vectors
+  int item_length;
+
+  FUSEWRIGHT_HOST_DEVICE int items() const { return group_width * parts.value(); }  // of a block
+  FUSEWRIGHT_HOST_DEVICE int slabs_of_sample() const { return slices.value() * parts.value(); }
+  int shared_bytes() const { return 2 * items() * item_length * 16; }
+};
+
+// None if the three launches are better, or the only way.
+std::optional<HeldGradientPlan> plan_held_backward(const GroupNormBackwardProblem& problem,
+                                                   const Device& device);
+
+// Writes the input's gradient and, unless `of_slab` is null, an entry for each channel of each slab.
+void launch_held_backward(const GroupNormBackwardProblem& problem, const HeldGradientPlan& plan,
+                          GradientSums* of_slab, const Execution& execution);
 
 inline constexpr int kFlatRows = 8;  // warps of a block that sums a slab
 
