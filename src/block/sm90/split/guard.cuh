@@ -30,7 +30,7 @@ class Guard {
  public:
   // Called by the whole warpgroup, on sums that are no longer lifted.
   __device__ __forceinline__ Suspects find_suspects(const SplitSums& sums, int consumer) {
-    of_column_[threadIdx.x % kWarpgroupSize] = sums.of_column;
+    of_column_[watched_position()] = sums.of_column;
     of_warp_[warp_index() % kWarps] = {warp_max(sums.of_column.unscale), warp_max(sums.of_column.loss)};
     sync_consumer(consumer);
     if (all_pass_at_once(sums)) [[likely]]
@@ -56,14 +56,16 @@ class Guard {
   }
 
   __device__ __forceinline__ static float needed(const SplitSums& sums, int row, const LineRange& column) {
-    return needed_for_scales(sums, row) + needed_for(sums.of_row[row], column) +
+    return needed_for_scales(sums, row, column) + needed_for(sums.of_row[row], column) +
            needed_for(column, sums.of_row[row]);
   }
 
-  // Without the lift, each of up to 2^24 stages may lose 2^-114, or 2^-150 of the row's scale.
-  __device__ __forceinline__ static float needed_for_scales(const SplitSums& sums, int row) {
+  // Without the lift, each of up to 2^24 stages may lose 2^-114, or 2^-150 of the scale that is applied last.
+  __device__ __forceinline__ static float needed_for_scales(const SplitSums& sums, int row,
+                                                            const LineRange& column) {
     const float unscale = sums.of_row[row].unscale;
-    return sums.lift == 1.0f && unscale != 0.0f ? fmaf(unscale, 0x1p-104f, 0x1p-68f) : 0.0f;
+    return sums.lift == 1.0f && unscale != 0.0f ? fmaf(fmaxf(unscale, column.unscale), 0x1p-104f, 0x1p-68f)
+                                                : 0.0f;
   }
 
   // Whether a NaN or an infinity is the operands' own, and not made by overflow or by a flushed factor.

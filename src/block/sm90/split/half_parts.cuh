@@ -19,11 +19,13 @@ struct Loss {
   float amount = 0.0f;  // a bound on what underflow took, over the share that a sum may lose
   uint32_t flags = 0;
 
-  // One float holds both, rounded up.
+  // One float holds both, rounded up. Its sign is free.
   __device__ __forceinline__ float packed() const {
     return __uint_as_float((__float_as_uint(amount) + kFlags & ~kFlags) | flags);
   }
-  __device__ __forceinline__ static Loss unpack(float word) { return {word, __float_as_uint(word) & kFlags}; }
+  __device__ __forceinline__ static Loss unpack(float word) {
+    return {fabsf(word), __float_as_uint(word) & kFlags};
+  }
 };
 
 // The larger magnitude, or NaN.

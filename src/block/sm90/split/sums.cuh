@@ -25,6 +25,11 @@ __device__ __forceinline__ constexpr int scale_position(int column) {
   return column / 16 * 16 + column % 8 / 2 * 4 + column / 8 % 2 * 2 + column % 2;
 }
 
+// Of the column that a thread watches. A warp meets each quarter of the columns, and each bank.
+__device__ __forceinline__ int watched_position() {
+  return lane_index() + (threadIdx.x / 8 + warp_index()) % 4 * kWarpSize;
+}
+
 // One line over all of K, which is cut into up to kZones zones of whole stages, counted from its end.
 struct alignas(16) LineRange {
   static constexpr int kZones = 15;
@@ -63,8 +68,8 @@ struct SplitSums {
   float total[kLaneSums] = {};
   float stage[kLaneSums];  // the last one's, still scaled
   LineRange of_row[2];
-  LineRange of_column;  // thread t watches the column whose scales are at position t
-  float lift = 0.0f;    // the totals are its cube too large, until `unlift`
+  LineRange of_column;
+  float lift = 0.0f;  // the totals are its cube too large, until `unlift`
 
   __device__ __forceinline__ bool has_chosen_lift() const { return lift != 0.0f; }
 
@@ -76,7 +81,7 @@ struct SplitSums {
 #pragma unroll
     for (int i = 0; i < kLaneColumns; ++i) b[i % 2] = fmaxf(b[i % 2], of_b[i]);
     const float largest_a = fmaxf(of_row[0].unscale, of_row[1].unscale), largest_b = fmaxf(b[0], b[1]);
-    lift = fmaxf(largest_a, largest_b) < 0x1p50f && largest_a * largest_b < 0x1p20f ? 0x1p16f : 1.0f;
+    lift = largest_a < 0x1p36f && largest_b < 0x1p50f && largest_a * largest_b < 0x1p20f ? 0x1p16f : 1.0f;
   }
 
   __device__ __forceinline__ void unlift() {
@@ -85,21 +90,31 @@ struct SplitSums {
     for (float& sum : total) sum *= factor;
   }
 
-  // `of_b` has the stage's unscale for each of this lane's columns. With these factors, one FMA a sum is
-  // left for when the products arrive.
-  __device__ __forceinline__ void make_factors(float (&factors)[kLaneSums],
-                                               const float (&of_b)[kLaneColumns]) const {
-#pragma unroll
-    for (int i = 0; i < kLaneSums; ++i)
-      factors[sum_index(i % 2, i / 2)] = of_row[i % 2].last_unscale * (lift * lift * lift) * of_b[i / 2];
+  __device__ __forceinline__ void lift_rows(float (&of_a)[2]) const {
+    for (int row = 0; row < 2; ++row) of_a[row] = of_row[row].last_unscale * (lift * lift * lift);
   }
 
-  __device__ __forceinline__ void add_stage(const float (&factors)[kLaneSums]) {
+  // Over a run of stages in which the columns keep their scales, one FMA a sum is enough for each stage.
+  __device__ __forceinline__ void add_stage_to(float (&run)[kLaneSums], const float (&lifted_of_a)[2]) const {
 #pragma unroll
-    for (int i = 0; i < kLaneSums; ++i) total[i] = fmaf(stage[i], factors[i], total[i]);
+    for (int i = 0; i < kLaneSums; ++i) {
+      const int at = sum_index(i % 2, i / 2);
+      run[at] = fmaf(stage[at], lifted_of_a[i % 2], run[at]);
+    }
   }
 
-  // The same with fewer registers.
+  // `of_b` has the run's unscale for four of this lane's columns, from `first` on.
+  __device__ __forceinline__ void end_run(float (&run)[kLaneSums], int first, const float (&of_b)[4]) {
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      const int at = sum_index(i % 2, first + i / 2);
+      total[at] = fmaf(run[at], of_b[i / 2], total[at]);
+      asm volatile("mov.f32 %0, 0f00000000;"
+                   : "=f"(run[at]));  // or it is cleared again in every branch that follows
+    }
+  }
+
+  // Where no registers are left for a run. `of_b` has the stage's unscale for each of this lane's columns.
   __device__ __forceinline__ void lift_columns(float (&of_b)[kLaneColumns]) const {
 #pragma unroll
     for (float& unscale : of_b) unscale *= lift * lift;

@@ -7,7 +7,8 @@
 // shares by multicast, and either a record of A or A as it is in memory, which the consumers split in
 // registers. Each consumer takes 64 rows. It multiplies in its turn, and adds the stage to the running sums
 // by ordinary FMAs, since tensor cores truncate as they accumulate. Splitting and adding run during the
-// other's turns.
+// other's turns, but each instruction still costs the tensor cores about a cycle. So B's scales, which seldom
+// change, are applied once for a run of stages.
 //
 // The guard then finds the sums that cannot be trusted, and a warp settles a few of them itself. With more,
 // the consumer defers its half, and the tile goes to a queue. After their own tiles, all blocks take from
@@ -122,16 +123,19 @@ struct FloatKernel {
           (kTransposed ? tile.row : tile.work.tile_n * kRecordRows) + threadIdx.x % kWarpgroupSize,
           kTransposed ? problem.m : problem.n);
       Sums sums;
-      int stages_left = tile.stages - 1;
+      [[maybe_unused]] float run[kLaneSums] = {};
+      int stages_left = uniform(tile.stages - 1);
       bool is_full = false;
 #pragma unroll 1
       do {
         if (!is_full) ring.wait_until_full();
-        const int offset = ring.slot() * sizeof(Slot), zone = gemm.stages_of_zone.quotient(stages_left);
+        const int offset = uniform(ring.slot()) * sizeof(Slot),
+                  zone = gemm.stages_of_zone.quotient(stages_left);
         if constexpr (kSplitsA) {
           add_raw_stage(sums, first_b.plus(offset), zone, ring, turns);
         } else {
-          is_full = add_split_stage(sums, first_a.plus(offset), first_b.plus(offset), zone, ring, turns);
+          is_full = add_split_stage(sums, run, first_a.plus(offset), first_b.plus(offset), zone,
+                                    stages_left == 0, ring, turns);
         }
         ring.advance();
       } while (--stages_left >= 0);
@@ -139,8 +143,7 @@ struct FloatKernel {
       // Asked here, so that the epilogue hides the answer's latency. It also covers the earlier tiles' items.
       const int unclaimed = unclaimed_items(*gemm.records.deferred);
       sums.unlift();
-      const Verdict verdict =
-          finish(sums, kSplitsA ? tile_of<kDepth>(gemm.launch, fresh(tile.unit)) : tile, consumer);
+      const Verdict verdict = finish(sums, tile_of<kDepth>(gemm.launch, fresh(tile.unit)), consumer);
       report(verdict, tile.unit, consumer);
       expects_work = verdict.defers_any() || fresh(unclaimed) > 0;
     });
@@ -247,44 +250,55 @@ struct FloatKernel {
     wgmma_commit();
   }
 
-  // What this lane's columns must be multiplied by.
+  // What this lane's columns from `first` on must be multiplied by.
+  __device__ __forceinline__ static Vector<float, 4> own_factors(const RecordScales& scales, int first) {
+    return Vector<float, 4>::load(&scales.unscale[4 * first + lane_index() % 4 * 4]);
+  }
+
   __device__ __forceinline__ static void load_factors(float (&of_b)[kLaneColumns],
                                                       const RecordScales& scales) {
 #pragma unroll
-    for (int i = 0; i < kLaneColumns; i += 4) {
-      Vector<float, 4>::load(&scales.unscale[4 * i + lane_index() % 4 * 4]).to_floats(of_b + i);
-    }
+    for (int i = 0; i < kLaneColumns; i += 4) own_factors(scales, i).to_floats(of_b + i);
     pin(of_b);
   }
 
-  __device__ __forceinline__ static void watch(LineRange& range, int zone, const RecordScales& scales,
-                                               int position) {
-    range.add_scale(zone, scales.unscale[position]),
-        range.add_loss(zone, Loss::unpack(scales.loss[position]));
-  }
+  // A line's entries in a record.
+  struct LineScales {
+    float unscale;
+    float loss;
+
+    __device__ __forceinline__ LineScales(const RecordScales& scales, int position)
+        : unscale(scales.unscale[position]), loss(scales.loss[position]) {}
+
+    __device__ __forceinline__ void add_to(LineRange& range, int zone) const {
+      range.add_scale(zone, unscale), range.add_loss(zone, Loss::unpack(loss));
+    }
+  };
 
   __device__ __forceinline__ static void wait_for_products(Sums& sums) {
     wgmma_wait<0>();
     pin(sums.stage);
   }
 
-  // Both operands are records. All that can be is done while the products run, so one FMA a sum is left.
-  // Returns whether the next slot is known to be full.
-  __device__ __forceinline__ bool add_split_stage(Sums& sums, OperandBase a, OperandBase b, int zone,
+  // Both operands are records. Returns whether the next slot is known to be full.
+  __device__ __forceinline__ bool add_split_stage(Sums& sums, float (&run)[kLaneSums], OperandBase a,
+                                                  OperandBase b, int zone, bool is_last,
                                                   const Ring<kSlots>& ring, Turns& turns) const {
     const Slot& slot = shared.slots[ring.slot()];
     const auto high = [&](int step) { return a.descriptor<true>(0, step); };
     const auto low = [&](int step) { return a.descriptor<true>(kPlaneBytes, step); };
     multiply<kForm == FormOfA::kRecordsSummedTwice ? kSteps / 2 : kSteps>(sums, 0, high, low, b, turns);
-#pragma unroll
-    for (int i = 0; i < 2; ++i)
-      watch(sums.of_row[i], zone, slot.a.scales, 16 * warp_index() + row_in_warp(lane_index(), i));
-    watch(sums.of_column, zone, slot.b.scales, threadIdx.x % kWarpgroupSize);
-    float of_b[kLaneColumns];
-    load_factors(of_b, slot.b.scales);
+    // This also keeps the loads behind the last product, which a wait among the products would hold up.
     const bool is_next_full = ring.is_next_full();
+    const int row = 16 * warp_index() + row_in_warp(lane_index(), 0);
+    const LineScales of_rows[] = {{slot.a.scales, row}, {slot.a.scales, row + 1}},
+                     of_column(slot.b.scales, watched_position());
+    for (int i = 0; i < 2; ++i) of_rows[i].add_to(sums.of_row[i], zone);
+    of_column.add_to(sums.of_column, zone);
 
+    float of_b[kLaneColumns];
     if constexpr (kForm == FormOfA::kRecordsSummedTwice) {
+      load_factors(of_b, slot.b.scales);
       sums.choose_lift_once(of_b);
       sums.lift_columns(of_b), pin(of_b);
 #pragma unroll 1
@@ -295,23 +309,24 @@ struct FloatKernel {
         sums.add_stage_in_two_steps(of_b);
       }
     } else {
-      float factors[kLaneSums];
-      sums.make_factors(factors, of_b);
-      pin(factors);
-      // The first stage corrects them here: work beyond a branch cannot be scheduled among the products.
-      if (!sums.has_chosen_lift()) {
-        load_factors(of_b, slot.b.scales);
-        sums.choose_lift_once(of_b);
-        sums.make_factors(factors, of_b), pin(factors);
-      }
+      const bool ends_run = is_last | __any_sync(kAllLanes, signbit(of_column.loss));
+      if (!sums.has_chosen_lift()) load_factors(of_b, slot.b.scales), sums.choose_lift_once(of_b);
+      float of_a[2];
+      sums.lift_rows(of_a), pin(of_a);
       wait_for_products(sums);
-      ring.release(ring.slot());
-      sums.add_stage(factors);
+      if (!ends_run) ring.release(ring.slot());
+      sums.add_stage_to(run, of_a);
+      if (ends_run) {
+#pragma unroll
+        for (int i = 0; i < kLaneColumns; i += 4)
+          sums.end_run(run, i, own_factors(slot.b.scales, i).elements);
+        ring.release(ring.slot());
+      }
     }
-    return is_next_full;
+    return __all_sync(kAllLanes, is_next_full);
   }
 
-  // A is as it is in memory. Its parts leave no registers for multiplying the two factors ahead.
+  // A is as it is in memory. Its parts leave no registers for a run.
   __device__ __forceinline__ void add_raw_stage(Sums& sums, OperandBase b, int zone, const Ring<kSlots>& ring,
                                                 Turns& turns) const {
     const Slot& slot = shared.slots[ring.slot()];
@@ -336,7 +351,7 @@ struct FloatKernel {
         b, turns);
     if (may_have_lost) add_losses(sums, slot, zone, scales, is_extreme);
     for (int row = 0; row < 2; ++row) sums.of_row[row].add_scale(zone, scales[row].unscale());
-    watch(sums.of_column, zone, slot.b.scales, threadIdx.x % kWarpgroupSize);
+    LineScales(slot.b.scales, watched_position()).add_to(sums.of_column, zone);
     float of_b[kLaneColumns];
     load_factors(of_b, slot.b.scales);
     sums.choose_lift_once(of_b);

@@ -23,7 +23,9 @@ FUSEWRIGHT_HOST_DEVICE constexpr int record_depth(Precision precision) {
 
 struct RecordScales {
   float unscale[kRecordRows];  // what a row's float16 parts must be multiplied by
-  float loss[kRecordRows];     // a packed Loss (block/sm90/split/half_parts.cuh)
+  // A packed Loss (block/sm90/split/half_parts.cuh). It is negative in each quarter of the rows of which one
+  // may have another unscale in the next record.
+  float loss[kRecordRows];
 };
 
 struct Record {

@@ -56,18 +56,19 @@ __device__ __forceinline__ void copy_operand_box(void* target, const CUtensorMap
   copy_box(target, map, {k_major ? k : row, k_major ? row : k, batch.of[0], batch.of[1]}, full, to_pair);
 }
 
-// For a batch of matrices of `rows` by `length`.
+// For a batch of matrices of `rows` by `length`, in boxes of 128 bytes by `box_lines`.
 inline CUtensorMap map_matrices(const GemmProblem& problem, const Operand& operand, int64_t rows,
                                 int64_t length, int64_t BatchOffsets::* side, int box_lines,
                                 TensorMapOptions options = {}) {
-  TensorMapShape shape = major_of(operand) == Major::kK
-                             ? TensorMapShape{{length, rows, 1, 1}, {1, operand.row_stride}}
-                             : TensorMapShape{{rows, length, 1, 1}, {1, operand.k_stride}};
+  const bool is_k_major = major_of(operand) == Major::kK;
+  TensorMapAxis axes[2 + kBatchAxes] = {
+      {is_k_major ? length : rows, 1, 128 / element_bytes(problem.dtype)},
+      {is_k_major ? rows : length, is_k_major ? operand.row_stride : operand.k_stride, box_lines}};
   for (int axis = 0; axis < problem.batch.axes; ++axis) {
-    shape.strides[2 + axis] = problem.batch.strides[axis].*side;
-    shape.sizes[2 + axis] = shape.strides[2 + axis] ? problem.batch.sizes[axis] : 1;
+    if (const int64_t stride = problem.batch.strides[axis].*side)
+      axes[2 + axis] = {problem.batch.sizes[axis], stride};
   }
-  return make_tensor_map(operand.data, problem.dtype, shape, box_lines, options);
+  return make_tensor_map(operand.data, problem.dtype, axes, options);
 }
 
 }  // namespace fusewright::sm90

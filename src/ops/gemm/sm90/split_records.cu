@@ -1,10 +1,11 @@
 // Splits float32 operands, with any strides, into the records that the float32 kernel reads (plan.h).
 //
-// A block takes 4096 values: some rows of one record. It loads them along whichever axis is denser into
-// shared memory; after one barrier, neighbouring lanes share a row and each splits 8 values into 16-byte
-// chunks. The chunks go where the 128-byte swizzle wants them, so the kernel fetches a record by plain bulk
-// copies. Beyond the operand's edges are zeros. A's rows are stored in the order of
-// block/sm90/split/sums.cuh. The blocks also empty that kernel's queue.
+// A block takes 32 rows of a run: 512 of K. A warp takes a row, and each lane splits 8 values at a time into
+// 16-byte chunks. These go where the 128-byte swizzle wants them, so the kernel fetches a record by plain
+// bulk copies. An operand that is not K-major is first turned round in shared memory, behind a barrier.
+// Another comes before the scales are written, in whole lines. Beyond the operand's edges are zeros. A's rows
+// are stored in the order of block/sm90/split/sums.cuh. The stages of a row of B share the run's scale, but
+// for those that it would cost much range. The blocks also empty that kernel's queue.
 #include "block/reduce.cuh"
 #include "block/sm90/split/sums.cuh"
 #include "block/vector.cuh"
@@ -14,8 +15,9 @@
 namespace fusewright::sm90 {
 namespace {
 
-constexpr int kSplitThreads = 256;
-constexpr int kBlockValues = 4096;
+constexpr int kRows = 32, kSplitThreads = 512, kWarps = kSplitThreads / kWarpSize;
+constexpr int kRunDepth = 512, kPasses = kRunDepth / (8 * kWarpSize);
+constexpr float kLeastShareOfRun = 0x1p-6f;  // for a stage's largest value
 
 struct Source {
   Operand operand;
@@ -23,85 +25,81 @@ struct Source {
   int64_t BatchOffsets::* side;
   Record* records;
   Divisor tile_rows;
+  Vectors vectors;
 };
 
 struct Split {
   Source sources[2];  // A, then B
   uint32_t blocks_of_a;
   int64_t k;
-  Divisor stages;
+  int stages;
+  Divisor runs;
   Batch batch;
   uint64_t* queue;
   int64_t words_of_queue;
 };
 
-template <Precision kPrecision>
-__global__ void __launch_bounds__(kSplitThreads) split_records_kernel(const __grid_constant__ Split split) {
-  constexpr int kDepth = record_depth(kPrecision), kRows = kBlockValues / kDepth, kChunks = kDepth / 8;
-  __shared__ float tile[kRows][kDepth + 1];
-  const bool is_a = blockIdx.x < split.blocks_of_a;
-  const Source& from = split.sources[!is_a];
-  const Operand& operand = from.operand;
-  uint32_t matrix = blockIdx.x - (is_a ? 0 : split.blocks_of_a);
-  const int first_row = peel(matrix, kRecordRows / kRows) * kRows;  // within the record
-  Record& record = from.records[matrix];
-  const int64_t k = int64_t{peel(matrix, split.stages)} * kDepth;
-  const int64_t row = int64_t{peel(matrix, from.tile_rows)} * kRecordRows + first_row;
-  const float* source = corner_of<float>(operand, 0, row, k);
-#pragma unroll 1
-  for (int axis = 0; axis < split.batch.axes; ++axis) {
-    const int64_t stride = split.batch.strides[axis].*from.side;
-    if (stride) source += peel(matrix, split.batch.sizes[axis]) * stride;
-  }
+// A line has one k of all rows. The swizzle spreads the lanes, which read 8 of K apart, over the banks.
+struct RunTile {
+  float lines[kRunDepth][kRows];
 
-  const bool k_major = major_of(operand) == Major::kK;
-  const int rows = clamp_to(from.rows - row, kRows), depth = clamp_to(split.k - k, kDepth);
-  const int position = k_major ? threadIdx.x % kDepth : threadIdx.x % kRows,
-            first_line = k_major ? threadIdx.x / kDepth : threadIdx.x / kRows;
-  const int lines_of_pass = kSplitThreads / (k_major ? kDepth : kRows);
-  const int lines = position < (k_major ? depth : rows) ? (k_major ? rows : depth) : 0;
-  const int64_t line_stride = k_major ? operand.row_stride : operand.k_stride;
-  source += position * (k_major ? operand.k_stride : operand.row_stride) + first_line * line_stride;
-  wait_for_previous_kernel();
+  __device__ __forceinline__ float* at(int row, unsigned k) { return lines[k] + (row ^ k / 8 % 8 * 4); }
+};
 
-  float loaded[kBlockValues / kSplitThreads];
-#pragma unroll
-  for (int i = 0; i < kBlockValues / kSplitThreads; ++i, source += lines_of_pass * line_stride) {
-    loaded[i] = first_line + i * lines_of_pass < lines ? *source : 0.0f;
-  }
-#pragma unroll
-  for (int i = 0; i < kBlockValues / kSplitThreads; ++i) {
-    const int line = first_line + i * lines_of_pass;
-    (k_major ? tile[line][position] : tile[position][line]) = loaded[i];
-  }
-#pragma unroll 1
-  for (int64_t word = int64_t{blockIdx.x} * kSplitThreads + threadIdx.x; word < split.words_of_queue;
-       word += int64_t{gridDim.x} * kSplitThreads)
-    split.queue[word] = 0;
+using RunScales = float[kRunDepth / kStageDepth][2][kRows];  // a block's part of each RecordScales
+
+template <int kWidth>
+__device__ __forceinline__ void turn_round(RunTile& tile, const Operand& operand, const float* corner,
+                                           int rows, int depth) {
+  constexpr int kOfLine = kRows / kWidth, kApart = kSplitThreads / kOfLine;
+  const int row = threadIdx.x % kOfLine * kWidth, first = threadIdx.x / kOfLine;
+  const float* source = corner + row * operand.row_stride + first * operand.k_stride;
+#pragma unroll 8
+  for (int k = first; k < first + kRunDepth; k += kApart, source += kApart * operand.k_stride)
+    (kWidth == 4 ? sm80::copy_async_16 : sm80::copy_async_4)(tile.at(row, k), source,
+                                                             row < rows && k < depth ? 4 * kWidth : 0);
+  sm80::commit_copies(), sm80::wait_for_copies<0>();
   __syncthreads();
+}
 
-  const int chunk = threadIdx.x % kChunks;
+__device__ __forceinline__ void load_row(float (&values)[kPasses][8], const Source& from, const float* row,
+                                         int depth) {
 #pragma unroll
-  for (int pass = 0; pass < kRows * kChunks / kSplitThreads; ++pass) {
-    const int own_row = threadIdx.x / kChunks + pass * kSplitThreads / kChunks;
-    float values[8], largest = 0.0f;
+  for (int i = 0; i < kPasses * 8; i += 4) {
+    const int k = (i / 8 * kWarpSize + lane_index()) * 8 + i % 8;
+    const Chunk chunk = from.vectors != Vectors::kAlongK
+                            ? gather(reinterpret_cast<const uint32_t*>(row + k * from.operand.k_stride),
+                                     from.operand.k_stride, depth - k)
+                        : k < depth ? *reinterpret_cast<const Chunk*>(row + k)
+                                    : Chunk{};
+    reinterpret_cast<const Vector<float, 4>&>(chunk).to_floats(values[i / 8] + i % 8);
+  }
+}
+
+// By a whole warp. `row` is in the records, of which `stages` exist.
+template <Precision kPrecision>
+__device__ __forceinline__ void split_row(float (&values)[kPasses][8], Record* records, RunScales& scales,
+                                          int stages, int row, bool is_a) {
+  using Scale = HalfSplit<kPrecision>;
+  constexpr int kChunks = record_depth(kPrecision) / 8;
+  float largest[kPasses] = {}, of_run = 0.0f;
 #pragma unroll
-    for (int i = 0; i < 8; ++i) largest = larger_magnitude(largest, values[i] = tile[own_row][8 * chunk + i]);
+  for (int pass = 0; pass < kPasses; ++pass) {
+    for (const float value : values[pass]) largest[pass] = larger_magnitude(largest[pass], value);
 #pragma unroll
     for (int distance = 1; distance < kChunks; distance *= 2)
-      largest = larger_magnitude(largest, __shfl_xor_sync(kAllLanes, largest, distance));
-    const auto scale = HalfSplit<kPrecision>::taming(values, largest);
+      largest[pass] = larger_magnitude(largest[pass], __shfl_xor_sync(kAllLanes, largest[pass], distance));
+    of_run = larger_magnitude(of_run, largest[pass]);
+  }
+  of_run = __uint_as_float(__reduce_max_sync(kAllLanes, __float_as_uint(of_run)));
 
-    Vector<uint32_t, 4> high, low;
+  const int chunk = lane_index() % kChunks, line = is_a ? row / 16 * 16 + row % 16 / 2 + row % 2 * 8 : row;
 #pragma unroll
-    for (int i = 0; i < 4; ++i)
-      scale.split(values[2 * i], values[2 * i + 1], high.elements[i], low.elements[i]);
-    const int line = is_a ? own_row / 16 * 16 + own_row % 16 / 2 + own_row % 2 * 8 : own_row;
-    char* target = record.planes[chunk / 8] + (first_row + line) * 128 + (chunk ^ line) % 8 * 16;
-    high.store(reinterpret_cast<uint32_t*>(target));
-    if constexpr (scale.kHasLow) low.store(reinterpret_cast<uint32_t*>(target + kPlaneBytes));
-
-    Loss loss = scale.loss_of(values);
+  for (int pass = 0; pass < kPasses; ++pass) {
+    if (pass * kWarpSize / kChunks >= stages) continue;
+    const bool joins_run = !is_a && of_run < INFINITY && largest[pass] > kLeastShareOfRun * of_run;
+    const Scale scale = Scale::taming(values[pass], joins_run ? of_run : largest[pass]);
+    Loss loss = scale.loss_of(values[pass]);
     if (__any_sync(kAllLanes, loss.amount != 0.0f)) {
 #pragma unroll
       for (int distance = 1; distance < kChunks; distance *= 2) {
@@ -109,33 +107,105 @@ __global__ void __launch_bounds__(kSplitThreads) split_records_kernel(const __gr
         loss.flags |= __shfl_xor_sync(kAllLanes, loss.flags, distance);
       }
     }
+
+    const int stage = (pass * kWarpSize + lane_index()) / kChunks;
+    if (stage >= stages) continue;
+    Chunk high, low;
+#pragma unroll
+    for (int i = 0; i < 4; ++i)
+      scale.split(values[pass][2 * i], values[pass][2 * i + 1], high.elements[i], low.elements[i]);
+    char* target = records[stage].planes[chunk / 8] + line * 128 + (chunk ^ line) % 8 * 16;
+    high.store_global(reinterpret_cast<uint32_t*>(target));
+    if constexpr (Scale::kHasLow) low.store_global(reinterpret_cast<uint32_t*>(target + kPlaneBytes));
     if (chunk == 0) {
-      const int position = first_row + (is_a ? own_row : scale_position(own_row));
-      record.scales.unscale[position] = scale.unscale();
-      record.scales.loss[position] = loss.packed();
+      const int position = is_a ? row : scale_position(row);
+      scales[stage][0][position % kRows] = scale.unscale();
+      scales[stage][1][position % kRows] = loss.packed();
     }
+  }
+}
+
+template <Precision kPrecision>
+__global__ void __launch_bounds__(kSplitThreads, 3)
+    split_records_kernel(const __grid_constant__ Split split) {
+  constexpr int kStagesOfRun = kRunDepth / record_depth(kPrecision);
+  extern __shared__ __align__(16) char memory[];
+  auto& tile = *reinterpret_cast<RunTile*>(memory);
+  __shared__ RunScales scales;
+  const bool is_a = blockIdx.x < split.blocks_of_a;
+  const Source& from = split.sources[!is_a];
+  uint32_t matrix = blockIdx.x - (is_a ? 0 : split.blocks_of_a);
+  const int first_row = peel(matrix, kRecordRows / kRows) * kRows;  // within the records
+  const int run = peel(matrix, split.runs);
+  Record* records = from.records + int64_t{matrix} * split.stages + run * kStagesOfRun;
+  const int64_t row = int64_t{peel(matrix, from.tile_rows)} * kRecordRows + first_row,
+                k = int64_t{run} * kRunDepth;
+  const float* corner = corner_of<float>(from.operand, 0, row, k);
+#pragma unroll 1
+  for (int axis = 0; axis < split.batch.axes; ++axis) {
+    const int64_t stride = split.batch.strides[axis].*from.side;
+    if (stride) corner += peel(matrix, split.batch.sizes[axis]) * stride;
+  }
+  wait_for_previous_kernel();
+
+  const int rows = clamp_to(from.rows - row, kRows), depth = clamp_to(split.k - k, kRunDepth),
+            stages = min(split.stages - run * kStagesOfRun, kStagesOfRun);
+  const bool is_turned = major_of(from.operand) != Major::kK;
+  if (is_turned)
+    from.vectors == Vectors::kAcrossLines ? turn_round<4>(tile, from.operand, corner, rows, depth)
+                                          : turn_round<1>(tile, from.operand, corner, rows, depth);
+#pragma unroll 1
+  for (int own_row = warp_index(); own_row < kRows; own_row += kWarps) {
+    float values[kPasses][8];
+    if (is_turned) {
+#pragma unroll
+      for (int i = 0; i < kPasses * 8; ++i)
+        values[i / 8][i % 8] = tile.at(own_row, (i / 8 * kWarpSize + lane_index()) * 8)[i % 8 * kRows];
+    } else {
+      load_row(values, from, corner + own_row * from.operand.row_stride, own_row < rows ? depth : 0);
+    }
+    split_row<kPrecision>(values, records, scales, stages, first_row + own_row, is_a);
+  }
+#pragma unroll 1
+  for (int64_t word = int64_t{blockIdx.x} * kSplitThreads + threadIdx.x; word < split.words_of_queue;
+       word += int64_t{gridDim.x} * kSplitThreads)
+    split.queue[word] = 0;
+  __syncthreads();
+  if (const int stage = warp_index(); stage < stages) {
+    const float unscale = scales[stage][0][lane_index()], loss = scales[stage][1][lane_index()];
+    const bool continues =
+        stage + 1 < stages && __all_sync(kAllLanes, unscale == scales[stage + 1][0][lane_index()]);
+    records[stage].scales.unscale[first_row + lane_index()] = unscale;
+    records[stage].scales.loss[first_row + lane_index()] = continues ? loss : -loss;
   }
 }
 
 }  // namespace
 
 void launch_split_records(const GemmProblem& problem, const Records& records, const Execution& execution) {
-  const int depth = record_depth(problem.precision), blocks_of_record = kRecordRows * depth / kBlockValues;
-  const int64_t blocks_of_a =
-      records.of_a ? record_count(problem, problem.m, &BatchOffsets::a) * blocks_of_record : 0;
-  const int64_t blocks = blocks_of_a + record_count(problem, problem.n, &BatchOffsets::b) * blocks_of_record;
+  const int stages = ceil_div(problem.k, record_depth(problem.precision)),
+            runs = ceil_div(problem.k, kRunDepth);
+  const auto blocks_for = [&](int64_t rows, int64_t BatchOffsets::* side) {
+    return record_count(problem, rows, side) / stages * runs * (kRecordRows / kRows);
+  };
+  const int64_t blocks_of_a = records.of_a ? blocks_for(problem.m, &BatchOffsets::a) : 0;
+  const auto [of_a, of_b] = vector_reads(problem);
   const Split split{
-      {{problem.a, problem.m, &BatchOffsets::a, records.of_a, ceil_div(problem.m, kRecordRows)},
-       {problem.b, problem.n, &BatchOffsets::b, records.of_b, ceil_div(problem.n, kRecordRows)}},
+      {{problem.a, problem.m, &BatchOffsets::a, records.of_a, ceil_div(problem.m, kRecordRows), of_a},
+       {problem.b, problem.n, &BatchOffsets::b, records.of_b, ceil_div(problem.n, kRecordRows), of_b}},
       static_cast<uint32_t>(blocks_of_a),
       problem.k,
-      ceil_div(problem.k, depth),
+      stages,
+      runs,
       problem.batch,
       reinterpret_cast<uint64_t*>(records.deferred),
       records.words_of_queue};
+  const bool turns = (records.of_a && major_of(problem.a) != Major::kK) || major_of(problem.b) != Major::kK;
+  const int64_t blocks = blocks_of_a + blocks_for(problem.n, &BatchOffsets::b);
+  const int bytes = std::max<int>(turns * sizeof(RunTile), bytes_that_spread(blocks, 1, execution.device()));
   dispatch_bool(problem.precision == Precision::kTf32, [&]<bool kIsTf32>() {
     launch<split_records_kernel<kIsTf32 ? Precision::kTf32 : Precision::kFloat32>>(
-        execution, {blocks, kSplitThreads}, split);
+        execution, {blocks, kSplitThreads, bytes}, split);
   });
 }
 
