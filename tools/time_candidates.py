@@ -89,6 +89,14 @@ def common_row(dice):
         dice.choice((4, 8, 12, 16, 32, 64, 128)),
         *(dice.choice((128, 192, 256, 384, 512)) for _ in "IH"),
     )
+    axes, channels = dice.choice((1, 2, 2, 2, 2, 3)), 2 ** dice.randrange(5, 10)
+    side = dice.choice(((1024, 8192), (7, 14, 28, 56, 16, 32, 64, 128, 256), (16, 32, 64))[axes - 1])
+    batch = max(2 ** dice.randrange(20, 26) // (channels * side**axes), 1)
+    kernel, stride = dice.choice(((1, 1), (3, 1), (3, 1), (3, 1), (3, 2)))
+    shape, outputs = (batch, channels, *(side,) * axes), dice.choice((channels // 2, channels, 2 * channels))
+    ordinary = build.conv(
+        "convolution", f"conv{axes}d", shape, outputs, kernel, stride=stride, padding=kernel // 2
+    )
     row = dice.choice(
         [
             *(
@@ -99,7 +107,15 @@ def common_row(dice):
             build.matmul_tn("product", *dice.choices(widths, k=3)),
             *(replace(build.convt_gelu_gn(*convolution), name="convolution"),) * 2,
             build.convt("convolution", *convolution, 2, 1),
+            *(ordinary, ordinary, ordinary, replace(ordinary, trains=True)),
             build.rnn("recurrence", *layer, dice.choice(("RNN", "LSTM", "GRU"))),
+            build.rnn(
+                "recurrence",
+                dice.choice((1, 64)),
+                *layer[1:3],
+                2 ** dice.randrange(7, 11),
+                dice.choice(("LSTM", "GRU")),
+            ),
         ]
     )
     dtype = dice.choice([torch.float32, torch.float32, torch.float16, torch.bfloat16])
@@ -111,7 +127,7 @@ def random_calls(count, card):
     dice = random.Random(SEED)
     common = random.Random(SEED)
     for index, row in enumerate(random_rows(count, SEED)):
-        if index % 7 == 0:
+        if index % 4 == 0:
             yield from calls_of(common_row(common), card)
         if row.name not in ("activation", "group_norm"):
             trains = row.trains or (row.name == "convolution" and dice.random() < 0.4)
@@ -152,6 +168,12 @@ def stock_of(call, arguments):
     weight_ih, weight_hh = arguments[2:4] if name == "rnn" else arguments[3:5]
     (rows, width), features = weight_hh.shape, weight_ih.shape[1]
     kind = {1: torch.nn.RNN, 3: torch.nn.GRU, 4: torch.nn.LSTM}[rows // width]
+    if rows > width and len(arguments[0]) == 1:  # as the planner expects of one step
+        cell = getattr(torch.nn, f"{kind.__name__}Cell")(
+            features, width, device="cuda", dtype=weight_ih.dtype
+        )
+        state = weight_ih.new_zeros(arguments[0].shape[1], width)
+        return lambda x, *_: cell(x[0], (state, state) if kind is torch.nn.LSTM else state)
     layer = kind(features, width, device="cuda", dtype=weight_ih.dtype).eval()  # in cuDNN's one buffer
     return lambda x, *_: layer(x)
 

@@ -169,6 +169,10 @@ class Builder:
 
     def convolution(self, count, is_transposed, multiple=1):
         axes = [self.axis((1500, 48, 14)[count - 1], is_transposed) for _ in range(count)]
+        if self.pick(False, False, False, True):  # as Hopper reads in place
+            step = 1 if is_transposed else self.pick(1, 2)
+            axes = [(size + 8, taps, step, 1, 0, 1) for size, taps, *_ in axes[:-1]]
+            axes.append((8 * self.size(12), 3, step, self.pick(1, 1, 0, 2), 0, 1))
         image, kernel, stride, padding, output_padding, dilation = zip(*axes, strict=True)
         groups, inputs = self.pick(1, 1, 1, 1, 2, 5), self.size(160)
         outputs = multiple * self.size(160 // multiple)

@@ -24,6 +24,7 @@ from cmake_projects import cuda_tool, output_of
 from fusewright import _accuracy, _check
 from fusewright._native import extension
 from fusewright._steering import forced_candidate, portable_kernels, vetted_memory
+from fusewright.ops._conv import CONVOLUTIONS
 from random_cases import Operand
 from support import OPERATIONS, randn, tensors_in
 from test_properties import for_random_cases
@@ -31,7 +32,9 @@ from torch.nn.utils.rnn import pack_padded_sequence
 from torch.utils._pytree import tree_map_only
 
 TOOLS = ["memcheck", "racecheck", "synccheck", "initcheck"]
-BRANCHES_ON_VALUES = r"(float|inline_split|register_fed)_gemm|sm80::gemm|conv\w*_kernel|plane_gradient"
+BRANCHES_ON_VALUES = (
+    r"(float|inline_split|register_fed)_gemm|sm80::gemm|conv\w*_kernel|plane_gradient|correlation"
+)
 
 
 def packed_rnn(x, kind):
@@ -44,6 +47,13 @@ def packed_rnn(x, kind):
 @fw.enabled()
 def scaled_sum(addend, a, b):
     return torch.addmm(addend, a, b, beta=0.5, alpha=2)
+
+
+def with_shortcut(op, x, weight, mean, deviation):
+    args = x, weight.transpose(0, 1) if "transpose" in op else weight, None, 1, 0, 0, 1, 1
+    return CONVOLUTIONS[op].convolve_with_shortcut(
+        args, (None, mean, deviation.square(), None, None), 1e-3, "relu"
+    )
 
 
 def small_cases(dtype):
@@ -73,7 +83,7 @@ def small_cases(dtype):
         yield _check.Case("group_norm", (x, 2, *draw(2, channels)), has_backward=True)
     for channels in (6, 8, 16, 32):
         yield _check.Case("group_norm", (draw(37, channels), 2, *draw(2, channels)), has_backward=True)
-    for steps, width in ((3, 20), (3, 40), (3, 100), (3, 150), (3, 200), (1, 900)):
+    for steps, width in ((3, 20), (3, 40), (3, 100), (3, 150), (3, 200), (3, 250), (1, 900)):
         weights = draw(width, 8 + width), None, draw(8, width), None
         yield _check.Case("vanilla_rnn", (draw(steps, 2, 8), draw(2, width), *weights), has_backward=True)
         yield from (_check.gated_layer_case(draw, steps, 2, width, gates) for gates in (3, 4))
@@ -82,6 +92,22 @@ def small_cases(dtype):
     for inputs, outputs, stride in product((24, 72), (8, 40, 128), (1, 2)):
         args = draw(2, inputs, 6, 7), draw(inputs, outputs, 2, 2), draw(outputs), stride
         yield _check.Case("conv_transpose2d", args, has_backward=True)
+    for outputs, stride in product((24, 72, 136), (1, 2)):
+        yield _check.Case(
+            "conv2d",
+            (draw(2, 24, 5, 16), draw(outputs, 24, 3, 3), draw(outputs), stride, 1),
+            has_backward=True,
+        )
+    for op, outputs in product(("conv2d", "conv_transpose2d"), (8, 72)):
+        yield _check.Case(with_shortcut, (op, draw(2, 24, 5, 7), draw(outputs, 24, 2, 2), *draw(2, outputs)))
+    yield _check.Case(
+        "conv3d", (draw(1, 16, 4, 5, 8), draw(24, 16, 3, 3, 3), draw(24), 1, 1), has_backward=True
+    )
+    yield _check.Case(
+        "conv_transpose2d_group_norm", (draw(2, 16, 5, 8), draw(16, 40, 3, 3)), {"num_groups": 4}
+    )
+    for pixels in (200, 3200):
+        yield _check.Case("group_norm", (draw(2, 16, pixels), 2, *draw(2, 16)), has_backward=True)
     args = draw(16, 8, 32, 32), draw(8, 32, 4, 4), draw(32), 2
     yield _check.Case("conv_transpose2d", args, has_backward=True)
     yield _check.Case("conv_transpose2d_group_norm", (args[0][:1], *args[1:]), {"num_groups": 4})

@@ -5,6 +5,7 @@ import re
 import subprocess
 from pathlib import Path
 
+import in_flight
 import pytest
 from cmake_projects import cuda_tool, output_of
 from fusewright._native import extension
@@ -13,8 +14,8 @@ LIBRARY = Path(extension.__file__).parent / "lib" / "libfusewright.so.2"
 
 
 @pytest.fixture(scope="module")
-def kernels():
-    """(architecture, mangled name, instructions) for each kernel."""
+def listings():
+    """(architecture, mangled name, instructions by address) for each kernel."""
     tools = cuda_tool("cuobjdump"), cuda_tool("nvdisasm")
     assert all(tools), "cuobjdump and nvdisasm are needed: pip install 'fusewright[test]'"
     environment = {**os.environ, "NVDISASM_PATH": str(Path(tools[1]).parent)}
@@ -24,9 +25,18 @@ def kernels():
     found = []
     for architecture, code in re.findall(r"code for (sm_\w+)(.*?)(?=code for sm_|\Z)", dump.stdout, re.S):
         for function in code.split("Function : ")[1:]:
-            instructions = re.findall(r"^\s+/\*[0-9a-f]+\*/\s+(?:@!?U?P\d+ )?([\w.]+)", function, re.M)
-            found.append((architecture, function.split()[0], instructions))
+            lines = re.findall(r"^\s+/\*([0-9a-f]+)\*/\s+(.*?) *;", function, re.M)
+            found.append((architecture, function.split()[0], {int(at, 16): line for at, line in lines}))
     return found
+
+
+@pytest.fixture(scope="module")
+def kernels(listings):
+    """The same with a list of opcodes."""
+    return [
+        (architecture, name, [line.split()[line.startswith("@")] for line in code.values()])
+        for architecture, name, code in listings
+    ]
 
 
 def test_every_architecture_has_code(kernels):
@@ -44,6 +54,23 @@ def test_no_register_is_spilled(kernels):
         (architecture, name) for architecture, name, code in kernels if any(i.startswith("STL") for i in code)
     ]
     assert not [spill for spill in spills if not re.match(r"sm_1\d\d", spill[0])]
+
+
+def test_no_operand_of_wgmma_is_overwritten_in_flight(listings):
+    multiply, wait = "HGMMA.64x32x8.F32.TF32 R24, R4, gdesc[UR4], R24, gsb0", "WARPGROUP.DEPBAR.LE gsb0, 0x{}"
+    for pending in (0, 1):
+        loop = ["LDS.128 R4, [R2]", multiply, wait.format(pending), "@P0 BRA 0x0", "EXIT"]
+        assert len(in_flight.hazards({16 * i: line for i, line in enumerate(loop)})) == pending
+    for _, name, code in listings:
+        if any("HGMMA" in line for line in code.values()):
+            assert not in_flight.hazards(code), name
+
+
+def test_wgmma_is_not_serialised(kernels):
+    """Short of registers, ptxas waits after each one, and says so only in passing."""
+    for _, name, code in kernels:
+        if "HGMMA" in " ".join(code) and "correlation_kernel" not in name:  # whose groups have one each
+            assert re.search(r"HGMMA\S* ((?!WARPGROUP.DEPBAR)\S+ )*HGMMA", " ".join(code)), name
 
 
 def test_no_file_has_constant_memory():
@@ -83,14 +110,16 @@ def test_every_kernel_waits_for_the_one_before(kernels):
         ("dot_gemm_kernel.*Lb1E", ["LDG.E.128"]),
         ("_norm_kernel.*(Li8E|IfLi4E)", ["LDGSTS.E.BYPASS.128", "STG.E.128"]),
         ("resident_conv_kernel", ["HGMMA", "UBLKCP"]),
-        ("persistent_rnn_kernel.*Lb1ELi", ["HMMA", "LDGSTS"]),
+        ("persistent_rnn_kernel.*Lb1EEE", ["HMMA", "LDGSTS"]),
+        ("direct_conv_kernel", ["HGMMA", "UTMALDG", "LDS.128", "STG.E.128"]),
+        ("grid_rnn_kernel", ["HMMA", "LDG.E.128.STRONG.GPU", "USETMAXREG"]),
         ("hopper_conv_kernel", ["HGMMA", "UBLKCP", "USETMAXREG"]),
         ("[0-9]weight_gradient_kernel|plane_gradient_kernel", ["HMMA", "LDGSTS.E.BYPASS.128"]),
     ],
 )
 def test_expected_instructions(kernels, pattern, wanted):
     matching = [(name, code) for _, name, code in kernels if re.search(pattern, name)]
-    if "HGMMA" in wanted and "sm_90a" not in extension.architectures():
+    if {"HGMMA", "USETMAXREG"} & {*wanted} and "sm_90a" not in extension.architectures():
         pytest.skip("this build has no Hopper kernels")
     assert matching
     for name, code in matching:
