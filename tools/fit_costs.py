@@ -37,6 +37,7 @@ LATENCY, THROUGHPUT, OVERLAP = slice(2, 4), slice(4, 10), 10
 BYTES = FIGURES.index("bytes")
 MOST_OVERLAP = 8
 FORGIVEN = 0.7
+CAUTION = 3.0  # how much more it weighs to overestimate cuDNN's convolutions, whose times scatter widely
 NEGLIGIBLE = 0.01  # the share of an estimate that a figure must reach somewhere
 INERTIA = 0.01  # holds figures that the timings cannot tell apart
 
@@ -141,9 +142,12 @@ def fit(names, start, observed, evaluations=60):
         weighing_of(numbers, np.array(weights)),
     )
 
+    scatters = np.array([terms[0][0].startswith("kCudnn") for terms in sums])
+
     def errors_and_slopes(figures):
         times, slopes = model.times_and_slopes(figures.reshape(start.shape))
-        return np.log(times / measured), sparse.diags_array(1 / times) @ slopes
+        factors = np.where(scatters & (times > measured), CAUTION, 1)
+        return factors * np.log(times / measured), sparse.diags_array(factors / times) @ slopes
 
     # The unknowns are logarithms, so that figures stay positive. An overlap's is that of its excess over 1.
     floor = np.tile(np.arange(len(FIGURES)) == OVERLAP, len(names)) * 1.0
@@ -172,10 +176,18 @@ def fit(names, start, observed, evaluations=60):
         return sparse.vstack([weighing @ of_errors, INERTIA * sparse.eye_array(len(first))])
 
     found = least_squares(
-        residuals, first, slopes, (-np.inf, highest), loss="soft_l1", f_scale=0.07, max_nfev=evaluations
+        residuals,
+        first,
+        slopes,
+        (-np.inf, highest),
+        loss="soft_l1",
+        f_scale=0.07,
+        max_nfev=evaluations,
+        x_scale="jac",
+        tr_options={"maxiter": 60},
     )
-    figures = figures_of(np.where(found.x > np.log(1.5 * least), found.x, -np.inf))
-    return figures.reshape(start.shape), errors_and_slopes(figures)[0]
+    figures = figures_of(np.where(found.x > np.log(1.5 * least), found.x, -np.inf)).reshape(start.shape)
+    return figures, np.log(model.times_and_slopes(figures)[0] / measured)
 
 
 def main():

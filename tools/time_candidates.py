@@ -97,6 +97,23 @@ def common_row(dice):
     ordinary = build.conv(
         "convolution", f"conv{axes}d", shape, outputs, kernel, stride=stride, padding=kernel // 2
     )
+    stem = build.conv(
+        "convolution",
+        "conv2d",
+        (2 ** dice.randrange(7), 3, 224, 224),
+        min(channels, 128),
+        dice.choice((3, 7)),
+        stride=stride,
+        padding=1,
+    )
+    vocoder = build.conv(
+        "convolution",
+        "conv_transpose1d",
+        (2 ** dice.randrange(5), channels, 1024),
+        channels // 2,
+        8 * stride,
+        stride=4 * stride,
+    )
     row = dice.choice(
         [
             *(
@@ -107,7 +124,8 @@ def common_row(dice):
             build.matmul_tn("product", *dice.choices(widths, k=3)),
             *(replace(build.convt_gelu_gn(*convolution), name="convolution"),) * 2,
             build.convt("convolution", *convolution, 2, 1),
-            *(ordinary, ordinary, ordinary, replace(ordinary, trains=True)),
+            *(ordinary, ordinary, ordinary, replace(ordinary, trains=True), stem, vocoder),
+            *[build.in_channels_last(ordinary)] * 2 * (axes > 1),
             build.rnn("recurrence", *layer, dice.choice(("RNN", "LSTM", "GRU"))),
             build.rnn(
                 "recurrence",

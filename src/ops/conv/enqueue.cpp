@@ -64,9 +64,10 @@ Choice<Route> choose(const ConvProblem& problem, const GroupNormProblem* norm, c
   choice.offer(plan_columns(problem, device), of_norm);
 #if FUSEWRIGHT_HOPPER
   if (!plan.is_per_output) {
-    choice.offer(sm90::plan_planes(problem, norm, device));
+    choice.offer(sm90::plan_planes(problem, norm, device, false));
     choice.offer(sm90::plan_resident(problem, norm, device));
     choice.offer(sm90::plan_direct(problem, norm, device));
+    choice.offer(sm90::plan_planes(problem, norm, device, true));
   }
 #endif
   return choice;

@@ -25,8 +25,9 @@ class Cudnn {
   Estimate output() const { return is_ordinary_ ? ordinary() : transposed(); }
   Estimate input_gradient() const { return is_ordinary_ ? transposed() : ordinary(); }
   Estimate weight_gradient() const {
-    return product(CostClass::kCudnnWeightFloat, CostClass::kCudnnWeightGrouped,
-                   taps() * padded(problem_.out_channels), problem_.in_channels, input_pixels());
+    return product(is_pointwise() ? CostClass::kCudnnPointwiseWeightFloat : CostClass::kCudnnWeightFloat,
+                   CostClass::kCudnnWeightGrouped, taps() * padded(problem_.out_channels),
+                   problem_.in_channels, input_pixels());
   }
 
  private:
@@ -34,16 +35,23 @@ class Cudnn {
   double taps() const { return problem_.taps(); }
   double input_pixels() const { return problem_.input_pixels(); }
   double output_pixels() const { return problem_.output_pixels(); }
+  // A plain product, in either layout.
+  bool is_pointwise() const {
+    return taps() == 1 && problem_.phases() == 1 && input_pixels() == output_pixels();
+  }
   double padded(int channels) const { return problem_.groups > 1 ? channels : round_up(channels, 16); }
 
   Estimate transposed() const {
-    return product(problem_.phases() > 1 ? CostClass::kCudnnStridedFloat : CostClass::kCudnnFloat,
+    return product(is_pointwise()          ? CostClass::kCudnnPointwiseFloat
+                   : problem_.phases() > 1 ? CostClass::kCudnnStridedFloat
+                                           : CostClass::kCudnnFloat,
                    CostClass::kCudnnGrouped, output_pixels(), problem_.out_channels,
                    taps() / problem_.phases() * padded(problem_.in_channels));
   }
   Estimate ordinary() const {
-    return product(CostClass::kCudnnInputFloat, CostClass::kCudnnInputGrouped, input_pixels(),
-                   problem_.in_channels, taps() * padded(problem_.out_channels));
+    return product(is_pointwise() ? CostClass::kCudnnPointwiseFloat : CostClass::kCudnnInputFloat,
+                   CostClass::kCudnnInputGrouped, input_pixels(), problem_.in_channels,
+                   taps() * padded(problem_.out_channels));
   }
 
   // An implicit product of `rows` by `channels` in each group. Tensor cores want channels-last, in whole
@@ -62,22 +70,21 @@ class Cudnn {
         .kernel = groups > 1 ? CostClass(static_cast<int>(grouped) + (is_depthwise ? 2 : is_channels_last))
                              : by_arithmetic(dense, arithmetic()),
         .blocks = 1,
-        .steps =
-            groups > 1
-                ? groups
-                : depth / 64 / std::clamp(1 / tiles, 1.0, dense == CostClass::kCudnnWeightFloat ? 1e9 : 2.0),
+        .steps = groups > 1
+                     ? groups
+                     : depth / 64 /
+                           std::clamp(1 / tiles, 1.0, grouped == CostClass::kCudnnWeightGrouped ? 1e9 : 2.0),
         .products = outputs * depth,
         .bytes = bytes / sms,
         .awkward_bytes = rows * groups * depth / sms,
         .outputs = outputs,
         .memory_bytes = bytes};
     Estimate total = estimate(work, device_);
-    if (uses_tensor_cores() && groups == 1) {
-      const bool is_whole = problem_.in_channels % width == 0 && problem_.out_channels % width == 0;
-      if (!is_channels_last || !is_whole)
-        total +=
-            estimate_pass(is_channels_last ? CostClass::kCudnnPadding : CostClass::kCudnnTranspose, bytes);
-    }
+    if (!uses_tensor_cores() || groups > 1 || is_pointwise()) return total;
+    const double elements = bytes / element_bytes(problem_.dtype);
+    if (!is_channels_last) total += estimate_pass(CostClass::kCudnnTranspose, bytes, elements);
+    if (problem_.in_channels % width != 0 || problem_.out_channels % width != 0)
+      total += estimate_pass(CostClass::kCudnnPadding, bytes, work.products * sms / 1000);
     return total;
   }
 
@@ -101,7 +108,7 @@ Stock stock_of(const ConvProblem& problem, const Device& device) {
   }
   Estimate total = cudnn.output();
   if (problem.epilogue.bias.data)
-    total += estimate_pass(CostClass::kStockBroadcast, output_bytes(problem),
+    total += estimate_pass(CostClass::kCudnnBias, output_bytes(problem),
                            output_bytes(problem) / element_bytes(problem.epilogue.dtype));
   if (problem.shortcut.exists())
     total +=

@@ -72,15 +72,21 @@ __device__ __forceinline__ Chunk input_chunk(const ConvProblem& problem, const B
   return count > 0 ? *reinterpret_cast<const Chunk*>(source) : Chunk{};
 }
 
-// Likewise for the weights of one output channel and tap. A tap of -1 is outside.
+template <class Bits>
+__device__ __forceinline__ const Bits* weight_at(const ConvProblem& problem, int group, int in_channel,
+                                                 int out_channel, int z, int y, int x) {
+  const ImageStrides& strides = problem.weight_strides;
+  return static_cast<const Bits*>(problem.weight) + group * problem.weight_group_stride +
+         in_channel * strides.outer + out_channel * strides.channel + strides.offset(z, y, x);
+}
+
+// As `input_chunk`, for the weights of one output channel and tap. A tap of -1 is outside.
 template <class Bits>
 __device__ __forceinline__ Chunk weight_chunk(const ConvProblem& problem, int group, int in_channel,
                                               int out_channel, int z, int y, int x) {
-  const ImageStrides& strides = problem.weight_strides;
-  const Bits* source = static_cast<const Bits*>(problem.weight) + group * problem.weight_group_stride +
-                       in_channel * strides.outer + out_channel * strides.channel + strides.offset(z, y, x);
   const bool exists = out_channel < problem.out_channels && z >= 0 && y >= 0 && x >= 0;
-  return gather(source, strides.outer, exists ? problem.in_channels - in_channel : 0);
+  return gather(weight_at<Bits>(problem, group, in_channel, out_channel, z, y, x),
+                problem.weight_strides.outer, exists ? problem.in_channels - in_channel : 0);
 }
 
 }  // namespace fusewright::sm90

@@ -6,6 +6,8 @@
 // phase has its own sums and its own taps. The consumers take whole tiles in turn, so that one's epilogue
 // (tile_writer.cuh) hides behind the other's products. Exact float32 is three TF32 products, as in
 // block/sm80/split/parts.cuh. If the packing found odd values, every tile takes the careful route.
+#include <bit>
+
 #include "block/sm90/pipeline.cuh"
 #include "ops/conv/sm90/careful.cuh"
 #include "ops/conv/sm90/reports.cuh"
@@ -467,7 +469,9 @@ __global__ void __launch_bounds__(kThreads, 1) hopper_conv_kernel(const __grid_c
 void launch_conv(const ConvProblem& problem, const ConvPlan& plan, const PackedOperands& packed,
                  const ConvOutlet& outlet, const Execution& execution) {
   const LaunchShape shape{plan.blocks.value(), kThreads, sizeof(Shared)};
-  const ConvLaunch arguments{problem, plan, packed, outlet};
+  const int phase_bits = problem.is_ordinary() ? 0 : std::countr_zero<unsigned>(plan.stack.value());
+  const ConvLaunch arguments{
+      as_multiplied(problem, plan.is_stacked), plan, packed, outlet, problem.x, phase_bits};
   dispatch_arithmetic(arithmetic_for(problem.dtype, problem.precision), [&]<Arithmetic kArithmetic>() {
     if (problem.shortcut.exists())
       return launch<hopper_conv_kernel<kArithmetic, false, true>>(execution, shape, arguments);

@@ -15,7 +15,7 @@
 namespace fusewright::sm90 {
 namespace {
 
-constexpr int kSlots = kCorrelationSlots, kSteps = kChunksOfStrip / 2;
+constexpr int kSteps = kChunksOfStrip / 2;
 static_assert(kCorrelationWarps == kConsumerWarps);
 
 struct CorrelationLaunch {
@@ -56,7 +56,7 @@ template <class T, int kColumns, int kTaps>
 struct CorrelationKernel {
   static constexpr int kWidth = kVectorWidth<T>, kLines = kChannelsOfJob / kWidth,
                        kPositions = kChunksOfStrip * kWidth;
-  static constexpr int kStripBytes = kChunksOfStrip * kColumns * 16;
+  static constexpr int kSlots = correlation_slots(kColumns), kStripBytes = kChunksOfStrip * kColumns * 16;
   using Sums = float[kTaps][kColumns / 2];
 
   const CorrelationLaunch& launch;
@@ -70,7 +70,7 @@ struct CorrelationKernel {
     return min(first_strip(place) + plan.gradient.piece_pixels / kPositions, plan.strips);
   }
 
-  // One thread could not issue a slot's many copies fast enough, so three warps take the slots in turn.
+  // One thread could not issue a slot's many copies fast enough, so each slot has a warp of its own.
   __device__ __forceinline__ void produce(Ring<kSlots>& ring) const {
     const BlockPlace place(plan.gradient);
     const ConvPlan& planes = launch.planes;
@@ -231,7 +231,7 @@ template <class T, int kColumns, int kTaps>
 __global__ void __launch_bounds__(kThreads, 1)
     correlation_kernel(const __grid_constant__ CorrelationLaunch launch) {
   extern __shared__ __align__(128) char slots[];
-  __shared__ RingBarriers<kSlots> barriers;
+  __shared__ RingBarriers<correlation_slots(kColumns)> barriers;
   const CorrelationKernel<T, kColumns, kTaps> kernel{launch, launch.plan, slots};
   run_roles<4>(
       barriers, kConsumerWarps, [&](auto& ring) { kernel.produce(ring); },
@@ -242,7 +242,8 @@ __global__ void __launch_bounds__(kThreads, 1)
 
 void launch_correlation(const CorrelationPlan& plan, const ConvPlan& planes, const PackedOperands& grad,
                         const char* strips, const Execution& execution) {
-  const LaunchShape shape{plan.gradient.blocks(), kThreads, kSlots * plan.slot_bytes()};
+  const LaunchShape shape{plan.gradient.blocks(), kThreads,
+                          correlation_slots(plan.columns) * plan.slot_bytes()};
   dispatch_type(plan.gradient.adjoint.dtype, [&]<class T>() {
     dispatch_among<32, 64, 128>(plan.columns, [&]<int kColumns>() {
       dispatch_among<2, 3>(plan.taps_of_job, [&]<int kTaps>() {

@@ -9,10 +9,11 @@
 
 namespace fusewright::sm90 {
 
-inline constexpr int kCorrelationSlots = 3;
 inline constexpr int kCorrelationWarps = 8;
 inline constexpr int kChunksOfStrip = 16;  // of each channel, in a slot
 inline constexpr int kChannelsOfJob = 16;
+
+FUSEWRIGHT_HOST_DEVICE constexpr int correlation_slots(int columns) { return columns == 128 ? 3 : 4; }
 
 // A warp's job is 16 channels of the planes, under one row of taps and a few neighbouring taps along x. A
 // block has eight jobs, and `columns` channels of x.

@@ -43,7 +43,7 @@ Choice<CorrelationPlan> plan_correlation(const ConvProblem& adjoint, const ConvP
                            // Two lines then lie half of the banks apart.
                            .line_bytes = static_cast<int>(round_up(positions + reach - 4, 8) + 4) * 16,
                            .strips = ceil_div(planes.span, positions)};
-      if (kCorrelationSlots * plan.slot_bytes() + kStaticSharedBytes > device.shared_bytes_per_block)
+      if (correlation_slots(columns) * plan.slot_bytes() + kStaticSharedBytes > device.shared_bytes_per_block)
         continue;
       plan.jobs = plan.tap_groups.value() * plan.taps_y.value() * plan.taps_z.value() *
                   ceil_div(planes.chunks, plan.lines_of_job);

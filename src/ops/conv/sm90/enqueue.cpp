@@ -4,7 +4,8 @@
 
 namespace fusewright::sm90 {
 
-static const char* route_name(NormFusion fusion) {
+static const char* route_name(const ConvPlan& plan, NormFusion fusion) {
+  if (plan.is_stacked) return "conv_sm90_stacked";
   if (fusion == NormFusion::kTwice) return "conv_sm90_twice";
   return fusion == NormFusion::kMeasure ? "conv_sm90_measuring" : "conv_sm90";
 }
@@ -36,7 +37,7 @@ void enqueue(ConvProblem problem, const GroupNormProblem* norm, const PlanesRout
              Execution& execution) {
   const auto& [plan, fusion, pieces_of_sample, needs_panels] = route;
   if (needs_panels) return enqueue_halves(problem, norm, execution);
-  execution.name_route(route_name(fusion));
+  execution.name_route(route_name(plan, fusion));
   Execution::Scratch scratch(execution);
   const PackedOperands packed{scratch.take<char>(plan.weight_bytes), scratch.take<char>(plan.input_bytes),
                               scratch.take<uint32_t>(plan.words_of_reports())};

@@ -21,6 +21,17 @@ struct Packing {
   bool reads_chunks;
 };
 
+template <class Bits>
+__device__ __forceinline__ Chunk chunk_of_taps(const Packing& packing, int group, uint32_t in_channel,
+                                               int out_channel, int z, int y) {
+  const ConvProblem& problem = packing.problem;
+  const int x = peel(in_channel, packing.plan.stack);
+  const bool exists =
+      in_channel < problem.in_channels && out_channel < problem.out_channels && z >= 0 && y >= 0;
+  return gather(weight_at<Bits>(problem, group, in_channel, out_channel, z, y, x), problem.weight_strides.x,
+                exists ? problem.x.kernel - x : 0);
+}
+
 // These two return what the thread's values hold.
 template <class Bits>
 __device__ __forceinline__ uint32_t pack_weight(const Packing& packing) {
@@ -34,15 +45,20 @@ __device__ __forceinline__ uint32_t pack_weight(const Packing& packing) {
   const int chunk = peel(rest, plan.chunks);
   row += run * peel(rest, kConvTileChannels / run);
   const int64_t index = (((int64_t{rest} * depth + z) * height + y) * width + x) * plan.chunks + chunk;
-  const int out_channel = peel(rest, plan.channel_tiles) * kConvTileChannels + row, group = rest;
+  uint32_t out_channel = peel(rest, plan.channel_tiles) * kConvTileChannels + row;
+  const int group = rest;
   if (group >= problem.groups) return 0;
   const PlaneContent content(plan, chunk, kVectorWidth<Bits>);
   if (problem.is_ordinary()) {
     z = tap_at_shift(problem.z, content.phase_z, plan.z.reach - z * plan.z.axis.dilation);
     y = tap_at_shift(problem.y, content.phase_y, plan.y.reach - y * plan.y.axis.dilation);
     x = tap_at_shift(problem.x, content.phase_x, plan.x.reach - x * plan.x.axis.dilation);
+  } else {
+    x = x * plan.stack.value() + peel(out_channel, plan.stack);
   }
-  const Chunk weights = weight_chunk<Bits>(problem, group, content.channel, out_channel, z, y, x);
+  const Chunk weights = plan.is_stacked && problem.is_ordinary()
+                            ? chunk_of_taps<Bits>(packing, group, content.channel, out_channel, z, y)
+                            : weight_chunk<Bits>(problem, group, content.channel, out_channel, z, y, x);
   const uint32_t holds = put<Bits>(
       weights, reinterpret_cast<Chunk*>(packing.packed.weight) + index * plan.parts * kConvTileChannels + row,
       plan.parts, kConvTileChannels, true);
@@ -101,6 +117,26 @@ class PixelReader {
                        x_ + content.phase_x, is_dense);
   }
 
+  // Of a stacked plan: what some neighbouring taps meet in one channel.
+  __device__ __forceinline__ Chunk read_taps(const PlaneContent& content, const Divisor& stack) const {
+    constexpr int kPerWord = 4 / sizeof(Bits);
+    const ConvAxis& axis = problem_.x;
+    const ImageStrides& strides = problem_.input_strides;
+    uint32_t channel = content.channel;
+    const int first = peel(channel, stack), z = z_ + content.phase_z, y = y_ + content.phase_y;
+    Chunk chunk{};
+    if (channel >= problem_.in_channels) return chunk;
+    const int width = is_inside(z, problem_.z.input) && is_inside(y, problem_.y.input) ? axis.input : 0;
+    int x = x_ + first * axis.dilation;
+    const Bits* source = image_ + channel * strides.channel + strides.offset(z, y, x);
+#pragma unroll
+    for (int i = 0; i < 4 * kPerWord; ++i, x += axis.dilation, source += axis.dilation * strides.x) {
+      const bool exists = first + i < axis.kernel && is_inside(x, width);
+      chunk.elements[i / kPerWord] |= uint32_t{exists ? *source : Bits{0}} << (i % kPerWord * 16);
+    }
+    return chunk;
+  }
+
  private:
   const ConvProblem& problem_;
   const Bits* image_;
@@ -133,7 +169,12 @@ __device__ __forceinline__ uint32_t pack_input(const Packing& packing, uint32_t 
                  pixel = pixel_block * kPackThreads + threadIdx.x;
 
   Chunk chunks[kChunksOfThread];
-  if (packing.problem.input_strides.channel == 1) {  // four lanes read each pixel together
+  if (std::is_void_v<Summed> && plan.is_stacked && packing.problem.is_ordinary()) {
+    const PixelReader<Bits> reader(packing, group, pixel);
+#pragma unroll
+    for (int i = 0; i < kChunksOfThread; ++i)
+      chunks[i] = reader.read_taps({plan, uint32_t(first_chunk + i), kVectorWidth<Bits>}, plan.stack);
+  } else if (packing.problem.input_strides.channel == 1) {  // four lanes read each pixel together
     const PlaneContent content(plan, first_chunk + threadIdx.x % 4, kVectorWidth<Bits>);
     const auto load = [&](bool is_dense) {
 #pragma unroll

@@ -59,7 +59,34 @@ int padded_chunks(int chunks, int parts) {
   return round_up(chunks, 2);
 }
 
+bool can_stack(const ConvProblem& problem) {
+  const ConvAxis& x = problem.x;
+  if (problem.is_ordinary())
+    return x.kernel > 2 && x.kernel <= 32 && problem.in_channels <= vector_width(problem.dtype);
+  return (x.stride == 4 || x.stride == 8) && x.kernel % x.stride == 0 && x.dilation == 1 &&
+         problem.output_strides.x == 1 && problem.out_channels < INT32_MAX / 16 / problem.groups &&
+         !problem.shortcut.exists();
+}
+
+int stack_of(const ConvProblem& problem) {
+  return problem.is_ordinary() ? round_up(problem.x.kernel, vector_width(problem.dtype)) : problem.x.stride;
+}
+
 }  // namespace
+
+ConvProblem as_multiplied(ConvProblem problem, bool is_stacked) {
+  if (!is_stacked) return problem;
+  const ConvAxis x = problem.x;
+  if (problem.is_ordinary()) {
+    problem.in_channels *= stack_of(problem);
+    problem.x = {x.output, x.output, 1, 1, 0, 1, true};
+  } else {
+    const StepRange steps = steps_of_phases(x, 0, x.stride);
+    problem.out_channels *= stack_of(problem);
+    problem.x = {x.input, steps.count, x.kernel / x.stride, 1, steps.first, 1};
+  }
+  return problem;
+}
 
 FlatAxis flatten(const ConvAxis& given, bool keeps_dilation) {
   const int reach = reach_of(given), dilation = keeps_dilation ? given.dilation : 1;
@@ -92,14 +119,20 @@ bool has_few_padded_taps(const ConvProblem& problem) {
   return padded_taps(problem) <= (problem.has_depth() ? 2.5 : 2);
 }
 
-std::optional<ConvPlan> plan_conv(const ConvProblem& problem, const Device& device, bool by_sample) {
+std::optional<ConvPlan> plan_conv(const ConvProblem& given, const Device& device, bool by_sample,
+                                  bool is_stacked) {
+  if (is_stacked && (!can_stack(given) || (by_sample && !given.is_ordinary()))) return std::nullopt;
+  const ConvProblem problem = as_multiplied(given, is_stacked);
   const int longest_stride = std::max({problem.z.stride, problem.y.stride, problem.x.stride});
   if (!device.hopper || longest_stride > kConvMaxStride) return std::nullopt;
   const bool is_split = arithmetic_for(problem.dtype, problem.precision) == Arithmetic::kSplitFloat32,
              folds = problem.is_ordinary() && longest_stride > 1;
   if (folds && (!has_few_padded_taps(problem) || problem.in_channels > 1 << 20)) return std::nullopt;
-  ConvPlan plan{
-      .z = flatten(problem.z, !folds), .y = flatten(problem.y, !folds), .x = flatten(problem.x, !folds)};
+  ConvPlan plan{.is_stacked = is_stacked,
+                .stack = is_stacked ? stack_of(given) : 1,
+                .z = flatten(problem.z, !folds),
+                .y = flatten(problem.y, !folds),
+                .x = flatten(problem.x, !folds)};
   const ConvAxis &z = plan.z.axis, &y = plan.y.axis, &x = plan.x.axis;
   plan.is_paired = x.stride > 1, plan.skips_steps = folds && padded_taps(problem) > 1;
   if (plan.is_paired && problem.shortcut.exists()) return std::nullopt;
@@ -197,15 +230,16 @@ static Work work_of(const ConvProblem& problem, const ConvPlan& plan) {
 }
 
 Estimate estimate_packing(const ConvProblem& problem, const ConvPlan& plan) {
-  const CostClass pass = problem.input_strides.channel != 1 ? CostClass::kPlanePacking
-                         : has_chunked_channels(problem)    ? CostClass::kPlanePackingOfChunks
-                                                            : CostClass::kPlanePackingOfChannels;
+  const bool is_by_pixel = problem.input_strides.channel != 1 || (plan.is_stacked && problem.is_ordinary());
+  const CostClass pass = is_by_pixel                     ? CostClass::kPlanePacking
+                         : has_chunked_channels(problem) ? CostClass::kPlanePackingOfChunks
+                                                         : CostClass::kPlanePackingOfChannels;
   return estimate_pass(pass, plan.input_bytes);
 }
 
 Estimate estimate(const ConvProblem& problem, const ConvPlan& plan, const Device& device) {
-  return estimate(work_of(problem, plan), device) + estimate_packing(problem, plan) +
-         estimate_pass(CostClass::kPlaneWeights, plan.weight_bytes);
+  return estimate(work_of(as_multiplied(problem, plan.is_stacked), plan), device) +
+         estimate_packing(problem, plan) + estimate_pass(CostClass::kPlaneWeights, plan.weight_bytes);
 }
 
 static NormFusion choose_fusion(const ConvProblem& problem, const ConvPlan& by_sample,
@@ -223,11 +257,13 @@ static NormFusion choose_fusion(const ConvProblem& problem, const ConvPlan& by_s
 }
 
 Choice<PlanesRoute> plan_planes(const ConvProblem& problem, const GroupNormProblem* norm,
-                                const Device& device) {
-  const auto by_sample = norm ? plan_conv(problem, device, true) : std::nullopt;
-  const NormFusion fusion = by_sample ? choose_fusion(problem, *by_sample, *norm, device) : NormFusion::kNone;
+                                const Device& device, bool is_stacked) {
+  const auto by_sample = norm ? plan_conv(problem, device, true, is_stacked) : std::nullopt;
+  const NormFusion fusion = by_sample
+                                ? choose_fusion(as_multiplied(problem, is_stacked), *by_sample, *norm, device)
+                                : NormFusion::kNone;
   const bool measures = fusion == NormFusion::kMeasure || fusion == NormFusion::kTwice;
-  const auto plan = measures ? by_sample : plan_conv(problem, device, false);
+  const auto plan = measures ? by_sample : plan_conv(problem, device, false, is_stacked);
   if (!plan) return {};
   const int64_t pieces_of_sample = measures ? norm->channels * plan->pieces_of_channel() : 0;
   if (pieces_of_sample > INT32_MAX) return {};

@@ -6,6 +6,10 @@
 //
 // An ordinary convolution gives each phase of its input planes of its own, which makes it a transposed one of
 // stride 1 over more channels.
+//
+// A plan may stack the x axis onto the channels. An ordinary layer's taps then become input channels, which
+// fills the chunks of an image's three. A transposed layer's phases become output channels, so that one tile
+// writes whole sectors at any stride.
 #pragma once
 
 #include <optional>
@@ -52,6 +56,8 @@ double padded_taps(const ConvProblem& problem);
 bool has_few_padded_taps(const ConvProblem& problem);
 
 struct ConvPlan {
+  bool is_stacked;
+  Divisor stack;  // how many channels each one then becomes
   FlatAxis z;
   FlatAxis y;
   FlatAxis x;
@@ -129,7 +135,11 @@ struct PlaneContent {
 };
 
 // No plan if these kernels cannot take the problem. `by_sample` keeps every tile within one sample.
-std::optional<ConvPlan> plan_conv(const ConvProblem& problem, const Device& device, bool by_sample);
+std::optional<ConvPlan> plan_conv(const ConvProblem& problem, const Device& device, bool by_sample,
+                                  bool is_stacked = false);
+
+// The problem that the products and the epilogue see.
+ConvProblem as_multiplied(ConvProblem problem, bool is_stacked);
 
 Estimate estimate(const ConvProblem& problem, const ConvPlan& plan, const Device& device);
 // The part of that which packs the input.
@@ -151,7 +161,7 @@ struct PlanesRoute {
 
 // `norm` is optional, and works in place on the output.
 Choice<PlanesRoute> plan_planes(const ConvProblem& problem, const GroupNormProblem* norm,
-                                const Device& device);
+                                const Device& device, bool is_stacked);
 
 // What a launch does with its results, after the bias and the problem's activation.
 struct ConvOutlet {

@@ -14,10 +14,12 @@
 namespace fusewright::sm90 {
 
 struct ConvLaunch {
-  ConvProblem problem;
+  ConvProblem problem;  // as multiplied
   ConvPlan plan;
   PackedOperands packed;
   ConvOutlet outlet;
+  ConvAxis x;      // as given
+  int phase_bits;  // of an output channel's number, if phases are stacked
 };
 
 struct ConvTile {
@@ -78,7 +80,8 @@ class TileWriter {
   __device__ __forceinline__ void load_channels() const {
     const ConvOutlet& outlet = launch_.outlet;
     const int channel = in_tensor(min(first_channel() + lane() % 16, launch_.problem.out_channels - 1));
-    WriterMemory::Channel loaded{load_channel<T>(launch_.problem.epilogue.bias, channel, 0.0f)};
+    WriterMemory::Channel loaded{
+        load_channel<T>(launch_.problem.epilogue.bias, channel >> launch_.phase_bits, 0.0f)};
     if constexpr (kHasShortcut) {
       loaded.map = batch_norm_of<T>(launch_.problem.shortcut, channel);
     } else if (outlet.of_group) {
@@ -258,6 +261,7 @@ class TileWriter {
     const ConvProblem& problem = launch_.problem;
     const int64_t stride = problem.output_strides.channel;
     const int width = launch_.plan.channels_of_store;
+    if (!kPaired && !kHasShortcut && launch_.phase_bits > 0) return store_phases(values, piece);
     width ? stage<true>(values) : stage<false>(values);
     const int channels = min(problem.out_channels - first_channel(), 16);
 #pragma unroll
@@ -278,6 +282,35 @@ class TileWriter {
         store_as(static_cast<float*>(problem.epilogue.output));
       } else {
         store_as(static_cast<T*>(problem.epilogue.output));
+      }
+    }
+  }
+
+  // Neighbouring lanes store neighbouring phases.
+  __device__ __forceinline__ void store_phases(const Values& values, int piece) const {
+    const ConvProblem& problem = launch_.problem;
+    const ConvAxis& axis = launch_.x;
+    stage<true>(values);
+    const int row = lane() % 16, phase = row & (axis.stride - 1);
+    const int width = first_channel() + row < problem.out_channels ? axis.output : 0;
+    const int64_t start =
+        (in_tensor(first_channel() + row) >> launch_.phase_bits) * problem.output_strides.channel + phase;
+#pragma unroll 1
+    for (int first = 0; first < kPieceSlots; first += kWarpSize) {
+      const Output own = locate(piece, first + lane());
+      const int own_x = own.exists ? output_position(axis, 0, own.x + problem.x.padding) : -axis.stride;
+      const int64_t own_offset = problem.output_offset(own.sample, own.z, own.y, own_x);
+#pragma unroll 4
+      for (int i = 0; i < kWarpSize; i += 2) {
+        const int slot = i + lane() / 16;
+        const int64_t offset = start + __shfl_sync(kAllLanes, own_offset, slot);
+        const bool exists = is_inside(__shfl_sync(kAllLanes, own_x, slot) + phase, width);
+        const float value = *staged<true>(row, first + slot);
+        if (kIsFloat<T> || problem.epilogue.dtype == DType::kFloat32) {
+          if (exists) static_cast<float*>(problem.epilogue.output)[offset] = value;
+        } else {
+          if (exists) static_cast<T*>(problem.epilogue.output)[offset] = static_cast<T>(value);
+        }
       }
     }
   }
