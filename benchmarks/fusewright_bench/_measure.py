@@ -82,7 +82,10 @@ class Measurement:
         return *inputs, self.draw(*_accuracy.as_tuple(self.workload.run(_reference, *inputs))[0].shape)
 
     def reference(self, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-        with warnings.catch_warnings():
+        with (
+            warnings.catch_warnings(),
+            torch.backends.cudnn.flags(torch.backends.cudnn.enabled, benchmark=False),
+        ):
             warnings.filterwarnings(
                 "ignore", "RNN module weights"
             )  # the float64 copies are not in one buffer

@@ -3,6 +3,8 @@ from typing import Any, TypeAlias
 
 from torch import Tensor
 
+LEAST_EXPECTED_GAIN: float
+
 def version() -> str: ...
 def cuda_version() -> str: ...
 def architectures() -> str: ...
@@ -16,11 +18,13 @@ class EagerEntry:
 
     schema: str
     at_once: Callable[..., _Outcome | None]
+    at_once_or_ask: Callable[..., _Outcome | None]
     below_autograd: Callable[..., _Outcome | None]
     fastest: Callable[..., _Outcome]
     on_kernels: Callable[..., _Outcome]
     ask: Callable[..., _Outcome]
     def __init__(self, name: str, /) -> None: ...
+    def estimate(self, *args: Any) -> tuple[float, float]: ...
     def ahead_of(
         self, dispatch: Callable[..., Any], on_stock: Callable[[str, Sequence[Any]], tuple[Tensor, ...]], /
     ) -> Callable[..., Any]: ...

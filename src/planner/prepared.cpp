@@ -10,8 +10,6 @@
 namespace fusewright {
 namespace {
 
-// Both estimates are off by a tenth or more, and a loss costs more trust than a gain earns.
-constexpr double kLeastExpectedGain = 1.15;
 // A call this short waits for the host, which has less to do for us than for stock. So any gain will do.
 constexpr double kHostBoundMicroseconds = 8;
 

@@ -8,6 +8,9 @@
 
 namespace fusewright {
 
+// Both estimates are off by a tenth or more, and a loss costs more trust than a gain earns.
+inline constexpr double kLeastExpectedGain = 1.15;
+
 // Its plan is the reason to give if it wins.
 using Stock = std::optional<Candidate<const char*>>;
 

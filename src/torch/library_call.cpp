@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "planner/host_time.h"
+#include "planner/prepared.h"
 #include "runtime/test_hooks.h"
 
 namespace fusewright::operators {
@@ -172,9 +173,11 @@ Outcome LibraryCall::finish() {
   if (const Status status = step_(*this, caller_.context, &plan); !status.ok()) return failure(status);
   const bool may_leave =
       routing_ == Routing::kAskOnly || (routing_ == Routing::kFastest && !is_kept_from_stock_);
-  if (may_leave && *plan.stock_advantage && !(veto_ && is_set(*veto_)))
-    return {kSlower, plan.stock_advantage};
-  if (routing_ == Routing::kAskOnly) return {kAccepted, plan.route};
+  const bool leaves = may_leave && *plan.stock_advantage && !(veto_ && is_set(*veto_));
+  const double of_stock = plan.prepared->stock ? plan.prepared->stock->estimate.microseconds : 0;
+  if (leaves) return {kSlower, plan.stock_advantage, {}, of_stock, of_stock};
+  if (routing_ == Routing::kAskOnly)
+    return {kAccepted, plan.route, {}, plan.prepared->estimate.microseconds, of_stock};
   try {
     return launch(caller_.context, plan);
   } catch (const NoRoom&) {

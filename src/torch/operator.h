@@ -129,8 +129,10 @@ struct Outcome {
   enum class Kind { kAccepted, kSlower, kNoRoom, kUnsuited, kUnsupported, kRefused, kBadValue, kFailed };
 
   Kind kind = Kind::kAccepted;
-  const char* route = "";  // or, for the next three kinds, why stock must run
-  std::string message;     // for the last four kinds
+  const char* route = "";   // or, for the next three kinds, why stock must run
+  std::string message;      // for the last four kinds
+  double microseconds = 0;  // that an asked call is expected to take on its route, and on stock
+  double stock_microseconds = 0;
   int result_count = 0;
   Handle results[kMostResults];  // which the caller then owns; aten's operators leave some null
 };

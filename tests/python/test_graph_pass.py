@@ -262,6 +262,29 @@ def test_the_planner_decides_what_inductor_gets(rows, dtype, fuses, placed, monk
     assert bool(placed) == fuses
 
 
+@pytest.mark.parametrize(("side", "width", "keeps"), [(256, 128, True), (14, 1024, False)])
+def test_inductor_gets_convolutions_all_in_one_layout(side, width, keeps, placed, monkeypatch):
+    """We read the default layout in place only if its rows start on 16 bytes."""
+
+    def block(x, weight):
+        for _ in range(4):
+            x = F.conv2d(x, weight, padding=1).relu()
+        return x
+
+    def note(*args, config_patches, **options):
+        patches.update(config_patches)
+        return lambda *tensors: (None,)
+
+    patches = {}
+    torch.compiler.reset()
+    monkeypatch.setattr(compile_fx, "compile_fx", note)
+    shapes = (8, width, side, side), (width, width, 3, 3)
+    with on_an_h100(), fw.enabled():
+        torch.compile(block)(*(torch.empty(shape, dtype=torch.float16, device="meta") for shape in shapes))
+    assert placed == ["conv2d relu"] * 4 * keeps
+    assert patches.get("layout_optimization", True) != keeps
+
+
 def test_a_residual_networks_blocks_are_fused_in_inference(device, placed):
     resnet = pytest.importorskip("torchvision").models.resnet
     downsample = torch.nn.Sequential(torch.nn.Conv2d(8, 16, 1, 2), torch.nn.BatchNorm2d(16))

@@ -21,5 +21,5 @@ def _with_own_graphs(module: GraphModule) -> GraphModule:
 def compile_graph(module: GraphModule, inputs: Sequence[Any], **inductor_options: Any) -> Callable[..., Any]:
     """The graph runs eagerly, with our functions in it. An observer sees the calls as they were written."""
     fused = _with_own_graphs(module)
-    fuse(fused, for_inductor=False)
+    fuse(fused)
     return lambda *args: (module if observer() else fused).forward(*args)

@@ -3,6 +3,7 @@
 Inductor's slots for custom passes are left to users, who may fill them at any time. This comes before them.
 """
 
+import copy
 import functools
 import sys
 from typing import Any
@@ -33,13 +34,14 @@ def _intercept_inductor() -> None:
 
     @functools.wraps(stock_call)
     def call(self: Any, module: torch.fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
-        from fusewright._compile._rewrite import fuse
+        from fusewright._compile._rewrite import fuse_for_inductor
 
         _guard_on_the_switch()
         if not is_enabled:
             return stock_call(self, module, *args, **kwargs)
-        if not observer():
-            fuse(module, for_inductor=True)
+        if not observer() and fuse_for_inductor(module):
+            self = copy.copy(self)
+            self.config = {"layout_optimization": False} | self.config
         # What Inductor has timed and cached holds for one setting.
         tag = f"{torch.compiler.config.cache_key_tag}+fusewright-{extension.version()}"
         with torch.compiler.config.patch(cache_key_tag=tag):  # type: ignore[attr-defined]

@@ -1,7 +1,7 @@
 """Puts our calls into a graph, wherever no program could tell."""
 
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 
 import torch
 from torch import Tensor
@@ -10,9 +10,10 @@ from torch.fx.node import map_arg
 
 from fusewright._compile._formulas import ELEMENTWISE
 from fusewright._compile._fusions import Fusion, as_out_by_in, fusions_at, single_calls_at
-from fusewright._compile._gains import beats_inductor
+from fusewright._compile._gains import beats_channels_last, beats_inductor, is_image_convolution
 from fusewright._compile._nodes import follow_writes, is_pure, name_of, tensor_of, value_of
 from fusewright._compile._symbols import DependsOnData, example_of, fix_numbers
+from fusewright._watching import watchers
 from fusewright.ops._activation import gelu, silu
 
 
@@ -76,12 +77,12 @@ def _replace(fusion: Fusion, place: Node, formats: tuple[torch.memory_format, ..
         graph.erase_node(node)
 
 
-def _apply_first(fusions: Iterable[Fusion], for_inductor: bool) -> bool:
+def _apply_first(fusions: Iterable[Fusion], gains: Callable[[Fusion], bool]) -> bool:
     for fusion in fusions:
         try:
             place = _place_for(fusion)
             formats = None if place is None else _format_to_restore(fusion)
-            if place and formats is not None and (not for_inductor or beats_inductor(fusion)):
+            if place and formats is not None and gains(fusion):
                 _replace(fusion, place, formats)
                 return True
         except DependsOnData:
@@ -89,18 +90,37 @@ def _apply_first(fusions: Iterable[Fusion], for_inductor: bool) -> bool:
     return False
 
 
-def _sweep(graph: Graph, find: Callable[[Node], Iterable[Fusion]], for_inductor: bool) -> None:
+def _sweep(graph: Graph, find: Callable[[Node], Iterable[Fusion]], gains: Callable[[Fusion], bool]) -> None:
     for node in graph.nodes:
-        while tensor_of(node) is not None and node.users and _apply_first(find(node), for_inductor):
+        while tensor_of(node) is not None and node.users and _apply_first(find(node), gains):
             pass
 
 
-def fuse(module: GraphModule, *, for_inductor: bool) -> None:
-    """Also in the graphs that it holds, such as those of checkpoints."""
+def _graphs_in(module: GraphModule) -> Iterator[Graph]:
+    """Also those that it holds, such as a checkpoint's. Each is recompiled once the caller is done with it."""
     for each in module.modules():
         if isinstance(each, GraphModule):
             follow_writes(each.graph, ELEMENTWISE)
-            _sweep(each.graph, fusions_at, for_inductor)
-            if not for_inductor:  # there `enable` has replaced the kernels of single calls
-                _sweep(each.graph, single_calls_at, for_inductor)
+            yield each.graph
             each.recompile()
+
+
+def fuse(module: GraphModule) -> None:
+    for graph in _graphs_in(module):
+        for find in (fusions_at, single_calls_at):
+            _sweep(graph, find, lambda _: True)
+
+
+def fuse_for_inductor(module: GraphModule) -> bool:
+    """Returns whether Inductor must keep the traced layout. `enable` has replaced the kernels of single calls."""
+    graphs = [each.graph for each in module.modules() if isinstance(each, GraphModule)]
+    keeps_layout = watchers.strict_depth > 0 or beats_channels_last(
+        node for each in graphs for node in each.nodes
+    )
+
+    def gains(fusion: Fusion) -> bool:
+        return (keeps_layout or not is_image_convolution(fusion)) and beats_inductor(fusion)
+
+    for graph in _graphs_in(module):
+        _sweep(graph, fusions_at, gains)
+    return keeps_layout

@@ -19,8 +19,8 @@ def is_as_usual(conv: Any) -> bool:
 
 def arguments_of(conv: Any, x: Tensor, output_size: list[int] | None = None) -> tuple[Any, ...]:
     """For its `Convolution`."""
-    padding, output_padding = conv.padding, 0
-    if conv.transposed:
+    padding, output_padding = conv.padding, conv.output_padding
+    if output_size is not None:
         sizes = conv.stride, padding, conv.kernel_size
         output_padding = conv._output_padding(x, output_size, *sizes, len(conv.kernel_size), conv.dilation)
     elif conv.padding_mode != "zeros":
@@ -33,7 +33,7 @@ def _forward(ours: Any, conv: Any, x: Tensor, output_size: list[int] | None = No
     if is_stocks(conv, ours, convolution.name) or not is_as_usual(conv):
         output: Tensor = ours.__base__.forward(conv, x, *(() if output_size is None else (output_size,)))
         return output
-    return convolution.convolve(*arguments_of(conv, x, output_size))
+    return convolution.convolve_as_layer(*arguments_of(conv, x, output_size))
 
 
 class Conv1d(nn.Conv1d):

@@ -134,16 +134,21 @@ Outcome relay(const operators::Operator& op, const Value* arguments, operators::
   return outcome;
 }
 
-py::object EagerEntry::at_once(const py::args& given) const {
-  if (!State::get().screen->is_quiet()) return py::none();
+py::object EagerEntry::at_once(const py::args& given, bool asks) const {
+  const Screen& screen = *State::get().screen;
+  if (!screen.is_quiet()) return py::none();
   const Tensors& tensors = Tensors::get();
   const bool is_grad_enabled = tensors.is_grad_enabled();
+  bool trains = false;
   Arguments arguments;
   const bool is_plain = arguments.read(*op_, given, [&](py::handle tensor) {
-    const bool trains = is_grad_enabled && tensors.has_plain_type(tensor) && tensors.requires_grad(tensor);
-    return trains ? py::object() : if_plain(tensor);
+    trains |= is_grad_enabled && tensors.has_plain_type(tensor) && tensors.requires_grad(tensor);
+    return trains && (!asks || screen.is_strict()) ? py::object() : if_plain(tensor);
   });
-  if (is_plain) return call(*op_, arguments, default_routing(), false);
+  if (is_plain) {
+    const py::object outcome = call(*op_, arguments, trains ? Routing::kAskOnly : default_routing(), false);
+    return !trains || py::isinstance<py::str>(outcome) ? outcome : py::none();
+  }
   PyErr_Clear();
   return py::none();
 }
@@ -153,6 +158,14 @@ py::object EagerEntry::below_autograd(const py::args& given) const {
   if (arguments.read(*op_, given, if_plain)) return call(*op_, arguments, default_routing(), false);
   PyErr_Clear();
   return py::none();
+}
+
+std::pair<double, double> EagerEntry::estimate(const py::args& given) const {
+  Arguments arguments;
+  if (!arguments.read(*op_, given, if_plain)) return PyErr_Clear(), std::pair<double, double>{};
+  PythonCaller caller;
+  const Outcome outcome = operators::run(*op_, arguments.values(), Routing::kAskOnly, caller);
+  return {outcome.microseconds, outcome.stock_microseconds};
 }
 
 py::object EagerEntry::run(const py::args& given, Routing routing) const {

@@ -15,13 +15,17 @@ class EagerEntry {
   const char* schema() const { return op_->schema; }
 
   // For any arguments. None unless they are plain and need no gradient, and nothing watches or is amiss.
-  py::object at_once(const py::args& given) const;
+  // If it `asks`, a call that needs a gradient may still be declined.
+  py::object at_once(const py::args& given, bool asks = false) const;
 
   // The same for a kernel in torch's dispatcher, which autograd and all observers have passed.
   py::object below_autograd(const py::args& given) const;
 
   // These take what _routing.py has inspected.
   py::object run(const py::args& given, operators::Routing routing) const;
+
+  // The microseconds that a call on meta tensors would take: on its route, and on stock.
+  std::pair<double, double> estimate(const py::args& given) const;
 
  private:
   const operators::Operator* op_;

@@ -1,4 +1,5 @@
 // The extension module: the way into the operators, build facts and test switches.
+#include "planner/stock.h"
 #include "torch/python/entry.h"
 #include "torch/python/guard.h"
 
@@ -22,6 +23,12 @@ void define_entry(py::module_& module) {
           [](EagerEntry entry) {
             return py::cpp_function([=](const py::args& given) { return entry.at_once(given); });
           })
+      .def_property_readonly(
+          "at_once_or_ask",
+          [](EagerEntry entry) {
+            return py::cpp_function([=](const py::args& given) { return entry.at_once(given, true); });
+          })
+      .def("estimate", &EagerEntry::estimate)
       .def("below_autograd", &EagerEntry::below_autograd)
       .def_property_readonly("fastest", routed(Routing::kFastest))
       .def_property_readonly("on_kernels", routed(Routing::kKernels))
@@ -94,6 +101,7 @@ PYBIND11_MODULE(_C, module) {
   module.def("is_brief", is_brief);
   module.def("stock_operands", stock_operands);
   module.def("last_route", [] { return last_route; });
+  module.attr("LEAST_EXPECTED_GAIN") = kLeastExpectedGain;
   module.def("version", version);
   module.def("cuda_version", cuda_version);
   module.def("architectures", architectures);

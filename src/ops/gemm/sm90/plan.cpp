@@ -226,6 +226,11 @@ class Planner {
             work.awkward_bytes -= shared * tiling.awkwardness_b;
         if (!splits) work.is_ragged = plan.grid.splits > 1 || !writes_whole_vectors(problem_);
         if (!splits) work.kernel = with_epilogue(cost, second_.is_factor(), work.is_ragged);
+        // The consumers alternate, so one's activation hides behind the other's products, if those take
+        // longer.
+        if (work.kernel == CostClass::kPersistent128 && work.blocks > device_.multiprocessors &&
+            work.steps >= 4)
+          work.activates = false;
         consider(*prepared, work);
         if (most <= fewest) break;
       }
