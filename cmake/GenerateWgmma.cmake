@@ -3,7 +3,7 @@
 #   columns, sums        of the instruction's tile, and of one thread
 #   sum_operands         "+f"(d[0]), "+f"(d[1]), ...
 #   sum_list             {%0, %1, ...}
-#   input0 to input6     the operands that follow the sums
+#   input0 to input7     the operands that follow the sums
 function(generate_wgmma template output)
   set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${template})
   file(READ ${template} form)
@@ -19,7 +19,7 @@ function(generate_wgmma template output)
     set(sum_operands "\"+f\"(d[${sum_operands}])")
     list(JOIN indices ", %" sum_list)
     set(sum_list "{%${sum_list}}")
-    foreach(index RANGE 6)
+    foreach(index RANGE 7)
       math(EXPR number "${sums} + ${index}")
       set(input${index} %${number})
     endforeach()

@@ -65,10 +65,10 @@ class OperandBase {
            (start_ + kToNextBlock + (offset + step * (kKMajor ? 32 : 16 * 128)) / 16);
   }
 
-  // Of a K-major operand without swizzle: rows are 16 bytes apart, and their next 16 bytes `to_next_chunk`.
-  __device__ __forceinline__ uint64_t plain_descriptor(uint32_t offset, uint32_t to_next_chunk) const {
-    constexpr uint64_t kToNextEightRows = uint64_t{8} << 32;
-    return kToNextEightRows | (start_ + offset / 16 + (to_next_chunk / 16 << 16));
+  // Of an operand without swizzle, in pieces of 8 lines of 16 bytes. K-major, its rows are such lines.
+  __device__ __forceinline__ uint64_t plain_descriptor(uint32_t offset, uint32_t to_next_along_k,
+                                                       uint32_t to_next_rows = 128) const {
+    return uint64_t{to_next_rows / 16} << 32 | (start_ + offset / 16 + (to_next_along_k / 16 << 16));
   }
 
  private:
