@@ -14,6 +14,8 @@ add_library(fusewright SHARED
   ops/activation/activation.cu
   ops/activation/api.cpp
   ops/activation/plan.cpp
+  ops/attention/api.cpp
+  ops/attention/plan.cpp
   ops/conv/api.cpp
   ops/conv/backward.cpp
   ops/conv/column_spread.cu
@@ -77,6 +79,9 @@ target_compile_definitions(fusewright PRIVATE FUSEWRIGHT_HOPPER=$<IN_LIST:sm_90a
 if(sm_90a IN_LIST built_for)
   add_library(fusewright_sm90 OBJECT
     ops/conv/sm90/conv.cu
+    ops/attention/careful.cu
+    ops/attention/packing.cu
+    ops/attention/pass.cu
     ops/conv/sm90/correlation.cu
     ops/conv/sm90/correlation_plan.cpp
     ops/conv/sm90/direct.cu

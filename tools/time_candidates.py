@@ -14,7 +14,7 @@ import fusewright as fw
 import torch
 from fusewright._accuracy import tf32_flags
 from fusewright._steering import described_card, forced_candidate, listed_candidates
-from fusewright.ops import _conv, _gated_linear, _gated_rnn, _linear, _matmul, _rnn, _rnn_layer
+from fusewright.ops import _attention, _conv, _gated_linear, _gated_rnn, _linear, _matmul, _rnn, _rnn_layer
 from fusewright_bench import _builders as build
 from fusewright_bench._measure import Measurement, is_recurrent_layer
 from fusewright_bench._shapes import random_rows
@@ -28,6 +28,7 @@ OPERATIONS = {
         *(each.plain.gradients for each in _conv.CONVOLUTIONS.values()),
         *(each.with_group_norm for each in _conv.CONVOLUTIONS.values()),
         *(_rnn._vanilla, _rnn_layer.rnn_layer, _rnn_layer._backward),
+        *(_attention._attention, _attention._backward),
         *(_gated_rnn.gated_rnn, _gated_rnn._training, _gated_rnn._backward),
     )
 }
@@ -148,7 +149,7 @@ def random_calls(count, card):
         if index % 4 == 0:
             yield from calls_of(common_row(common), card)
         if row.name not in ("activation", "group_norm"):
-            trains = row.trains or (row.name == "convolution" and dice.random() < 0.4)
+            trains = row.trains or (row.name in ("convolution", "attention") and dice.random() < 0.4)
             for call in calls_of(replace(row, trains=trains), card):
                 if (
                     call["operator"] != "matmul"
@@ -177,8 +178,23 @@ def worth_timing(candidates):
     return list({c.number: c for c in chosen}.values())[:MOST_CANDIDATES]
 
 
+def fused_attention_backward(grad, query, key, value, mask, output, statistics, is_causal, scale, _, needs):
+    mask, unused = None if mask is None else padded_mask(mask, query), torch.empty((), dtype=torch.int64)
+    saved = query, key, value, mask, output, statistics, unused, unused
+    return torch.ops.aten._scaled_dot_product_efficient_attention_backward(
+        grad, *saved, 0.0, [*needs, False], is_causal, scale=scale
+    )
+
+
+def padded_mask(mask, query):
+    keys = mask.shape[3]
+    return torch.nn.functional.pad(mask, (0, -keys % 16))[..., :keys].expand(*query.shape[:3], keys)
+
+
 def stock_of(call, arguments):
     name = call["operator"]
+    if name == "attention_backward":
+        return fused_attention_backward
     if not is_recurrent_layer(name):
         return None if name.endswith("_group_norm") else OPERATIONS[name].stock
     if name.endswith(("_training", "_backward")):

@@ -205,3 +205,24 @@ def matmul_tn(name: str, k: int, m: int, n: int) -> Workload:
         product=(m, n, k),
         product_count=3,
     )
+
+
+def attention(
+    name: str, shape: tuple[int, ...], keys: int = 0, *, causal: bool = False, masks: bool = False
+) -> Workload:
+    """`shape` is the queries'. A mask is for each sample's keys."""
+    (batch, heads, queries, width), keys = shape, keys or shape[2]
+
+    def inputs(draw: Draw) -> tuple[Tensor, ...]:
+        return draw(*shape), *(draw(batch, heads, keys, width) for _ in "KV")
+
+    def run(ops: ModuleType, query: Tensor, key: Tensor, value: Tensor) -> Any:
+        mask = (
+            torch.where(value.detach()[:, :1, None, :, 0] < 1, 0.0, -math.inf).to(query.dtype)
+            if masks
+            else None
+        )
+        return ops.attention(query, key, value, mask, is_causal=causal)
+
+    words = [f"attention {batch}x{heads} heads of {width}", f"{queries} queries", f"{keys} keys"]
+    return Workload(name, ", ".join(words + ["causal"] * causal + ["masked"] * masks), inputs, run)

@@ -45,6 +45,7 @@ WAYS = (
     Way("stock"),
     Way("enable", is_enabled=True),
     Way("swap", is_swapped=True),
+    Way("swap + enable", is_swapped=True, is_enabled=True),
     Way("TF32", allows_tf32=True),
     Way("TF32 + enable", "TF32", is_enabled=True, allows_tf32=True),
     Way("compile", backend="inductor"),

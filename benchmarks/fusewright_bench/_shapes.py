@@ -197,13 +197,27 @@ def _recurrence(dice: _Dice) -> Workload | None:
     return build.rnn("recurrence", steps, batch, features, hidden, kind)
 
 
+def _attention(dice: _Dice) -> Workload | None:
+    queries, width = (
+        dice.size(1, 64) if dice.is_extreme else dice.size(32, 8192),
+        dice.choice([32, 64, 64, 128, dice.size(2, 32) * 4]),
+    )
+    keys = queries if dice.random() < 0.6 else dice.size(8, 8192)
+    shape = dice.size(1, 512), dice.size(1, 32), queries, width
+    if not _FEWEST_OUTPUTS <= math.prod(shape) <= 50e6 or math.prod(shape) * keys > min(10e9, 50e6 * queries):
+        return None
+    kind = dice.choice(["plain", "plain", "causal", "masked"])
+    return build.attention("attention", shape, keys, causal=kind == "causal", masks=kind == "masked")
+
+
 def random_rows(count: int, seed: int) -> Iterator[Workload]:
     """A row's name is its family."""
-    families = _activation, _product, _norm, _product, _convolution, _recurrence, _any_convolution
+    families = _activation, _product, _norm, _product, _convolution, _recurrence, _any_convolution, _attention
     for index in range(count):
         dice = _Dice(f"{seed} {index}")
         dice.is_extreme = dice.random() < 0.3
         while (row := families[index % len(families)](dice)) is None:
             pass
         dtype = dice.choice([torch.float32, torch.float32, torch.float16, torch.bfloat16])
+        dtype = torch.float32 if row.name == "attention" else dtype  # in the others it is stock's
         yield replace(row, dtype=dtype, trains=dice.random() < 0.15)

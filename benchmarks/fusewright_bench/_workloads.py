@@ -139,4 +139,16 @@ RECURRENCES = (
     ),
 )
 
-ALL = (*HEADLINE, *PRODUCTS, *NORMS_AND_CONVOLUTIONS, *CONVOLUTIONS, *RECURRENCES)
+_gpt2 = build.attention("attention_gpt2", (8, 12, 1024, 64), causal=True)
+_bert = build.attention("attention_bert", (32, 12, 256, 64))
+
+ATTENTION = (
+    _gpt2,
+    _bert,
+    build.attention("attention_vit", (64, 12, 197, 64)),
+    build.attention("attention_long", (2, 16, 4096, 128)),
+    build.attention("attention_small", (256, 8, 256, 32)),
+    *(replace(row, name=f"train_{row.name}", trains=True) for row in (_gpt2, _bert)),
+)
+
+ALL = (*HEADLINE, *PRODUCTS, *NORMS_AND_CONVOLUTIONS, *CONVOLUTIONS, *RECURRENCES, *ATTENTION)

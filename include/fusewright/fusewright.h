@@ -2,6 +2,7 @@
 #pragma once
 
 #include "fusewright/activation.h"
+#include "fusewright/attention.h"
 #include "fusewright/conv.h"
 #include "fusewright/conv_transpose.h"
 #include "fusewright/core.h"

@@ -1,10 +1,11 @@
-"""Fused CUDA kernels for PyTorch: activations, products, norms, convolution, recurrence."""
+"""Fused CUDA kernels for PyTorch: activations, products, norms, convolution, recurrence, attention."""
 
 from fusewright import _native, nn
 from fusewright._enable import disable, enable, enabled
 from fusewright._swap import SwapReport, register_activation, swap, unswap
 from fusewright._watching import Call, record, strict
 from fusewright.ops._activation import ActivationName, gated_activation, gelu, silu
+from fusewright.ops._attention import attention
 from fusewright.ops._conv import (
     conv1d,
     conv2d,
@@ -27,6 +28,7 @@ __all__ = [
     "ActivationName",
     "Call",
     "SwapReport",
+    "attention",
     "conv1d",
     "conv2d",
     "conv3d",

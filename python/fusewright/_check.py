@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass, field
+from itertools import product
 from typing import Any
 
 import torch
@@ -24,6 +25,10 @@ class Case:
     args: tuple[Any, ...]
     kwargs: dict[str, Any] = field(default_factory=dict)
     has_backward: bool = False
+
+    def kernel_sets(self) -> tuple[bool, ...]:
+        """Whether each that has a kernel for it is the portable one."""
+        return (False,) if self.op == "attention" else (False, True)
 
 
 def _product_cases(draw: Callable[..., Tensor]) -> Iterator[Case]:
@@ -98,6 +103,13 @@ def gated_layer_case(draw: Callable[..., Tensor], steps: int, batch: int, width:
     return Case("gated_rnn", args, has_backward=True)
 
 
+def _attention_cases(draw: Callable[..., Tensor]) -> Iterator[Case]:
+    """The large values are too much for float16 parts, and are done again in float64."""
+    for width, size in product((24, 64, 128), (1.0, 1e12)):
+        query, (key, value) = draw(2, 4, 150, width), draw(2, 2, 4, 200, width)
+        yield Case("attention", (query, key, value * size), {"is_causal": width == 64}, has_backward=True)
+
+
 def cases(dtype: torch.dtype) -> Iterator[Case]:
     def draw(*shape: int) -> Tensor:
         return torch.randn(shape, device="cuda", dtype=dtype)
@@ -109,6 +121,8 @@ def cases(dtype: torch.dtype) -> Iterator[Case]:
         yield Case("gated_activation", (x, torch.randn_like(x)), has_backward=True)
     yield from _product_cases(draw)
     yield from _gated_cases(draw)
+    if dtype is torch.float32 and torch.cuda.get_device_capability() == (9, 0):
+        yield from _attention_cases(draw)
     yield from _norm_and_convolution_cases(draw)
     depthwise = draw(4, 40, 15, 17), draw(40, 1, 3, 3), None, 2, 1, 0, 40
     yield Case("conv_transpose2d", depthwise, has_backward=True)
@@ -166,7 +180,7 @@ def main() -> int:
     failures = 0
     for dtype, tf32 in ARITHMETICS:
         for case in cases(dtype):
-            for is_portable in (False, True):
+            for is_portable in case.kernel_sets():
                 try:
                     with (
                         portable_kernels() if is_portable else nullcontext(),

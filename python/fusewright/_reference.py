@@ -23,6 +23,7 @@ ACTIVATIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
 
 silu = F.silu
 matmul = torch.matmul
+attention = F.scaled_dot_product_attention
 
 
 def gelu(x: Tensor, approximate: str = "none") -> Tensor:

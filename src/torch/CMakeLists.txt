@@ -1,9 +1,8 @@
 # The operators, on torch's stable ABI: built against any torch from 2.10, they run under every other.
 add_library(torch_ops SHARED
-  aten/convolution.cpp aten/group_norm.cpp aten/products.cpp
-  activation.cpp conv.cpp gemm.cpp group_norm.cpp instance_norm.cpp layout.cpp library_call.cpp registry.cpp
-  rnn.cpp
-  rnn_layer.cpp)
+  aten/attention.cpp aten/convolution.cpp aten/group_norm.cpp aten/products.cpp
+  activation.cpp attention.cpp conv.cpp gemm.cpp group_norm.cpp instance_norm.cpp layout.cpp library_call.cpp
+  registry.cpp rnn.cpp rnn_layer.cpp)
 target_compile_definitions(torch_ops PRIVATE TORCH_TARGET_VERSION=0x020a000000000000)
 target_include_directories(torch_ops PRIVATE ${PROJECT_SOURCE_DIR}/src)
 target_include_directories(torch_ops SYSTEM PRIVATE ${FUSEWRIGHT_TORCH_DIR}/include)

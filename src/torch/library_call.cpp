@@ -137,6 +137,11 @@ void LibraryCall::add_optional_result(Tensor& field, const Tensor& layout, bool 
   pending_[pending_count_++] = {Pending::Role::kNullResult};
 }
 
+void LibraryCall::add_unwritten_result(std::initializer_list<int64_t> sizes, int32_t type) {
+  add_result(unwritten_.emplace_back(), dense({}, sizes));
+  pending_[pending_count_ - 1].type = type;
+}
+
 void LibraryCall::write_into(Tensor& field, Handle tensor, std::initializer_list<const Tensor*> inputs) {
   field = view("out", tensor);
   for (const Tensor* input : inputs) {
@@ -176,6 +181,7 @@ Outcome LibraryCall::finish() {
   const bool leaves = may_leave && *plan.stock_advantage && !(veto_ && is_set(*veto_));
   const double of_stock = plan.prepared->stock ? plan.prepared->stock->estimate.microseconds : 0;
   if (leaves) return {kSlower, plan.stock_advantage, {}, of_stock, of_stock};
+  if (std::string_view(plan.route) == kNoRoute) return {kUnsuited, plan.stock_advantage};
   if (routing_ == Routing::kAskOnly)
     return {kAccepted, plan.route, {}, plan.prepared->estimate.microseconds, of_stock};
   try {
@@ -192,11 +198,12 @@ Outcome LibraryCall::launch(Context context, const Plan& plan) {
   };
   Owned tensors[std::extent_v<decltype(pending_)>], workspace;
   for (int i = 0; i < pending_count_; ++i) {
-    const auto& [role, field, dtype, source, is_zeroed] = pending_[i];
+    const auto& [role, field, dtype, source, is_zeroed, type] = pending_[i];
     if (role == Pending::Role::kNullResult) continue;
-    tensors[i] = role == Pending::Role::kGivenResult
-                     ? Owned(read(aoti_torch_new_tensor_handle, source))
-                     : allocate(field ? *field : dense(dtype, {0}), kTypes[static_cast<int>(dtype)]);
+    tensors[i] =
+        role == Pending::Role::kGivenResult
+            ? Owned(read(aoti_torch_new_tensor_handle, source))
+            : allocate(field ? *field : dense(dtype, {0}), type.value_or(kTypes[static_cast<int>(dtype)]));
     if (field) field->data = place(tensors[i], field->data);
     if (role == Pending::Role::kCopy) copy_without_gradient(tensors[i].get(), source);
     if (is_zeroed) check(aoti_torch_zero_(tensors[i].get()), "zeroing");

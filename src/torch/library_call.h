@@ -6,6 +6,7 @@
 
 #include <torch/csrc/stable/c/shim.h>
 
+#include <list>
 #include <memory>
 #include <new>
 #include <optional>
@@ -57,6 +58,8 @@ class LibraryCall {
   void add_result(Tensor& field, const Tensor& layout, bool is_needed = true);
   // As `add_result`, but one that is not needed is null, as in aten.
   void add_optional_result(Tensor& field, const Tensor& layout, bool is_needed);
+  // One that stock has, and that nothing reads. `type` is torch's.
+  void add_unwritten_result(std::initializer_list<int64_t> sizes, int32_t type);
   // A result that the caller has brought. The call is declined if that may overlap one of `inputs`.
   void write_into(Tensor& field, Handle tensor, std::initializer_list<const Tensor*> inputs);
   void zero_last_result() { pending_[pending_count_ - 1].is_zeroed = true; }
@@ -91,6 +94,7 @@ class LibraryCall {
     DType dtype;
     Handle source;  // of a copy, or the given result
     bool is_zeroed;
+    std::optional<int32_t> type;  // torch's, if it is none of ours
   };
 
   bool is_on_gpu() const { return !is_rehearsed_ && !is_simulated_; }
@@ -107,6 +111,7 @@ class LibraryCall {
   Pending pending_[kMostResults + 2];
   int pending_count_ = 0;
   std::vector<int64_t> integers_;
+  std::list<Tensor> unwritten_;
   int32_t device_type_ = -1;
   int32_t device_index_ = -1;
   std::unique_ptr<DeviceGuardOpaque, Release> on_device_;

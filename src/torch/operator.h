@@ -38,6 +38,11 @@ struct Needs {
   bool operator[](int i) const { return bits >> i & 1; }
 };
 
+struct OptionalReal {
+  bool exists;
+  double value;
+};
+
 // The types that the schemas use.
 enum class Kind {
   kTensor,
@@ -46,6 +51,7 @@ enum class Kind {
   kOptionalActivation,
   kInteger,
   kReal,
+  kOptionalReal,
   kFlag,
   kPerAxis,
   kNeeds,
@@ -58,6 +64,7 @@ union Value {
   ActivationFunction activation;
   int64_t integer;
   double real;
+  OptionalReal optional_real;
   bool flag;
   PerAxis per_axis;
   Needs needs;
@@ -67,6 +74,7 @@ union Value {
   operator ActivationFunction() const { return activation; }
   operator int64_t() const { return integer; }
   operator double() const { return real; }
+  operator OptionalReal() const { return optional_real; }
   operator bool() const { return flag; }
   operator PerAxis() const { return per_axis; }
   operator Needs() const { return needs; }

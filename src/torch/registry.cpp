@@ -17,11 +17,13 @@ std::list<Operator>& all_operators() {
 
 std::vector<Kind> kinds_in(std::string_view schema) {
   using enum Kind;
-  constexpr std::pair<std::string_view, Kind> kKinds[] = {{"Tensor", kTensor},  {"Tensor?", kOptionalTensor},
-                                                          {"str", kActivation}, {"str?", kOptionalActivation},
-                                                          {"SymInt", kInteger}, {"float", kReal},
-                                                          {"bool", kFlag},      {"SymInt[]", kPerAxis},
-                                                          {"bool[]", kNeeds},   {"SymInt[]?", kUnread}};
+  constexpr std::pair<std::string_view, Kind> kKinds[] = {
+      {"Tensor", kTensor},      {"Tensor?", kOptionalTensor},
+      {"str", kActivation},     {"str?", kOptionalActivation},
+      {"SymInt", kInteger},     {"float", kReal},
+      {"bool", kFlag},          {"SymInt[]", kPerAxis},
+      {"bool[]", kNeeds},       {"SymInt[]?", kUnread},
+      {"float?", kOptionalReal}};
   std::vector<Kind> kinds;
   for (std::size_t start = 0; start < schema.find(')'); start = schema.find(',', start)) {
     start = schema.find_first_not_of("(, ", start);
@@ -54,6 +56,10 @@ struct Unboxed {
       case Kind::kOptionalActivation: return activation(to<std::optional<std::string>>(boxed));
       case Kind::kInteger: return {.integer = to<int64_t>(boxed)};
       case Kind::kReal: return {.real = to<double>(boxed)};
+      case Kind::kOptionalReal: {
+        const auto real = to<std::optional<double>>(boxed);
+        return {.optional_real = {real.has_value(), real.value_or(0)}};
+      }
       case Kind::kFlag: return {.flag = to<bool>(boxed)};
       case Kind::kPerAxis: {
         const auto list = to<stock::Integers>(boxed);

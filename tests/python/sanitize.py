@@ -142,7 +142,7 @@ def candidates():
     for (dtype, tf32), (source, seeds) in product(_check.ARITHMETICS, ((_check.cases, 1), (small_cases, 16))):
         for (index, case), candidate in product(enumerate(listed_cases(source, dtype)), range(seeds)):
             call = Trial((source, index), dtype, tf32, False, candidate, False)
-            yield from (call, call._replace(is_portable=True))
+            yield from (call._replace(is_portable=is_portable) for is_portable in case.kernel_sets())
             if "norm" in str(case.op):
                 yield call._replace(autocasts=True)
 

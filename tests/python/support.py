@@ -154,10 +154,13 @@ def sample_call(op, dtype=torch.float32, device=DEVICE, batch=40):
             convolution(),
             {"num_groups": 8, "norm_weight": draw(320), "norm_bias": draw(320), "pre_activation": "gelu"},
         ),
+        "attention": lambda: ((draw(batch, 3, 70, 24), *draw(2, batch, 3, 90, 24)), {"is_causal": True}),
         "rnn_cell": lambda: ((draw(batch, 72), draw(batch, 320), *cell()), {}),
         "vanilla_rnn": lambda: ((draw(batch, 72), draw(batch, 320), *i2h_and_h2o()), {}),
     }[op]()
 
 
-OPERATIONS = [name for name in fw.__all__ if hasattr(_reference, name)]
+OPERATIONS = [name for name in fw.__all__ if hasattr(_reference, name) and name != "attention"]
+"""Those that have kernels for every type and card."""
+WITH_ATTENTION = [*OPERATIONS, "attention"]
 ELEMENTWISE = ["gelu", "silu", "gated_activation"]

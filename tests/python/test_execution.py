@@ -8,7 +8,7 @@ import torch
 from fusewright._accuracy import as_tuple, map_tensors
 from fusewright._steering import vetted_memory
 from fusewright_bench._workloads import HEADLINE
-from support import OPERATIONS, randn, sample_call, tensors_in
+from support import OPERATIONS, WITH_ATTENTION, randn, sample_call, tensors_in
 
 pytestmark = pytest.mark.gpu
 
@@ -17,9 +17,11 @@ def assert_identical(a, b):
     torch.testing.assert_close(a, b, rtol=0, atol=0)
 
 
-@pytest.fixture(params=OPERATIONS)
+@pytest.fixture(params=WITH_ATTENTION)
 def call(request):
     """A function of no arguments that runs on our kernels, and its input tensors."""
+    if request.param == "attention":
+        request.getfixturevalue("hopper")
     args, kwargs = sample_call(request.param)
     with fw.strict():
         yield lambda: getattr(fw, request.param)(*args, **kwargs), tensors_in((args, kwargs))

@@ -132,7 +132,18 @@ def custom_op_samples(device):
         yield f"{name}_backward", (grad.detach(), x.detach(), weight.detach(), *geometry, [True] * 3)
 
     norm = 2, 1e-5, "gelu", None, False
+    heads = draw(2, 2, 5, 8), draw(2, 2, 7, 8), draw(2, 2, 7, 4), None
+    kept = torch.ops.fusewright.attention_training(*heads, True, None, False)
     return {
+        "attention": (*heads, True, None, False),
+        "attention_training": (*heads, True, 0.5, False),
+        "attention_backward": (
+            *map_tensors(torch.detach, (kept[0], *heads, *kept)),
+            True,
+            None,
+            False,
+            [True] * 3,
+        ),
         "matmul": (draw(2, 5, 6), draw(6, 7)),
         "linear": (draw(2, 5, 6), draw(7, 6), draw(7), "silu", 2.0),
         "linear_training": (draw(2, 5, 6), draw(7, 6), None, "gelu", 1.0),

@@ -48,9 +48,9 @@ struct Product {
     for (int row = first; row < first + count; row += is_k_major ? 1 : of_chunk) {
       for (int k = 0; k < depth; k += is_k_major ? of_chunk : 1) {
         const uint32_t offset =
-            is_k_major ? row / 8 * stride + row % 8 * line + k / of_chunk * (line == 16 ? leading : 16)
+            is_k_major   ? row / 8 * stride + row % 8 * line + k / of_chunk * (line == 16 ? leading : 16)
             : line == 16 ? k / 8 * leading + k % 8 * line + row / of_chunk * stride
-                       : k / 8 * stride + k % 8 * line + row * bytes / line * leading + row * bytes % line;
+                         : k / 8 * stride + k % 8 * line + row * bytes / line * leading + row * bytes % line;
         const uint8_t* chunk = warp.shared(swizzled(start + offset, line), 16, 16);
         for (int i = 0; i < of_chunk; ++i) {
           const uint32_t word = bytes == 2 ? reinterpret_cast<const uint16_t*>(chunk)[i]

@@ -21,6 +21,7 @@ from fusewright._compile._nodes import (
 from fusewright._compile._symbols import are_equal, insist_on_equal
 from fusewright._precision import lowered
 from fusewright.ops._activation import gated_activation, gelu, silu
+from fusewright.ops._attention import attention
 from fusewright.ops._conv import CONVOLUTIONS
 from fusewright.ops._gated_linear import gated_linear
 from fusewright.ops._group_norm import group_norm
@@ -219,6 +220,19 @@ def _activations(layer: Layer) -> Iterator[Fusion]:
         yield _fusion((layer,), silu, {"x": x})
 
 
+def _attention_arguments(
+    query: Node,
+    key: Node,
+    value: Node,
+    attn_mask: Any = None,
+    dropout_p: Any = 0.0,
+    is_causal: Any = False,
+    **options: Any,
+) -> dict[str, Any]:
+    given = {"attn_mask": attn_mask, "dropout_p": dropout_p, "is_causal": is_causal}
+    return {"query": query, "key": key, "value": value, **given, **options}
+
+
 def fusions_at(node: Node) -> Iterator[Fusion]:
     """Those of several layers that start with that call, or with an activation of it, widest first."""
     yield from _recurrent_steps(node)
@@ -243,6 +257,8 @@ def single_calls_at(node: Node) -> Iterator[Fusion]:
     elif tensor_of(node).dtype is torch.float32:
         if layer is not None and (layer.options["bias"] is not None or not layer.options["is_transposed"]):
             yield _fusion((layer,), linear, {"x": layer.input}, **{"": layer})
+        if arguments := read(node, "scaled_dot_product_attention", _attention_arguments):
+            yield Fusion([node], [node], attention, arguments)
         for name in ("matmul", "bmm"):
             if operands := read(node, name, lambda input, other: {"a": input, "b": other}):
                 yield Fusion([node], [node], matmul, operands)

@@ -15,6 +15,7 @@ from fusewright._compile._nodes import follow_writes, is_pure, name_of, tensor_o
 from fusewright._compile._symbols import DependsOnData, example_of, fix_numbers
 from fusewright._watching import watchers
 from fusewright.ops._activation import gelu, silu
+from fusewright.ops._attention import attention
 
 
 def _inputs_of(fusion: Fusion) -> list[Node]:
@@ -33,7 +34,8 @@ def _place_for(fusion: Fusion) -> Node | None:
             return None
     place = min([last, *(user for output in fusion.outputs for user in output.users if user not in own)])
     inputs = _inputs_of(fusion)
-    tensors = [node for node in (*inputs, *own) if isinstance(value_of(node), Tensor)]
+    mask = fusion.arguments.get("attn_mask")  # which may be boolean
+    tensors = [node for node in (*inputs, *own) if isinstance(value_of(node), Tensor) and node is not mask]
     if (
         any(tensor_of(node) is None for node in tensors)
         or len({value_of(node).device for node in tensors}) > 1
@@ -46,7 +48,7 @@ def _format_to_restore(fusion: Fusion) -> tuple[torch.memory_format, ...] | None
     """Stock's for the result, if ours may differ: a later `view` relies on it. None if it has no name."""
     tensors = [example_of(value_of(node)) for node in _inputs_of(fusion) if tensor_of(node) is not None]
     output = example_of(value_of(fusion.outputs[0]))
-    if fusion.function in (gelu, silu) or (
+    if fusion.function in (gelu, silu, attention) or (
         output.is_contiguous() and all(map(Tensor.is_contiguous, tensors))
     ):
         return ()

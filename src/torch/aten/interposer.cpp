@@ -54,6 +54,8 @@ bool read(Kind kind, c10::IValue& given, Value& value) {
     case Kind::kInteger: return value.integer = given.toInt(), true;
     case Kind::kReal:
       return value.real = given.isDouble() ? given.toDouble() : given.isInt() ? given.toInt() : NAN, true;
+    case Kind::kOptionalReal:
+      return value.optional_real = {!given.isNone(), given.isNone() ? 0 : given.toDouble()}, true;
     case Kind::kFlag: return value.flag = given.toBool(), true;
     case Kind::kPerAxis: {
       const auto list = given.toListRef();

@@ -51,6 +51,9 @@ class Arguments {
       }
       case Kind::kInteger: return read_integer(given, value.integer);
       case Kind::kReal: return (value.real = PyFloat_AsDouble(object)) != -1 || !PyErr_Occurred();
+      case Kind::kOptionalReal:
+        value.optional_real = {!given.is_none(), given.is_none() ? 0 : PyFloat_AsDouble(object)};
+        return !PyErr_Occurred();
       case Kind::kFlag: return value.flag = object == Py_True, PyBool_Check(object);
       case Kind::kPerAxis:
         if (!is_list) return false;

@@ -238,8 +238,12 @@ Estimate estimate_packing(const ConvProblem& problem, const ConvPlan& plan) {
 }
 
 Estimate estimate(const ConvProblem& problem, const ConvPlan& plan, const Device& device) {
+  const double stored_singly = plan.is_stacked && !problem.is_ordinary()
+                                   ? problem.output_pixels() * problem.groups * problem.out_channels
+                                   : 0;
   return estimate(work_of(as_multiplied(problem, plan.is_stacked), plan), device) +
-         estimate_packing(problem, plan) + estimate_pass(CostClass::kPlaneWeights, plan.weight_bytes);
+         estimate_packing(problem, plan) + estimate_pass(CostClass::kPlaneWeights, plan.weight_bytes) +
+         estimate_pass(CostClass::kPhaseStores, 0, stored_singly);
 }
 
 static NormFusion choose_fusion(const ConvProblem& problem, const ConvPlan& by_sample,

@@ -1,0 +1,159 @@
+// From attention or its gradients to their launches, and what those and PyTorch's kernel are expected to
+// take.
+#include "ops/attention/plan.h"
+
+#include <algorithm>
+
+#include "fusewright/attention.h"
+#include "planner/cost_class.h"
+
+namespace fusewright {
+namespace {
+
+constexpr char kNoKernel[] = "only Hopper has a kernel for attention";
+
+bool has_kernels(const Device& device) { return FUSEWRIGHT_HOPPER && device.hopper; }
+
+double heads_of(const AttentionProblem& problem) {
+  return static_cast<double>(problem.samples) * problem.families * problem.members;
+}
+
+// Of 64 queries by 64 keys, in one head.
+double visible_pairs(const AttentionProblem& problem) {
+  const double rows = ceil_div(problem.queries, 64), columns = ceil_div(problem.keys, 64),
+               corner = std::min(rows, columns);
+  return problem.is_causal ? corner * (corner + 1) / 2 + (rows - corner) * columns : rows * columns;
+}
+
+double operand_bytes(const AttentionProblem& problem) {
+  return heads_of(problem) * (problem.queries + 1.0 * problem.keys / problem.members) *
+         (problem.query.columns + problem.value.columns) * sizeof(float);
+}
+
+#if FUSEWRIGHT_HOPPER
+using namespace sm90;
+
+int64_t tile_bytes(int width) { return 2 * width * kTileRows * sizeof(float) + sizeof(RowFacts); }
+
+std::vector<PassPlan> plan_passes(const AttentionPanel& panel, const Device& device) {
+  const AttentionProblem& problem = panel.problem;
+  const Matrices results[] = {problem.is_backward ? Matrices{} : problem.output, problem.grad_query,
+                              problem.grad_key, problem.grad_value};
+  std::vector<PassPlan> plans;
+  for (int i = 0; i < 4; ++i) {
+    if (!results[i].data) continue;
+    const AttentionSide& own = owns_queries(AttentionPass(i)) ? panel.queries : panel.keys;
+    const int units = ceil_div<int>(own.tiles.value(), kTilesOfUnit),
+              heads = panel.families * own.members.value();
+    const bool is_paired = problem.is_causal && heads * units > device.multiprocessors;
+    const int jobs = ceil_div(units, 1 + is_paired);
+    plans.push_back({AttentionPass(i), results[i], units, is_paired, jobs, heads * jobs});
+  }
+  return plans;
+}
+
+Estimate estimate(const AttentionPanel& panel, const PassPlan& plan, const Device& device) {
+  const AttentionProblem& problem = panel.problem;
+  const AttentionSide &own = owns_queries(plan.pass) ? panel.queries : panel.keys,
+                      &other = owns_queries(plan.pass) ? panel.keys : panel.queries;
+  const double pairs = visible_pairs(problem) * other.members.value() / plan.jobs_of_head.value(),
+               scores = pairs * kTileRows * kTileRows;
+  const Work work{
+      .kernel = needs_slopes(plan.pass) ? CostClass::kAttentionSlopes : CostClass::kAttention,
+      .blocks = plan.jobs,
+      .steps = pairs / std::min<int>(own.tiles.value(), kTilesOfUnit),
+      .products = scores * panel.width,
+      .bytes = (1.0 + plan.is_paired) * kTilesOfUnit * kTileRows * panel.width * sizeof(float),
+      .outputs = scores,
+      .is_ragged = problem.mask.data != nullptr,
+      .memory_bytes = operand_bytes(problem) * panel.families / problem.families / problem.samples};
+  return estimate(work, device);
+}
+
+void enqueue(AttentionPanel panel, Execution& execution) {
+  const bool is_backward = panel.problem.is_backward;
+  Execution::Scratch scratch(execution);
+  int64_t packed_bytes = 0;
+  for (AttentionSide* side : {&panel.keys, &panel.queries}) {
+    const int64_t tiles = side->first_tile(panel.families, 0);
+    side->summaries = scratch.take<Summary>(tiles * kTileRows / kRowsOfSummary);
+    if (side == &panel.queries && !is_backward) break;
+    side->packed = scratch.take<char>(tiles * tile_bytes(panel.width));
+    packed_bytes += tiles * tile_bytes(panel.width);
+  }
+  if (is_backward)
+    panel.deltas = scratch.take<double>(panel.queries.first_tile(panel.families, 0) * kTileRows);
+  const std::vector<PassPlan> plans = plan_passes(panel, execution.device());
+  if (plans.empty()) return;
+  execution.expect([&] {
+    Estimate total = estimate_pass(CostClass::kAttentionPacking, packed_bytes);
+    for (const PassPlan& plan : plans) total += estimate(panel, plan, execution.device());
+    return total;
+  });
+  launch_attention_packing(panel, execution);
+  for (const PassPlan& plan : plans) launch_attention_pass(panel, plan, execution);
+  launch_careful_attention(panel, plans, execution);
+}
+
+void enqueue_panels(const AttentionProblem& problem, Execution& execution) {
+  const auto side = [](const Matrices& first, const Matrices& second, int rows, int members) {
+    return AttentionSide{{first, second}, rows, ceil_div(rows, kTileRows), members};
+  };
+  AttentionPanel panel{.problem = problem,
+                       .width = static_cast<int>(std::bit_ceil<unsigned>(
+                           std::max({problem.query.columns, problem.value.columns, 32}))),
+                       .families_of_sample = problem.families,
+                       .queries = side(problem.query, problem.grad_output, problem.queries, problem.members),
+                       .keys = side(problem.key, problem.value, problem.keys, 1)};
+  // Padding can outgrow small heads many times over.
+  const int64_t of_family =
+                    (panel.keys.first_tile(1, 0) + problem.is_backward * panel.queries.first_tile(1, 0)) *
+                    tile_bytes(panel.width),
+                allowed = std::min(1.25 * operand_bytes(problem) + (28 << 20), 0x1p30),
+                total = problem.samples * problem.families,
+                most = std::max<int64_t>(
+                    std::min(allowed / of_family, (1 << 24) / panel.queries.first_tile(1, 0)), 1),
+                step = ceil_div(total, ceil_div(total, most));
+  for (int64_t first = 0; first < total; first += step) {
+    panel.first_sample = first / problem.families, panel.first_family = first % problem.families;
+    panel.families = std::min(step, total - first);
+    enqueue(panel, execution);
+  }
+}
+#endif
+
+}  // namespace
+
+void enqueue(const AttentionProblem& problem, Execution& execution) {
+  if (!has_kernels(execution.device())) {
+    if (execution.is_live()) fail(StatusCode::kUnsupportedDevice, kNoKernel);
+    return execution.name_route(kNoRoute);
+  }
+#if FUSEWRIGHT_HOPPER
+  if (problem.samples == 0) return;
+  execution.name_route(problem.is_backward ? "attention_backward_sm90" : "attention_sm90");
+  enqueue_panels(problem, execution);
+#endif
+}
+
+// A block of stock's has 64 queries or, in backward, a share of a head's keys.
+Stock stock_of(const AttentionProblem& problem, const Device& device) {
+  if (!has_kernels(device)) return stock_in_any_case(kNoKernel);
+  if (problem.samples == 0) return {};
+  const int width = std::max(problem.query.columns, problem.value.columns),
+            blocks = ceil_div(problem.is_backward ? problem.keys : problem.queries, 64);
+  const double pairs = visible_pairs(problem) / blocks, scores = pairs * 64 * 64;
+  const Work work{.kernel = CostClass(static_cast<int>(CostClass::kFusedAttention) + 2 * problem.is_backward +
+                                      (width > 64)),
+                  .blocks = static_cast<int64_t>(heads_of(problem)) * blocks,
+                  .resident = problem.is_backward ? 2 : 3,
+                  .steps = pairs,
+                  .products = scores * round_up(problem.query.columns, 32),
+                  .bytes = 64.0 * width * sizeof(float),
+                  .outputs = scores,
+                  .is_ragged = problem.mask.data != nullptr,
+                  .memory_bytes = operand_bytes(problem)};
+  return {{"PyTorch's fused kernel is expected to be about as fast, or faster", estimate(work, device)}};
+}
+
+}  // namespace fusewright
