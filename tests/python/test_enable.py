@@ -24,7 +24,12 @@ def device(request):
 
 
 def tables():
-    return [torch._C._dispatch_dump(name) for name in extension.replaced_operators()]
+    names = extension.replaced_operators()
+    return [
+        torch._C._dispatch_dump(name)
+        for name in names
+        if torch.cuda.is_available() or "attention" not in name
+    ]
 
 
 def is_enabled(device):

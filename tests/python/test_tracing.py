@@ -208,7 +208,12 @@ def test_backward_rules_match_finite_differences(name, monkeypatch):
     def operator(*args):
         with fw.strict():
             results = getattr(torch.ops.fusewright, name)(*args)
-        has_statistics = name in ("group_norm_training", "native_group_norm", "instance_norm_training")
+        has_statistics = name in (
+            "group_norm_training",
+            "native_group_norm",
+            "instance_norm_training",
+            "attention_training",
+        )
         return results[0] if has_statistics else results
 
     assert torch.autograd.gradcheck(operator, args, fast_mode=True)

@@ -77,7 +77,9 @@ class _Seat:
 
 @functools.cache
 def _seats(key: str) -> list[_Seat]:
-    return [_Seat(name, key) for name in extension.replaced_operators()]
+    """A torch without CUDA lacks some kernels."""
+    has_kernel = torch._C._dispatch_has_computed_kernel_for_dispatch_key
+    return [_Seat(name, key) for name in extension.replaced_operators() if has_kernel(name, key)]
 
 
 def interpose(key: str, enables: bool) -> None:

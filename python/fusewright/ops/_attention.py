@@ -53,9 +53,14 @@ class _Attention(Operation):
     def fake(self, query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> Results:
         return (_heads_like(query, value.shape[3], rest[-1]),)
 
-    def training_form(self, query: Tensor, key: Tensor, *rest: Any) -> Form:
-        # Stock's formula saves only scaled copies of these two, so their owners may write to them.
-        return _training, (query, key, *rest) if rest[-1] else (query.clone(), key.clone(), *rest)
+    def training_form(
+        self, query: Tensor, key: Tensor, value: Tensor, mask: Any, *options: Any
+    ) -> Form | None:
+        if needs_gradient(mask):
+            return None
+        if not options[-1]:  # stock's formula saves only scaled copies, so their owners may write to these
+            query, key = query.clone(), key.clone()
+        return _training, (query, key, value, mask, *options)
 
 
 class _Training(_Attention):

@@ -174,9 +174,12 @@ extern "C" FUSEWRIGHT_API void fusewright_interpose(const char* key, bool enable
       const std::string name = op->name;
       const std::size_t dot = std::min(name.find('.'), name.size());
       const std::string overload = name.substr(std::min(dot + 1, name.size()));
-      seats.emplace_back(
-          *op, c10::Dispatcher::singleton().findSchemaOrThrow(name.substr(0, dot).c_str(), overload.c_str()),
-          c10::parseDispatchKey(key));
+      const auto target =
+          c10::Dispatcher::singleton().findSchemaOrThrow(name.substr(0, dot).c_str(), overload.c_str());
+      // A torch without CUDA lacks some kernels, and a private operator's arguments may change.
+      if (target.hasComputedKernelForDispatchKey(c10::parseDispatchKey(key)) &&
+          target.schema().arguments().size() == op->kinds.size())
+        seats.emplace_back(*op, target, c10::parseDispatchKey(key));
     }
   }
   is_enabled = enables;
