@@ -71,7 +71,7 @@ def read_timings():
 def observations(heading, calls):
     """A call's number, terms, microseconds and a weight. Stock's terms are asked anew, so they may change."""
     for number, call in enumerate(calls):
-        best = min(candidate["microseconds"] for candidate in call["candidates"])
+        best = min((candidate["microseconds"] for candidate in call["candidates"]), default=call["stock"])
         for candidate in call["candidates"]:  # one that is far behind needs no close estimate
             yield (
                 number,

@@ -81,11 +81,11 @@ def simulated_card() -> Iterator[None]:
 
 
 @contextmanager
-def redo_counters() -> Iterator[Tensor]:
+def redo_counters(device: str = "cuda") -> Iterator[Tensor]:
     """Counts Hopper's float32 tiles on the current GPU: all, those redone, and single sums redone."""
-    counters = torch.zeros(3, dtype=torch.int64, device="cuda")
+    counters = torch.zeros(3, dtype=torch.int64, device=device)
     try:
         with _switched(extension.set_redo_counters, counters.data_ptr()):
             yield counters
     finally:
-        torch.cuda.synchronize()
+        counters.cpu()  # which waits for the kernels

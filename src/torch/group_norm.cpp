@@ -126,12 +126,16 @@ struct BackwardAsStock {
   }
 };
 
+// Its own gradient is that of stock's InstanceNorm.
+struct InstanceBackward : BackwardAsStock {};
+
 [[maybe_unused]] const Operator* const kOperators[] = {
     &define<GroupNorm<Kept::kNothing>>("group_norm"),
     &define<GroupNorm<Kept::kExact>>("group_norm_training"),
     &define<GroupNorm<Kept::kAsStock>>("native_group_norm"),
     &define<Backward>("group_norm_backward"),
     &define<BackwardAsStock>("native_group_norm_backward"),
+    &define<InstanceBackward>("instance_norm_backward"),
 };
 
 }  // namespace

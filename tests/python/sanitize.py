@@ -99,7 +99,7 @@ def small_cases(dtype):
             has_backward=True,
         )
     yield _check.Case("conv2d", (draw(2, 3, 9, 11), draw(24, 3, 7, 7), draw(24), 2, 3))
-    yield _check.Case("conv_transpose1d", (draw(2, 24, 9), draw(24, 5, 8), draw(5), 4, 3))
+    yield _check.Case("conv_transpose1d", (draw(2, 24, 9), draw(24, 5, 16), draw(5), 8, 3))
     for op, outputs in product(("conv2d", "conv_transpose2d"), (8, 72)):
         yield _check.Case(with_shortcut, (op, draw(2, 24, 5, 7), draw(outputs, 24, 2, 2), *draw(2, outputs)))
     yield _check.Case(

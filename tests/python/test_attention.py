@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from emulation import emulate_kernels
 from fusewright import _accuracy
 from fusewright._native import extension
-from fusewright._steering import described_card, portable_kernels
+from fusewright._steering import described_card, portable_kernels, redo_counters
 from fusewright.ops._attention import _backward, _training
 from support import DEVICE, IS_SIMULATED, NON_FINITE, at_offset, gradients, on_an_h100, randn, with_gaps
 from torch import nn
@@ -45,10 +45,11 @@ def results_of(function, args, mask, options, grad=None):
     return [output.detach(), *torch.autograd.grad(output, leaves, grad)], grad
 
 
-def verify(args, mask=None, *, grad=None, function=None, defined_mask=None, judged=4, **options):
-    with _accuracy.poisoned_memory(), fw.record() as calls, fw.strict():
-        ours, grad = results_of(function or fw.attention, args, mask, options, grad)
+def verify(args, mask=None, *, grad=None, defined_mask=None, judged=4, is_redone=False, **options):
+    with _accuracy.poisoned_memory(), fw.record() as calls, fw.strict(), redo_counters(DEVICE) as counters:
+        ours, grad = results_of(fw.attention, args, mask, options, grad)
     assert [call.route for call in calls] == ["attention_sm90", "attention_backward_sm90"]
+    assert is_redone is None or (counters[1] > 0) == is_redone
     mask = mask if defined_mask is None else defined_mask
     stock, _ = results_of(F.scaled_dot_product_attention, args, mask, options, grad)
     with sdpa_kernel(SDPBackend.MATH):
@@ -115,11 +116,12 @@ def test_masks(kind, shape, width):
         "lowest": infinite.clamp(LOWEST),
         "slopes": 3 * randn(*shape),
     }[kind]
+    defined = (infinite if (kind, width) == ("lowest", 32) else mask).expand(2, 2, 70, 92)
     with sdpa_kernel(SDPBackend.MATH if width == 30 else [SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
         verify(
             operands(2, keys=92, width=width),
             mask,
-            defined_mask=infinite if (kind, width) == ("lowest", 32) else None,
+            defined_mask=defined.contiguous(),
         )
 
 
@@ -161,6 +163,8 @@ VALUES = {
     "tiny queries": lambda q, k, v, g: (q * 1e-30, k * 1e30, v, g),
 }
 
+REDONE = ("opposed in the scores", "opposed in the slopes", "wide V", "tiny V", "huge V", "tiny queries")
+
 
 @on_kernels
 @pytest.mark.parametrize("width", [30, 64, 128])
@@ -168,7 +172,7 @@ VALUES = {
 def test_values(kind, width):
     args = operands(queries=140, width=width)
     *args, grad = VALUES[kind](*args, torch.randn_like(args[0]))
-    verify(args, grad=grad, is_causal=True)
+    verify(args, grad=grad, is_causal=True, is_redone=kind in REDONE)
 
 
 @on_kernels
@@ -190,7 +194,7 @@ def test_garbage_behind_a_mask_changes_nothing():
     mask = torch.arange(90, device=DEVICE).expand(70, 90) < 80
     for size in (1e8, 1e30):
         key[:, :, 80:], value[:, :, 80:] = size**0.2, size
-        verify([query, key, value], mask)
+        verify([query, key, value], mask, is_redone=True)
 
 
 @on_kernels
@@ -279,6 +283,7 @@ def meta(*shape, **options):
         ((0, 12, 1024, 64), {}, "empty"),
         ((2, 4, 12, 1024, 64), {}, "dimensions"),
         ((4096, 8, 4, 16), {}, "fused kernel"),
+        ((2, 4, 64, 64), {}, "fused kernel"),
     ],
 )
 def test_what_is_left_to_stock(shape, options, reason):

@@ -4,9 +4,19 @@ import fusewright as fw
 import pytest
 import torch
 from fusewright import _reference
-from fusewright._accuracy import tf32_flags
+from fusewright._accuracy import assert_accurate, in_float64, tf32_flags
 from fusewright._steering import forced_candidate
-from support import ACTIVATIONS, NON_FINITE, at_offset, gradients, randn, verify, verify_gradients, with_gaps
+from support import (
+    ACTIVATIONS,
+    NON_FINITE,
+    at_offset,
+    gradients,
+    randn,
+    unit_for,
+    verify,
+    verify_gradients,
+    with_gaps,
+)
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("kernel_set")]
 
@@ -228,8 +238,12 @@ def test_inference_allocates_little_beside_its_output(channels, tf32):
     with tf32_flags(matmul=False, convolution=tf32):
         output, peak = peak_bytes(lambda: fw.conv_transpose2d_group_norm(*args, **options, num_groups=8))
         assert peak - output.nbytes <= 1.25 * args[0].nbytes + 32e6
-        last = fw.conv_transpose2d_group_norm(args[0][-1:], *args[1:], **options, num_groups=8)
-    torch.testing.assert_close(output[-1:], last)
+        last = args[0][-1:], *args[1:]
+        expected = (
+            _reference.conv_transpose2d_group_norm(*each, **options, num_groups=8)
+            for each in (last, in_float64(last))
+        )
+        assert_accurate(output[-1:], *expected, unit=unit_for("conv", torch.float32))
 
 
 @forced_candidate(0)

@@ -47,6 +47,8 @@ def test_gradients_repeat_while_another_stream_is_busy(op):
 @pytest.mark.parametrize("op", OPERATIONS)
 def test_out_of_memory_has_torchs_type_and_is_survived(op):
     args, kwargs = sample_call(op, batch=7)
+    if op == "instance_norm":  # so that it stays within 2^31 instances
+        args = args[0].repeat(1, 1, 16, 1), *args[1:]
     with fw.strict():
         expected = getattr(fw, op)(*args, **kwargs)
         batch = 2**39 // tensors_in(expected)[0][0].numel()

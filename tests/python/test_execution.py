@@ -80,10 +80,11 @@ def test_sees_a_weight_that_the_kernel_before_wrote(op):
             fw.silu(sources[i % 2])
         return as_tuple(getattr(fw, op)(*args, **kwargs))[0]
 
-    expected = [step(0), step(1)]
     graph = torch.cuda.CUDAGraph()
-    with fw.strict(), torch.cuda.graph(graph):
-        results = [step(i) for i in range(1000)]
+    with fw.strict():
+        expected = [step(0), step(1)]
+        with torch.cuda.graph(graph):
+            results = [step(i) for i in range(1000)]
     graph.replay()
     assert not torch.equal(*expected)
     for parity in range(2):

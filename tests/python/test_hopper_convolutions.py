@@ -1,4 +1,4 @@
-"""Hopper's convolutions that take only some layers: in place, and with the x axis stacked onto the channels."""
+"""Hopper's convolutions that take only some layers: in place, or with the x axis stacked."""
 
 import fusewright as fw
 import pytest
@@ -46,10 +46,10 @@ STACKED = {
         "conv_transpose1d",
         (2, 16, 30),
         18,
-        (12,),
-        {"stride": 4, "padding": 7, "output_padding": 3, "groups": 2},
+        (24,),
+        {"stride": 8, "padding": 13, "output_padding": 7, "groups": 2},
     ),
-    "magnifier": ("conv_transpose2d", (2, 16, 5, 7), 20, (3, 4), {"stride": (2, 4), "output_padding": 1}),
+    "magnifier": ("conv_transpose2d", (2, 16, 5, 7), 20, (3, 8), {"stride": (2, 8), "output_padding": 1}),
 }
 LAYERS = DIRECT | STACKED
 
@@ -61,6 +61,8 @@ def dtype(arithmetic):
 
 def layer(name, dtype):
     op, shape, out_channels, kernel, options = LAYERS[name]
+    if name in STACKED and "transpose" in op and dtype != torch.float32:
+        pytest.skip("only float32 stacks its phases")
     if name == "stem" and dtype == torch.float32 and not unit_for(op, dtype):
         options = options | {"stride": (1, 2)}  # split float32 cannot skip the taps that a phase lacks
     groups = options.get("groups", 1)

@@ -100,6 +100,7 @@ def test_new_memory_can_be_poisoned():
 WITHOUT_THE_PACKAGE = """
 import sys, torch
 torch.ops.load_library(sys.argv[1])
+torch.backends.cudnn.allow_tf32 = False  # for what is left to stock
 calls, found = torch.load(sys.argv[2]), []
 with torch.profiler.profile() as profile:
     for name, args in calls:

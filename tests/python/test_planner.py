@@ -29,7 +29,7 @@ def reason_for(card, call):
     [
         (HOPPER, "float32", (8192, 768, 3072), None, ""),
         (HOPPER, "float32", (5, 0, 8), None, ""),
-        (HOPPER, "float32", (1, 4095, 4096), "gelu", ""),
+        (HOPPER, "float32", (4, 4095, 4096), "gelu", ""),
         (AMPERE, "float32", (8192, 768, 3072), "gelu", ""),
         (GEFORCE, "float32", (8192, 768, 3072), "gelu", "portable"),
         (GEFORCE, "float32", (128, 1024, 512), "gelu", ""),

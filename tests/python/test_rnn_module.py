@@ -46,7 +46,8 @@ def results_of(module, x, hidden, lengths, used):
     """The output and the last states, then the gradients of the inputs and of all parameters."""
     dtype = next(module.parameters()).dtype
     cell = 2 * hidden.flip(-1) if hidden is not None and isinstance(module, nn.LSTM) else None
-    hidden = hidden if hidden is None else hidden[..., : module.proj_size or None]
+    if hidden is not None and module.proj_size:
+        hidden = hidden[..., : module.proj_size].contiguous()
     leaves = [t.detach().to(dtype).requires_grad_() for t in (x, hidden, cell) if t is not None]
     sequence = (
         leaves[0] if lengths is None else pack_padded_sequence(leaves[0], lengths, enforce_sorted=False)
@@ -236,6 +237,8 @@ class TestRoutes:
     def test_a_projection(self, options, lengths, dtype):
         modules = twins("LSTM", 12, 64, 2, proj_size=24, **options, dtype=dtype)
         hidden = None if "bidirectional" in options else randn(2, 9, 64, dtype=dtype)
+        if hidden is None and lengths is None:
+            verify(modules, randn(4, 9, 12, dtype=dtype), randn(4, 9, 64, dtype=dtype), None)
         verify(modules, randn(4, 9, 12, dtype=dtype), hidden, lengths)
 
     @pytest.mark.parametrize("kind", ["LSTM", "GRU"])
@@ -398,6 +401,13 @@ class TestInterface:
 
     @pytest.mark.parametrize("is_packed", [False, True])
     def test_compiles_whole(self, kind, is_packed):
+        def with_gradients(function, x):
+            """Of all results, since a trace puts zeros for a missing one, which may change the plan."""
+            results = [each for each in tensors_in(function(x)) if each.is_floating_point()]
+            return results, torch.autograd.grad(
+                results, list(module.parameters()), [t.detach().sin() for t in results]
+            )
+
         torch.compiler.reset()
         module = getattr(fw.nn, kind)(8, 32, 2, bidirectional=True, device="cuda")
         compiled = torch.compile(module, fullgraph=True, dynamic=True, backend="aot_eager")
@@ -406,9 +416,9 @@ class TestInterface:
                 x = randn(steps, 3, 8)
                 x = pack_padded_sequence(x, [2, steps, 3], enforce_sorted=False) if is_packed else x
                 with fw.strict():
-                    lasts = [tensors_in(function(x)[1])[-1] for function in (compiled, module)]
-                grads = [torch.autograd.grad(last.sum(), list(module.parameters())) for last in lasts]
-                torch.testing.assert_close((lasts[0], grads[0]), (lasts[1], grads[1]), rtol=0, atol=0)
+                    torch.testing.assert_close(
+                        with_gradients(compiled, x), with_gradients(module, x), rtol=0, atol=0
+                    )
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=gpu)])

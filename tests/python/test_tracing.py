@@ -9,7 +9,7 @@ import pytest
 import torch
 from emulation import emulate_kernels, operations
 from fusewright import _reference
-from fusewright._accuracy import as_tuple, map_tensors
+from fusewright._accuracy import as_tuple, map_tensors, tf32_flags
 from fusewright.ops._conv import CONVOLUTIONS
 from support import ELEMENTWISE, OPERATIONS, randn, sample_call, tensors_in, verify_gradients
 from swap_models import everything
@@ -77,7 +77,7 @@ def test_a_compiled_function_reads_the_precision_flag_at_run_time():
     a, b = randn(2, 1024, 1024)
     compiled = torch.compile(fw.matmul, fullgraph=True, backend="aot_eager")
     exact = compiled(a, b)
-    with fw._accuracy.tf32_flags(matmul=True, convolution=True):
+    with tf32_flags(matmul=True, convolution=True):
         assert torch.equal(compiled(a, b), fw.matmul(a, b))
         assert not torch.equal(compiled(a, b), exact)
 
@@ -197,7 +197,8 @@ def test_operators_on_meta_tensors_give_the_real_shapes_and_types(name):
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("name", custom_op_samples("meta"))
 def test_custom_ops_pass_opcheck(name, device):
-    torch.library.opcheck(getattr(torch.ops.fusewright, name).default, custom_op_samples(device)[name])
+    with tf32_flags(matmul=False, convolution=False):  # a trace may route its backward differently
+        torch.library.opcheck(getattr(torch.ops.fusewright, name).default, custom_op_samples(device)[name])
 
 
 @pytest.mark.parametrize("name", custom_op_samples("meta"))
@@ -228,7 +229,7 @@ def test_a_program_exported_by_the_first_release_opens_and_trains(name, device):
     loaded, stock = move_to_device_pass(program, device).module(), everything().to(device)
     stock.load_state_dict(loaded.state_dict())
     x = torch.randn(5, 16, device=device)
-    with fw._accuracy.tf32_flags(matmul=False, convolution=False), fw.record() as calls:
+    with tf32_flags(matmul=False, convolution=False), fw.record() as calls:
         for model in (loaded, stock):
             model(x).square().sum().backward()
         torch.testing.assert_close(loaded(x), stock(x))

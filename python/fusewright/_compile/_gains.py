@@ -85,7 +85,7 @@ def is_image_convolution(fusion: Fusion) -> bool:
 
 
 def beats_channels_last(nodes: Iterable[Node]) -> bool:
-    """Whether the 2-D convolutions are faster as they were traced than in the layout that Inductor gives them.
+    """Whether the 2-D convolutions are faster as traced than in the layout that Inductor gives them.
 
     Neighbours must agree on a layout or be transposed, so this is decided for all of them at once.
     """

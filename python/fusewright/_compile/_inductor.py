@@ -30,7 +30,7 @@ def _guard_on_the_switch() -> None:
 @functools.cache
 def _intercept_inductor() -> None:
     """For good, since a graph that is compiled after `disable` needs its guard too."""
-    stock_call = torch._TorchCompileInductorWrapper.__call__
+    stock_call: Any = torch._TorchCompileInductorWrapper.__call__
 
     @functools.wraps(stock_call)
     def call(self: Any, module: torch.fx.GraphModule, *args: Any, **kwargs: Any) -> Any:

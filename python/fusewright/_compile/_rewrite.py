@@ -99,7 +99,7 @@ def _sweep(graph: Graph, find: Callable[[Node], Iterable[Fusion]], gains: Callab
 
 
 def _graphs_in(module: GraphModule) -> Iterator[Graph]:
-    """Also those that it holds, such as a checkpoint's. Each is recompiled once the caller is done with it."""
+    """Also those that it holds, such as a checkpoint's. Each is recompiled after its turn."""
     for each in module.modules():
         if isinstance(each, GraphModule):
             follow_writes(each.graph, ELEMENTWISE)
@@ -114,7 +114,7 @@ def fuse(module: GraphModule) -> None:
 
 
 def fuse_for_inductor(module: GraphModule) -> bool:
-    """Returns whether Inductor must keep the traced layout. `enable` has replaced the kernels of single calls."""
+    """Returns whether Inductor must keep the traced layout. Single calls reach us through `enable`."""
     graphs = [each.graph for each in module.modules() if isinstance(each, GraphModule)]
     keeps_layout = watchers.strict_depth > 0 or beats_channels_last(
         node for each in graphs for node in each.nodes

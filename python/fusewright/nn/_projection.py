@@ -1,8 +1,8 @@
 """An LSTM with `proj_size`, as one without.
 
 Its state is h = m @ weight_hr.T, where m is what a plain LSTM's would be. So m recurs through
-`weight_hh @ weight_hr`, and all steps are projected at once afterwards. A given first state is no projection of
-anything. It joins the first step's input instead, as further features whose weight is `weight_hh`.
+`weight_hh @ weight_hr`, and all steps are projected at once afterwards. A given first state is no
+projection. It joins the first step's input instead, as further features whose weight is `weight_hh`.
 """
 
 from collections.abc import Sequence
@@ -24,11 +24,11 @@ _MOST_UNITS = 1024  # that stay on chip. Beyond them each step would read the la
 
 
 def obstacle(module: nn.RNNBase, input: Any, hidden: Tensor | None) -> str | None:
-    if is_compiling() or (module.bidirectional and hidden is not None):
-        return "with proj_size, no kernel takes a trace, or first states for both directions"
+    is_packed = isinstance(input, PackedSequence)
+    if is_compiling() or (is_packed and module.bidirectional and hidden is not None):
+        return "with proj_size, no kernel takes a trace, or first states for packed rows in both directions"
     if matmul_allows_tf32() and not recurrence_allows_tf32():
         return "the products of proj_size would follow another precision flag than stock's"
-    is_packed = isinstance(input, PackedSequence)
     steps = len(
         input.batch_sizes if is_packed else input.movedim(int(module.batch_first and input.ndim == 3), 0)
     )
@@ -49,6 +49,14 @@ def stand_ins(arguments: Sequence[Any]) -> tuple[Any, ...]:
 def projected_lstm(x: Tensor, hidden: Tensor | None, cell: Tensor | None, *arguments: Any) -> Results:
     """As `gated_rnn`, with `weight_hr` after each direction's weights."""
     directions = [list(own) for own in (arguments[:5], arguments[5:10]) if own[0] is not None]
+    if hidden is not None and cell is not None and len(directions) == 2:  # their first steps differ
+        (output, *states), (reversed_output, *others) = (
+            projected_lstm(own, hidden[i, None], cell[i, None], *directions[i], *(None,) * 5, *arguments[10:])
+            for i, own in enumerate((x, x.flip(0)))
+        )
+        return torch.cat((output, reversed_output.flip(0)), -1), *map(
+            torch.cat, zip(states, others, strict=True)
+        )
     with torch.autocast(x.device.type, enabled=False):  # all has been cast
         if hidden is not None:
             rows = x.flatten(0, -2)

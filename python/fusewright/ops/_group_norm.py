@@ -171,17 +171,20 @@ class _AsStock(_GroupNorm):
         grad = stock_times_slope(grads[0], saved.pop(), activation, is_output=True)
         statistics = mean.detach().contiguous(), inverse_deviation.detach().contiguous()
         options = num_groups, eps, None, None, False, list(needs)
-        return wanted(backward_from_statistics(grad, x, weight, None, *statistics, *options), needs)
+        return wanted(_backward_as_stock(grad, x, weight, None, *statistics, *options), needs)
 
 
-class _Backward(Gradient):
+class NormBackward(Gradient):
     name = "group_norm_backward"
+
+    def norm(self, *args: Any) -> Any:
+        return torch.ops.aten.group_norm(*args)
 
     def stock(self, grad: Tensor, x: Tensor, weight: Any, bias: Any, *rest: Any) -> Results:
         *options, needs = rest[-6:]
 
         def forward(*tensors: Any) -> Results:
-            return (composed(recomputed_activation, torch.ops.aten.group_norm, *tensors, *options),)
+            return (composed(recomputed_activation, self.norm, *tensors, *options),)
 
         lacks_bias = bias is None and needs[2]  # it is saved only before an activation
         *found, grad_bias = differentiate(
@@ -198,7 +201,7 @@ class _Backward(Gradient):
         )
 
 
-class _BackwardAsStock(_Backward):
+class _BackwardAsStock(NormBackward):
     name = "native_group_norm_backward"
 
 
@@ -211,7 +214,7 @@ def _norm_as_stock(
 
 
 normalize, _training, _as_stock = _GroupNorm(), _Training(), _AsStock()
-_backward, backward_from_statistics = _Backward(), _BackwardAsStock()
+_backward, _backward_as_stock = NormBackward(), _BackwardAsStock()
 
 
 def _is_shielded_on_stock(x: Tensor, weight: Any, bias: Any, *options: Any) -> bool:

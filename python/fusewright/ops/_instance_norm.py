@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fusewright.ops._activation import DEFAULT_SLOPE, ActivationName, checked_activation, stock_activation
 from fusewright.ops._autograd import Gradients, Results
-from fusewright.ops._group_norm import backward_from_statistics
+from fusewright.ops._group_norm import NormBackward
 from fusewright.ops._operation import Form, Operation, wanted
 
 
@@ -63,11 +63,23 @@ class _WithStatistics(_InstanceNorm):
         if bias is None and needs[2] and bias_type != x.dtype:
             bias = x.new_zeros(x.shape[1], dtype=bias_type)
         options = x.shape[1], eps, None, activation, False, list(needs)
-        found = backward_from_statistics(grads[0], x, weight, bias, *map(Tensor.detach, statistics), *options)
+        found = _backward(grads[0], x, weight, bias, *map(Tensor.detach, statistics), *options)
         return wanted(found, needs)
 
 
-_instance_norm, with_statistics = _InstanceNorm(), _WithStatistics()
+class _Backward(NormBackward):
+    """Unlike GroupNorm's on stock, its second derivative can be batched."""
+
+    name = "instance_norm_backward"
+
+    def norm(self, *args: Any) -> Any:
+        x, _, weight, bias, eps = args
+        return torch.ops.aten.instance_norm(
+            x, weight, bias, None, None, True, 0.0, eps, torch._C._get_cudnn_enabled()
+        )
+
+
+_instance_norm, with_statistics, _backward = _InstanceNorm(), _WithStatistics(), _Backward()
 
 
 def instance_norm(

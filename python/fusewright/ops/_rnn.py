@@ -14,7 +14,14 @@ from fusewright.ops._activation import activate
 from fusewright.ops._autograd import Gradients, Results
 from fusewright.ops._epilogue_backward import epilogue_gradients
 from fusewright.ops._linear import Factors, project, projection
-from fusewright.ops._operation import BRIEF, Form, Operation, is_brief_under_autocast, new_with_width
+from fusewright.ops._operation import (
+    BRIEF,
+    Form,
+    Operation,
+    is_brief_under_autocast,
+    needs_gradient,
+    new_with_width,
+)
 from fusewright.ops._profile import Product
 from fusewright.ops._rnn_layer import rnn_layer
 
@@ -157,5 +164,8 @@ def vanilla_rnn(
             "vanilla_rnn: x must be (B, I) or (T, B, I) with T > 0, and h2o_weight a matrix, "
             f"but their shapes are {tuple(x.shape)} and {tuple(h2o_weight.shape)}"
         )
+    if torch.is_autocast_enabled() and needs_gradient(x):
+        # As by stock's `cat`, so that the gradient is no view of the joined one.
+        x = x.to(torch.promote_types(x.dtype, hidden.dtype))
     output, hidden = _vanilla(*lowered(x, hidden, i2h_weight, i2h_bias, h2o_weight, h2o_bias))
     return output, hidden

@@ -120,9 +120,10 @@ def stock_gradients(
         previous = _previous_states(
             own_steps(output, direction), zeros if hidden is None else hidden[direction]
         )
-        of_input, of_state, states = (
-            as_rows(joined(steps, batch_sizes, direction)) for steps in (*terms, previous)
-        )
+        of_input, states = (as_rows(joined(steps, batch_sizes, direction)) for steps in (terms[0], previous))
+        is_shared = terms[0][0] is terms[1][0]  # by all cells but a GRU
+        of_state = of_input if is_shared else as_rows(joined(terms[1], batch_sizes, direction))
+        del terms
         own = slice(4 * direction, 4 * direction + 4)
         wants = needs[-8:][own]
         of_x += [(of_input @ weight_ih).view(x.shape)] if needs[0] else []

@@ -20,6 +20,7 @@ struct CarefulLaunch {
   AttentionPanel panel;
   PassPlan plans[3];
   int units_of_family;  // over all passes
+  RedoCounters* counters;
 };
 
 enum class Verdict { kSafe, kOdd, kNonFinite };
@@ -298,6 +299,7 @@ __global__ void __launch_bounds__(kCarefulThreads, 1)
       const int family = unit / count;
       const Verdict verdict = shared.verdicts[family - first_family];
       if (verdict == Verdict::kSafe) continue;
+      if (launch.counters && threadIdx.x == 0) atomicAdd(&launch.counters->redone_tiles, 1);
       // Neighbours come from both ends of a head, so that runs are about equally long.
       int place = unit % count, pass = 0;
       const auto units_of = [&](const PassPlan& plan) {
@@ -316,7 +318,7 @@ __global__ void __launch_bounds__(kCarefulThreads, 1)
 
 void launch_careful_attention(const AttentionPanel& panel, std::span<const PassPlan> plans,
                               const Execution& execution) {
-  CarefulLaunch arguments{panel};
+  CarefulLaunch arguments{.panel = panel, .counters = execution.counters()};
   std::ranges::copy(plans, arguments.plans);
   for (const PassPlan& plan : plans)
     arguments.units_of_family += plan.units_of_head * (owns_queries(plan.pass) ? panel.problem.members : 1);

@@ -58,15 +58,13 @@ Estimate estimate(const AttentionPanel& panel, const PassPlan& plan, const Devic
                       &other = owns_queries(plan.pass) ? panel.keys : panel.queries;
   const double pairs = visible_pairs(problem) * other.members.value() / plan.jobs_of_head.value(),
                scores = pairs * kTileRows * kTileRows;
-  const Work work{
-      .kernel = needs_slopes(plan.pass) ? CostClass::kAttentionSlopes : CostClass::kAttention,
-      .blocks = plan.jobs,
-      .steps = pairs / std::min<int>(own.tiles.value(), kTilesOfUnit),
-      .products = scores * panel.width,
-      .bytes = (1.0 + plan.is_paired) * kTilesOfUnit * kTileRows * panel.width * sizeof(float),
-      .outputs = scores,
-      .is_ragged = problem.mask.data != nullptr,
-      .memory_bytes = operand_bytes(problem) * panel.families / problem.families / problem.samples};
+  const Work work{.kernel = needs_slopes(plan.pass) ? CostClass::kAttentionSlopes : CostClass::kAttention,
+                  .blocks = plan.jobs,
+                  .steps = pairs / std::min<int>(own.tiles.value(), kTilesOfUnit),
+                  .products = scores * panel.width,
+                  .bytes = (1.0 + plan.is_paired) * kTilesOfUnit * kTileRows * panel.width * sizeof(float),
+                  .outputs = scores,
+                  .is_ragged = problem.mask.data != nullptr};
   return estimate(work, device);
 }
 

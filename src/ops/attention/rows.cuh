@@ -122,7 +122,8 @@ struct WarpRows {
       uint32_t least = ~0u;
 #pragma unroll
       for (const float value : values[half]) least = min(least, order_of_magnitude(value));
-      found |= unscale[half] > 0x1p-110f && least < order_of_magnitude(unscale[half] * 0x1p-14f);
+      // As floats, because ptxas 13.0 takes the bits of a product of powers of two for zero.
+      found |= least != ~0u && __uint_as_float(least / 2 + 1) * 0x1p14f < unscale[half];
     }
     return found;
   }

@@ -63,9 +63,9 @@ bool can_stack(const ConvProblem& problem) {
   const ConvAxis& x = problem.x;
   if (problem.is_ordinary())
     return x.kernel > 2 && x.kernel <= 32 && problem.in_channels <= vector_width(problem.dtype);
-  return (x.stride == 4 || x.stride == 8) && x.kernel % x.stride == 0 && x.dilation == 1 &&
-         problem.output_strides.x == 1 && problem.out_channels < INT32_MAX / 16 / problem.groups &&
-         !problem.shortcut.exists();
+  return problem.dtype == DType::kFloat32 && x.stride == kStackedPhases && x.kernel % x.stride == 0 &&
+         x.dilation == 1 && problem.output_strides.x == 1 &&
+         problem.out_channels < INT32_MAX / 16 / problem.groups && !problem.shortcut.exists();
 }
 
 int stack_of(const ConvProblem& problem) {
@@ -238,12 +238,8 @@ Estimate estimate_packing(const ConvProblem& problem, const ConvPlan& plan) {
 }
 
 Estimate estimate(const ConvProblem& problem, const ConvPlan& plan, const Device& device) {
-  const double stored_singly = plan.is_stacked && !problem.is_ordinary()
-                                   ? problem.output_pixels() * problem.groups * problem.out_channels
-                                   : 0;
   return estimate(work_of(as_multiplied(problem, plan.is_stacked), plan), device) +
-         estimate_packing(problem, plan) + estimate_pass(CostClass::kPlaneWeights, plan.weight_bytes) +
-         estimate_pass(CostClass::kPhaseStores, 0, stored_singly);
+         estimate_packing(problem, plan) + estimate_pass(CostClass::kPlaneWeights, plan.weight_bytes);
 }
 
 static NormFusion choose_fusion(const ConvProblem& problem, const ConvPlan& by_sample,

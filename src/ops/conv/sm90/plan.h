@@ -9,7 +9,7 @@
 //
 // A plan may stack the x axis onto the channels. An ordinary layer's taps then become input channels, which
 // fills the chunks of an image's three. A transposed layer's phases become output channels, so that one tile
-// writes whole sectors at any stride.
+// writes whole sectors.
 #pragma once
 
 #include <optional>
@@ -24,6 +24,8 @@ inline constexpr int kConvTileOutputs = 256;    // of each channel
 inline constexpr int kConvRingBytes = 197'376;  // what the epilogue leaves
 inline constexpr int kConvSlots = 4;
 inline constexpr int kConvMaxStride = 8;
+inline constexpr int kStackedPhases =
+    8;  // which fill a sector in float32. With fewer bytes, pairs are faster.
 inline constexpr int kPixelsOfPackingBlock = 256;
 inline constexpr int kChunksOfPackingBlock = 4;
 inline constexpr int kChunkOfWeights = kConvTileChannels * 16;  // bytes

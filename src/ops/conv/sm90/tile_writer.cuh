@@ -261,7 +261,8 @@ class TileWriter {
     const ConvProblem& problem = launch_.problem;
     const int64_t stride = problem.output_strides.channel;
     const int width = launch_.plan.channels_of_store;
-    if (!kPaired && !kHasShortcut && launch_.phase_bits > 0) return store_phases(values, piece);
+    if (kIsFloat<T> && !kPaired && !kHasShortcut && launch_.phase_bits > 0)
+      return store_phases(values, piece);
     width ? stage<true>(values) : stage<false>(values);
     const int channels = min(problem.out_channels - first_channel(), 16);
 #pragma unroll
@@ -306,11 +307,7 @@ class TileWriter {
         const int64_t offset = start + __shfl_sync(kAllLanes, own_offset, slot);
         const bool exists = is_inside(__shfl_sync(kAllLanes, own_x, slot) + phase, width);
         const float value = *staged<true>(row, first + slot);
-        if (kIsFloat<T> || problem.epilogue.dtype == DType::kFloat32) {
-          if (exists) static_cast<float*>(problem.epilogue.output)[offset] = value;
-        } else {
-          if (exists) static_cast<T*>(problem.epilogue.output)[offset] = static_cast<T>(value);
-        }
+        if (exists) static_cast<float*>(problem.epilogue.output)[offset] = value;
       }
     }
   }
