@@ -68,7 +68,8 @@ Estimate estimate(const AttentionPanel& panel, const PassPlan& plan, const Devic
   return estimate(work, device);
 }
 
-void enqueue(AttentionPanel panel, Execution& execution) {
+// A rehearsal sees only the first panel, which is the largest, and counts it as `panels`.
+void enqueue(AttentionPanel panel, double panels, Execution& execution) {
   const bool is_backward = panel.problem.is_backward;
   Execution::Scratch scratch(execution);
   int64_t packed_bytes = 0;
@@ -86,7 +87,7 @@ void enqueue(AttentionPanel panel, Execution& execution) {
   execution.expect([&] {
     Estimate total = estimate_pass(CostClass::kAttentionPacking, packed_bytes);
     for (const PassPlan& plan : plans) total += estimate(panel, plan, execution.device());
-    return total;
+    return total * panels;
   });
   launch_attention_packing(panel, execution);
   for (const PassPlan& plan : plans) launch_attention_pass(panel, plan, execution);
@@ -112,10 +113,10 @@ void enqueue_panels(const AttentionProblem& problem, Execution& execution) {
                 most = std::max<int64_t>(
                     std::min(allowed / of_family, (1 << 24) / panel.queries.first_tile(1, 0)), 1),
                 step = ceil_div(total, ceil_div(total, most));
-  for (int64_t first = 0; first < total; first += step) {
+  for (int64_t first = 0; first < (execution.is_live() ? total : 1); first += step) {
     panel.first_sample = first / problem.families, panel.first_family = first % problem.families;
     panel.families = std::min(step, total - first);
-    enqueue(panel, execution);
+    enqueue(panel, static_cast<double>(total) / step, execution);
   }
 }
 #endif

@@ -143,7 +143,10 @@ struct FloatKernel {
       // Asked here, so that the epilogue hides the answer's latency. It also covers the earlier tiles' items.
       const int unclaimed = unclaimed_items(*gemm.records.deferred);
       sums.unlift();
-      const Verdict verdict = finish(sums, tile_of<kDepth>(gemm.launch, fresh(tile.unit)), consumer);
+      // A run or A's parts leave no registers to keep the tile's place in.
+      constexpr bool kKeepsTile = kForm == FormOfA::kRecordsSummedTwice;
+      const Verdict verdict =
+          finish(sums, kKeepsTile ? tile : tile_of<kDepth>(gemm.launch, fresh(tile.unit)), consumer);
       report(verdict, tile.unit, consumer);
       expects_work = verdict.defers_any() || fresh(unclaimed) > 0;
     });
