@@ -21,7 +21,9 @@ _LOWEST_SCORE = -torch.finfo(torch.float32).max / math.log2(math.e)
 def _heads_like(tensor: Tensor, width: int, as_fused: bool) -> Tensor:
     samples, heads, tokens = tensor.shape[:3]
     if as_fused:
-        return tensor.new_empty(samples, tokens, heads, width).transpose(1, 2)
+        return tensor.new_empty_strided(
+            (samples, heads, tokens, width), (tokens * heads * width, width, heads * width, 1)
+        )
     return tensor.new_empty(samples, heads, tokens, width)
 
 
@@ -58,8 +60,8 @@ class _Attention(Operation):
     ) -> Form | None:
         if needs_gradient(mask):
             return None
-        if not options[-1]:  # stock's formula saves only scaled copies, so their owners may write to these
-            query, key = query.clone(), key.clone()
+        if not options[-1]:  # stock's formula saves copies, so their owners may write to these, or free them
+            query, key, value = query.clone(), key.clone(), value.clone()
         return _training, (query, key, value, mask, *options)
 
 
@@ -105,7 +107,8 @@ class _Backward(Gradient):
         slopes = weights * (grad @ _for_each_query_head(value, query).mT)
         slopes = (slopes - weights * slopes.sum(3, keepdim=True)) * _factor(query, scale)
         of_key, of_value = (
-            each.unflatten(1, (key.shape[1], -1)).sum(2) for each in (slopes.mT @ query, weights.mT @ grad)
+            each.reshape(*key.shape[:2], -1, *each.shape[2:]).sum(2)
+            for each in (slopes.mT @ query, weights.mT @ grad)
         )
         found = slopes @ _for_each_query_head(key, query), of_key, of_value
         return tuple(each if need else grad.new_empty(0) for each, need in zip(found, needs, strict=True))
