@@ -33,7 +33,7 @@ simulate: install
 
 CASES ?= 22000
 fuzz: install
-	FUSEWRIGHT_REQUIRE_GPU=1 FUSEWRIGHT_CASES=$(CASES) $(BIN)/python -m pytest tests/python/test_properties.py $(ARGS)
+	FUSEWRIGHT_REQUIRE_GPU=1 FUSEWRIGHT_CASES=$(CASES) $(BIN)/python -m pytest -k test_random_calls $(ARGS)
 
 sanitize: install
 	$(BIN)/python tests/python/sanitize.py $(ARGS)

@@ -30,6 +30,8 @@ class Workload:
     matmul_tf32: bool = False
     convolution_tf32: bool = True
     tunes_cudnn: bool = False
+    needs_hopper: bool = False
+    """Other cards then run stock."""
     trains: bool = False
     """Whether a call also takes the gradient of every input."""
 
@@ -225,4 +227,6 @@ def attention(
         return ops.attention(query, key, value, mask, is_causal=causal)
 
     words = [f"attention {batch}x{heads} heads of {width}", f"{queries} queries", f"{keys} keys"]
-    return Workload(name, ", ".join(words + ["causal"] * causal + ["masked"] * masks), inputs, run)
+    return Workload(
+        name, ", ".join(words + ["causal"] * causal + ["masked"] * masks), inputs, run, needs_hopper=True
+    )

@@ -69,7 +69,10 @@ class Measurement:
     def __init__(self, workload: Workload, device: str) -> None:
         self.workload = workload
         self.draw: Draw = lambda *shape: torch.randn(shape, device=device, dtype=workload.dtype)
-        self.on_kernels = fw.strict if device == "cuda" else nullcontext
+        has_kernels = device == "cuda" and (
+            not workload.needs_hopper or torch.cuda.get_device_capability() == (9, 0)
+        )
+        self.on_kernels = fw.strict if has_kernels else nullcontext
         self.wrap: Callable[..., Any] = _with_gradients if workload.trains else lambda forward: forward
         self.ours = self.wrap(partial(workload.run, fw))
         self.stock = self.wrap(partial(workload.run, _reference))
@@ -152,7 +155,7 @@ def measure(workload: Workload, device: str, *, compiles: bool) -> Row:
         with measurement.on_kernels():
             row.call_us, row.stock_call_us = call_times((measurement.ours, measurement.stock), input_sets)
         if device == "cuda":
-            with fw.strict():
+            with measurement.on_kernels():
                 row.peak_mb = peak_megabytes(partial(measurement.ours, *input_sets[0]))
             row.stock_peak_mb = peak_megabytes(partial(measurement.stock, *input_sets[0]))
     return row

@@ -70,6 +70,10 @@ _CONVOLUTIONS = {
     "small": build.convt("", (4, 32, 16, 16), 32, 4, 2, 1),
     "ordinary": build.conv("", "conv2d", (16, 64, 64, 64), 64, 3, padding=1),
 }
+_ATTENTION = {
+    "attention": build.attention("", (16, 12, 256, 64)),
+    "attention_causal": build.attention("", (2, 12, 1024, 64), causal=True),
+}
 _OTHERS = {
     "linear_bf16": build.linear("", 4096, 1024, 2048, "gelu", dtype=torch.bfloat16),
     "gelu": build.gelu(2000),
@@ -95,6 +99,11 @@ SUBJECTS = (
         for name, workload in _CONVOLUTIONS.items()
         for precision in ("fp16", "tf32", "exact")
     ),
+    *(
+        _layer("attention", prefix + name, replace(workload, trains=bool(prefix)))
+        for prefix in ("", "train_")
+        for name, workload in _ATTENTION.items()
+    ),
     *(_layer("others", name, workload) for name, workload in _OTHERS.items()),
 )
 
@@ -111,7 +120,7 @@ def _inputs(measurement: Measurement, kind: Kind) -> list[Tensor]:
 
 def _verify(measurement: Measurement, inputs: list[Tensor]) -> tuple[list[str], int]:
     """Returns the routes, and the bytes of one call's operands and results."""
-    with fw.strict(), fw.record() as calls, _accuracy.poisoned_memory():
+    with measurement.on_kernels(), fw.record() as calls, _accuracy.poisoned_memory():
         ours = _accuracy.as_tuple(measurement.ours(*inputs))
     stock = _accuracy.as_tuple(measurement.stock(*inputs))
     with torch.backends.cudnn.flags(enabled=False):  # it multiplies its own padding
@@ -141,7 +150,7 @@ def measure(subject: Subject) -> Column:
                 continue
             copies = min(math.ceil(ROTATION_BYTES / traffic), _MOST_COPIES)
             input_sets = [inputs, *(_inputs(measurement, kind) for _ in range(copies - 1))]
-            with fw.strict():
+            with measurement.on_kernels():
                 ours = Replay(measurement.ours, input_sets)
             column.gpu_us[name] = flushed_gpu_times([ours, Replay(measurement.stock, input_sets)])
     return column

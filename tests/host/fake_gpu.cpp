@@ -1,14 +1,17 @@
 #include "fake_gpu.h"
 
 #include "ops/activation/plan.h"
+#include "ops/attention/plan.h"
 #include "ops/conv/columns.h"
 #include "ops/conv/sm90/correlation.h"
+#include "ops/conv/sm90/direct.h"
 #include "ops/conv/sm90/resident.h"
 #include "ops/conv/sm90/weight_gradient.h"
 #include "ops/gemm/epilogue_backward.h"
 #include "ops/gemm/kernels.h"
 #include "ops/gemm/sm90/plan.h"
 #include "ops/group_norm/plan.h"
+#include "ops/rnn/grid.h"
 #include "ops/rnn/layer.h"
 #include "ops/rnn/recurrence.h"
 
@@ -48,6 +51,10 @@ void launch_flat_backward(const GroupNormBackwardProblem&, const FlatGradientPla
                           const Execution& e) {
   count(e);
 }
+void launch_held_backward(const GroupNormBackwardProblem&, const HeldGradientPlan&, GradientSums*,
+                          const Execution& e) {
+  count(e);
+}
 void launch_parameter_fold(const GroupNormBackwardProblem&, int64_t, GradientSums*, const Execution& e) {
   count(e);
 }
@@ -63,7 +70,8 @@ void launch_per_output_weight_gradient(const WeightGradient&, const Execution& e
 void launch_bias_gradient(const WeightGradient&, bool, const Execution& e) { count(e); }
 void launch_persistent(const Recurrence&, const PersistentPlan&, const Execution& e) { count(e); }
 void launch_single_step(const RnnArgs&, const Execution& e) { count(e); }
-void launch_narrow(const Recurrence&, const Execution& e) { count(e); }
+void launch_narrow(const Recurrence&, const NarrowPlan&, const Execution& e) { count(e); }
+bool launch_grid(const Recurrence&, const GridPlan&, char*, const Execution& e) { return count(e), true; }
 void launch_padding(void*, int64_t, int64_t, const Execution& e) { count(e); }
 void launch_turn(const Recurrence&, int, const TurnBuffers&, const Execution& e) { count(e); }
 void launch_first_rows(std::span<const int64_t>, int64_t*, const Execution& e) { count(e); }
@@ -110,6 +118,17 @@ void launch_correlation(const CorrelationPlan&, const ConvPlan&, const PackedOpe
 }
 void launch_resident_conv(const ConvProblem&, const GroupNormProblem*, const ResidentPlan&, char*,
                           const Execution& e) {
+  count(e);
+}
+void launch_direct_packing(const ConvProblem&, const DirectPlan&, const DirectScratch&, const Execution& e) {
+  count(e);
+}
+void launch_direct_conv(const ConvProblem&, const DirectPlan&, const DirectScratch&, const Execution& e) {
+  count(e);
+}
+void launch_attention_packing(const AttentionPanel&, const Execution& e) { count(e); }
+void launch_attention_pass(const AttentionPanel&, const PassPlan&, const Execution& e) { count(e); }
+void launch_careful_attention(const AttentionPanel&, std::span<const PassPlan>, const Execution& e) {
   count(e);
 }
 }  // namespace sm90

@@ -144,3 +144,47 @@ TEST(recurrences_of_any_size) {
                     .new_hidden = dice.tensor({batch, width})});
   });
 }
+
+TEST(gated_recurrences_of_any_size) {
+  sweep([](const Dice& dice, auto ask) {
+    const RnnKind kind = random_bits()() % 2 ? RnnKind::kLstm : RnnKind::kGru;
+    const int64_t steps = dice.size(), batch = dice.size(), features = dice.size(), width = dice.size();
+    const int64_t rows = multiply_add(kind == RnnKind::kLstm ? 4 : 3, width, 0);
+    const RnnWeights weights{dice.tensor({rows, features}), dice.tensor({rows, width}), dice.tensor({rows})};
+    const Tensor x = dice.tensor({steps, batch, features}), y = dice.tensor({steps, batch, width}),
+                 saved = dice.tensor({steps, batch, multiply_add(kRnnSavedValues, width, 0)});
+    ask(RnnArgs{.precision = dice.precision, .input = x, .forward = weights, .output = y, .kind = kind});
+    ask(RnnBackwardArgs{.precision = dice.precision,
+                        .input = x,
+                        .forward = weights,
+                        .output = y,
+                        .grad_output = y,
+                        .grad_input = x,
+                        .grad_forward = weights,
+                        .saved = saved,
+                        .kind = kind});
+  });
+}
+
+TEST(attention_of_any_size) {
+  sweep([](const Dice& dice, auto ask) {
+    const int64_t samples = dice.size(), families = dice.small(16),
+                  heads = multiply_add(families, dice.small(4), 0);
+    const int64_t queries = dice.size(), keys = dice.size(), width = random_size(kMaxHeadSize);
+    const bool is_causal = random_bits()() % 2;
+    const Tensor q = fake_tensor({samples, heads, queries, width}),
+                 k = fake_tensor({samples, families, keys, width}),
+                 saved = fake_tensor({samples, heads, queries, kAttentionSavedValues});
+    ask(AttentionArgs{.is_causal = is_causal, .query = q, .key = k, .value = k, .output = q, .saved = saved});
+    ask(AttentionBackwardArgs{.is_causal = is_causal,
+                              .query = q,
+                              .key = k,
+                              .value = k,
+                              .output = q,
+                              .saved = saved,
+                              .grad_output = q,
+                              .grad_query = q,
+                              .grad_key = k,
+                              .grad_value = k});
+  });
+}

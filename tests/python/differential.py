@@ -11,6 +11,7 @@ import fusewright as fw
 import torch
 from differential_uses import weighed
 from fusewright._steering import vetted_memory
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 BLOCK = 512  # the bytes in which torch allocates
 
@@ -21,13 +22,13 @@ class Program:
     def __init__(self, model, x, is_forgiving):
         self.model, self.x, self.entry = model, x, None
         self.is_forgiving = is_forgiving
-        """It does without what stock may refuse and we need not: edits in place, cuDNN's RNN, batching."""
+        """It does without what stock may refuse and we need not: edits in place, fused kernels, batching."""
         self.in_forward, self.in_backward = [], []
         """Functions that give a context."""
         self.edits, self.edits_output = [], False
         self.tolerance = 1e-4
         """In norm. A tensor that is mistaken for another errs by about 1."""
-        self.is_hooked = False
+        self.is_hooked = self.is_16_bit = False
         self.needs_stock = False
         """For an observer or a second derivative, which `strict` would refuse."""
         self.differentiates_in_forward = False
@@ -151,10 +152,14 @@ def run(subject, uses, device, *, is_ours, is_forgiving=False):
             warnings.catch_warnings(),
             subject.door() if is_ours else nullcontext(),
             torch.backends.cudnn.flags(enabled=not is_forgiving, allow_tf32=False),
+            sdpa_kernel(SDPBackend.MATH) if is_forgiving else nullcontext(),
         ):
             warnings.simplefilter("ignore")
             for use in uses:
                 use(outcome.program)
+            if subject.needs_float32_on_hopper:
+                is_other_card = x.is_cuda and torch.cuda.get_device_capability() != (9, 0)
+                outcome.program.needs_stock |= outcome.program.is_16_bit or is_other_card
             with fw.record() as outcome.calls, _noting_allocations(outcome):
                 _execute(outcome.program, outcome)
     except Exception as error:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import fusewright as fw
 import torch
+import torch.nn.functional as F
 from fusewright import _reference
 from swap_models import Gated, Mlp, Swish
 from torch import nn
@@ -24,6 +25,8 @@ class Subject(NamedTuple):
     """Of the one input."""
     door: Callable = nullcontext
     """A context for all that our twin does."""
+    needs_float32_on_hopper: bool = False
+    """For a kernel to run."""
 
 
 def swapped(build, shape, **options):
@@ -162,6 +165,28 @@ class Products(nn.Module):
         return torch.einsum("bij,jk->bik", mixed, weight)
 
 
+class SelfAttention(nn.Module):
+    """Two heads, read in place from one projection. Stock has no fused kernel for 5 channels of values."""
+
+    def __init__(self, is_ours=False, values=WIDTH, **options):
+        super().__init__()
+        self.is_ours, self.values, self.options = is_ours, values, options
+        self.projection = nn.Linear(WIDTH, 6 * WIDTH)
+
+    def forward(self, x):
+        query, key, value = self.projection(x).view(*x.shape[:2], 3, 2, WIDTH).permute(2, 0, 3, 1, 4).unbind()
+        attend = fw.attention if self.is_ours else F.scaled_dot_product_attention
+        return attend(query, key, value.narrow(3, 0, self.values), **self.options)
+
+
+def attention(**options):
+    return Subject(
+        lambda: tuple(SelfAttention(is_ours, **options) for is_ours in (True, False)),
+        TOKENS,
+        needs_float32_on_hopper=True,
+    )
+
+
 def linear(bias=True):
     return nn.Linear(WIDTH, WIDTH, bias)
 
@@ -190,7 +215,7 @@ def conv1d(width=WIDTH):
 
 
 MATRIX, VECTOR, SEQUENCE, IMAGES, KERNEL = [WIDTH, WIDTH], [WIDTH], (4, 4, WIDTH), (3, 8, 6, 6), [8, 8, 3, 3]
-ROWS, STEPS = tuple(MATRIX), (3, WIDTH, WIDTH)
+ROWS, STEPS, TOKENS = tuple(MATRIX), (3, WIDTH, WIDTH), (2, 32, WIDTH)
 Sequential = nn.Sequential
 
 SUBJECTS = {
@@ -296,4 +321,9 @@ SUBJECTS = {
     "rnn_cell": function("rnn_cell", ROWS, MATRIX, MATRIX, MATRIX, VECTOR, None, nonlinearity="relu"),
     "vanilla_step": function("vanilla_rnn", ROWS, MATRIX, [WIDTH, 2 * WIDTH], VECTOR, MATRIX, VECTOR),
     "vanilla_sequence": function("vanilla_rnn", STEPS, MATRIX, [WIDTH, 2 * WIDTH], VECTOR, MATRIX, VECTOR),
+    "attention_fused": attention(is_causal=True),
+    "attention_plain": attention(values=5, scale=0.5),
+    "enable_attention": enabled(lambda: SelfAttention(is_causal=True), TOKENS)._replace(
+        needs_float32_on_hopper=True
+    ),
 }

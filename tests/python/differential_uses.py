@@ -68,6 +68,7 @@ def frozen_weights(program):
 @use
 def bfloat16(program):
     program.model.bfloat16()
+    program.is_16_bit = True
     program.x.data, program.tolerance = program.x.data.bfloat16(), 0.15
 
 
@@ -85,6 +86,7 @@ def permuted_input(program):
 @use(needs_gpu=True)
 def autocast(program):
     program.in_forward.append(lambda: torch.autocast("cuda", torch.float16))
+    program.is_16_bit = True
     program.tolerance = max(program.tolerance, 0.05)
 
 

@@ -33,7 +33,7 @@ from torch.utils._pytree import tree_map_only
 
 TOOLS = ["memcheck", "racecheck", "synccheck", "initcheck"]
 BRANCHES_ON_VALUES = (
-    r"(float|inline_split|register_fed)_gemm|sm80::gemm|conv\w*_kernel|plane_gradient|correlation"
+    r"(float|inline_split|register_fed)_gemm|sm80::gemm|conv\w*_kernel|plane_gradient|correlation|attention"
 )
 
 

@@ -13,6 +13,7 @@ from fusewright._native import extension
 from fusewright._steering import described_card, portable_kernels, redo_counters
 from fusewright.ops._attention import _backward, _training
 from support import DEVICE, IS_SIMULATED, NON_FINITE, at_offset, gradients, on_an_h100, randn, with_gaps
+from test_properties import CASES_OF_OPERATION
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
@@ -216,7 +217,7 @@ def test_non_finite_values_show_where_they_do_in_float64(argument, value):
 
 
 @on_kernels
-@pytest.mark.parametrize("seed", range(4 if IS_SIMULATED else 60))
+@pytest.mark.parametrize("seed", range(4 if IS_SIMULATED else max(60, CASES_OF_OPERATION)))
 def test_random_calls(seed):
     dice = random.Random(seed)
     families, members = dice.randint(1, 3), dice.choice([1, 1, 2, 3])

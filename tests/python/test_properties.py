@@ -19,8 +19,8 @@ from random_cases import LAYOUTS, Case, Operand, cases
 from support import ELEMENTWISE, OPERATIONS, gradients, tensors_in, unit_for
 from torch.utils._pytree import tree_map_only
 
-CASES = int(os.environ.get("FUSEWRIGHT_CASES", "440"))
-PARTS = math.ceil(CASES / len(OPERATIONS) / 250)
+CASES_OF_OPERATION = math.ceil(int(os.environ.get("FUSEWRIGHT_CASES", "440")) / len(OPERATIONS))
+PARTS = math.ceil(CASES_OF_OPERATION / 250)
 
 
 def results(function, call, grads):
@@ -135,7 +135,7 @@ def for_random_cases(op, part, count, body):
 @pytest.mark.parametrize("part", range(PARTS))
 @pytest.mark.parametrize("op", OPERATIONS)
 def test_random_calls(op, part):
-    for_random_cases(op, part, math.ceil(CASES / len(OPERATIONS) / PARTS), check)
+    for_random_cases(op, part, math.ceil(CASES_OF_OPERATION / PARTS), check)
 
 
 @pytest.mark.parametrize("op", OPERATIONS)
