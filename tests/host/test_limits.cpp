@@ -125,34 +125,13 @@ TEST(convolutions_of_any_size) {
 TEST(recurrences_of_any_size) {
   sweep([](const Dice& dice, auto ask) {
     const int64_t steps = dice.size(), batch = dice.size(), features = dice.size(), width = dice.size();
-    const RnnWeights weights{dice.tensor({width, features}), dice.tensor({width, width}),
-                             dice.tensor({width})};
-    const Tensor x = dice.tensor({steps, batch, features}), y = dice.tensor({steps, batch, width});
-    ask(RnnArgs{.precision = dice.precision, .input = x, .forward = weights, .output = y});
-    ask(RnnBackwardArgs{.precision = dice.precision,
-                        .input = x,
-                        .forward = weights,
-                        .output = y,
-                        .grad_output = y,
-                        .grad_input = x,
-                        .grad_forward = weights});
-    ask(RnnCellArgs{.precision = dice.precision,
-                    .input = dice.tensor({batch, features}),
-                    .hidden = dice.tensor({batch, width}),
-                    .weight_ih = weights.weight_ih,
-                    .weight_hh = weights.weight_hh,
-                    .new_hidden = dice.tensor({batch, width})});
-  });
-}
-
-TEST(gated_recurrences_of_any_size) {
-  sweep([](const Dice& dice, auto ask) {
-    const RnnKind kind = random_bits()() % 2 ? RnnKind::kLstm : RnnKind::kGru;
-    const int64_t steps = dice.size(), batch = dice.size(), features = dice.size(), width = dice.size();
-    const int64_t rows = multiply_add(kind == RnnKind::kLstm ? 4 : 3, width, 0);
+    const RnnKind kind = static_cast<RnnKind>(random_bits()() % 3);
+    const int64_t rows = multiply_add(kind == RnnKind::kElman ? 1 : kind == RnnKind::kLstm ? 4 : 3, width, 0);
     const RnnWeights weights{dice.tensor({rows, features}), dice.tensor({rows, width}), dice.tensor({rows})};
     const Tensor x = dice.tensor({steps, batch, features}), y = dice.tensor({steps, batch, width}),
-                 saved = dice.tensor({steps, batch, multiply_add(kRnnSavedValues, width, 0)});
+                 saved = kind == RnnKind::kElman
+                             ? Tensor{}
+                             : dice.tensor({steps, batch, multiply_add(kRnnSavedValues, width, 0)});
     ask(RnnArgs{.precision = dice.precision, .input = x, .forward = weights, .output = y, .kind = kind});
     ask(RnnBackwardArgs{.precision = dice.precision,
                         .input = x,
@@ -163,6 +142,13 @@ TEST(gated_recurrences_of_any_size) {
                         .grad_forward = weights,
                         .saved = saved,
                         .kind = kind});
+    if (kind != RnnKind::kElman) return;
+    ask(RnnCellArgs{.precision = dice.precision,
+                    .input = dice.tensor({batch, features}),
+                    .hidden = dice.tensor({batch, width}),
+                    .weight_ih = weights.weight_ih,
+                    .weight_hh = weights.weight_hh,
+                    .new_hidden = dice.tensor({batch, width})});
   });
 }
 
