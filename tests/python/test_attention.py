@@ -199,21 +199,24 @@ def test_garbage_behind_a_mask_changes_nothing():
 
 
 @on_kernels
-@pytest.mark.parametrize("value", NON_FINITE)
+@pytest.mark.parametrize("is_causal", [False, True])
+@pytest.mark.parametrize("value", [*NON_FINITE, "scattered"])
 @pytest.mark.parametrize("argument", range(4), ids=["query", "key", "value", "grad"])
-def test_non_finite_values_show_where_they_do_in_float64(argument, value):
-    args = [*operands(queries=140, keys=150), randn(1, 2, 140, 32)]
-    args[argument][0, 1, 133, 5] = value
+def test_non_finite_values_show_where_they_do_in_float64(argument, value, is_causal):
+    args, options = [*operands(queries=140, keys=150), randn(1, 2, 140, 32)], {"is_causal": is_causal}
+    if value == "scattered":
+        args[argument][torch.rand_like(args[argument]) < 1e-3] *= math.inf
+    else:
+        args[argument][0, 1, 133, 5] = value
     with fw.strict():
-        ours, _ = results_of(fw.attention, args[:3], None, {"is_causal": True}, args[3])
+        ours, _ = results_of(fw.attention, args[:3], None, options, args[3])
     with sdpa_kernel(SDPBackend.MATH):
         stock, reference = (
-            results_of(F.scaled_dot_product_attention, each, None, {"is_causal": True}, args[3])[0]
+            results_of(F.scaled_dot_product_attention, each, None, options, args[3])[0]
             for each in (args[:3], _accuracy.in_float64(args[:3]))
         )
-    _accuracy.assert_accurate(ours[0], stock[0], reference[0])
-    for own, exact in zip(ours[1:], reference[1:], strict=True):
-        assert torch.equal(own.isfinite(), exact.isfinite())
+    for triple in zip(ours, stock, reference, strict=True):
+        _accuracy.assert_accurate(*triple)
 
 
 @on_kernels

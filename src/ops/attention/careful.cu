@@ -183,7 +183,9 @@ struct CarefulKernel {
     multiply(slopes, 1);
     const double* deltas = panel.deltas + panel.queries.first_tile(family, of_queries) * kTileRows;
     for_each_score(first, [&](int i, int query, int, bool exists) {
-      if (exists) scores[i / 4][i % 4] *= slopes[i / 4][i % 4] - deltas[query];
+      // By definition an infinite slope is part of its row's delta, and so gives a NaN.
+      const double slope = slopes[i / 4][i % 4];
+      if (exists) scores[i / 4][i % 4] *= fma(slope, 0.0, slope) - deltas[query];
     });
   }
 
