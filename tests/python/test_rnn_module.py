@@ -11,7 +11,7 @@ import pytest
 import torch
 from fusewright import _accuracy
 from fusewright._steering import forced_candidate, listed_candidates
-from support import DEVICE, NON_FINITE, at_offset, randn, tensors_in, with_gaps
+from support import DEVICE, IS_SIMULATED, NON_FINITE, at_offset, randn, tensors_in, with_gaps
 from torch import nn
 from torch.nn.utils import parametrizations
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence
@@ -218,7 +218,12 @@ class TestRoutes:
         [(32, 35, False, None), (62, 3, False, None), (21, 10, True, [2, 11, 1, 4, 3, 1, 2, 9, 3, 11])],
         ids=["samples", "units", "packed"],
     )
-    def test_every_shape_of_a_grid(self, kind, width, batch, bidirectional, lengths, dtype):
+    @pytest.mark.parametrize("is_refused", [False, True] if IS_SIMULATED else [False])
+    def test_every_shape_of_a_grid(
+        self, kind, width, batch, bidirectional, lengths, dtype, is_refused, monkeypatch
+    ):
+        if is_refused:
+            monkeypatch.setenv("SIMULATED_SMS_OF_STREAM", "0")
         modules = twins(kind, 12, width, bidirectional=bidirectional, dtype=dtype)
         x, hidden = randn(11, batch, 12, dtype=dtype), randn(1 + bidirectional, batch, width, dtype=dtype)
         with listed_candidates() as candidates, fw.strict():
@@ -352,7 +357,8 @@ class TestInterface:
         part = torch.cuda.green_contexts.GreenContext.create(num_sms=32, device_id=0)
         part.set_context()
         try:
-            with fw.strict(), _accuracy.poisoned_memory():
+            # The context is this thread's alone, and nothing orders its stream before that of autograd's thread.
+            with fw.strict(), _accuracy.poisoned_memory(), torch.autograd.set_multithreading_enabled(False):
                 ours = results_of(modules[0], x, None, None, None)
             torch.cuda.synchronize()
         finally:

@@ -6,6 +6,7 @@
 #include <malloc.h>
 
 #include <algorithm>
+#include <cstdlib>
 #include <memory>
 #include <mutex>
 
@@ -133,6 +134,10 @@ cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t* config, const void* st
       grid.cluster = config->attrs[i].val.clusterDim.x;
     grid.is_cooperative |= config->attrs[i].id == cudaLaunchAttributeCooperative;
   }
+  const char* const of_stream = std::getenv("SIMULATED_SMS_OF_STREAM");  // as in a green context
+  if (grid.is_cooperative &&
+      static_cast<int>(grid.blocks) > (of_stream ? std::atoi(of_stream) : kMultiprocessors))
+    return cudaErrorCooperativeLaunchTooLarge;
   return with_function(stub, [&](const Function& function) {
     const int threads = grid.threads_x * grid.threads_y;
     if (grid.blocks == 0 || grid.blocks % grid.cluster != 0 || threads == 0 ||
