@@ -14,6 +14,8 @@ from fusewright._steering import vetted_memory
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 BLOCK = 512  # the bytes in which torch allocates
+# Not cuDNN's, which takes only 16 bits. Under vmap its backward gets none of the statistics that it needs.
+ATTENTION_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 class Program:
@@ -152,7 +154,7 @@ def run(subject, uses, device, *, is_ours, is_forgiving=False):
             warnings.catch_warnings(),
             subject.door() if is_ours else nullcontext(),
             torch.backends.cudnn.flags(enabled=not is_forgiving, allow_tf32=False),
-            sdpa_kernel(SDPBackend.MATH) if is_forgiving else nullcontext(),
+            sdpa_kernel(SDPBackend.MATH if is_forgiving else ATTENTION_BACKENDS),
         ):
             warnings.simplefilter("ignore")
             for use in uses:
@@ -204,12 +206,21 @@ def _bytes_kept_from_hooks(ours):
     return ours.largest_result_bytes + 3 * BLOCK if is_held else 0
 
 
+def _bytes_of_generator_states(ours):
+    """aten's attention returns two integers. Stock has them on the GPU only while a graph is captured."""
+    return (
+        2
+        * BLOCK
+        * sum(call.op.endswith("efficient_attention") and call.route != "stock" for call in ours.calls)
+    )
+
+
 def _assert_no_more_memory(ours, stock):
     """docs/python.md says what adds to the peak. One gradient is at most a quarter of stock's here."""
     program = ours.program
-    assert ours.kept_bytes <= stock.kept_bytes + _bytes_kept_from_hooks(ours), (
-        f"{ours.kept_bytes} bytes are kept, against {stock.kept_bytes}"
-    )
+    assert ours.kept_bytes <= stock.kept_bytes + _bytes_kept_from_hooks(ours) + _bytes_of_generator_states(
+        ours
+    ), f"{ours.kept_bytes} bytes are kept, against {stock.kept_bytes}"
     peak, allowance = (
         ours.peak_bytes - ours.workspace_bytes,
         stock.peak_bytes // (2 if program.needs_stock else 4),
