@@ -357,7 +357,7 @@ class TestInterface:
         part = torch.cuda.green_contexts.GreenContext.create(num_sms=32, device_id=0)
         part.set_context()
         try:
-            # The context is this thread's alone, and nothing orders its stream before that of autograd's thread.
+            # The context is this thread's alone, so autograd's thread would not wait for its stream.
             with fw.strict(), _accuracy.poisoned_memory(), torch.autograd.set_multithreading_enabled(False):
                 ours = results_of(modules[0], x, None, None, None)
             torch.cuda.synchronize()
