@@ -206,21 +206,12 @@ def _bytes_kept_from_hooks(ours):
     return ours.largest_result_bytes + 3 * BLOCK if is_held else 0
 
 
-def _bytes_of_generator_states(ours):
-    """aten's attention returns two integers. Stock has them on the GPU only while a graph is captured."""
-    return (
-        2
-        * BLOCK
-        * sum(call.op.endswith("efficient_attention") and call.route != "stock" for call in ours.calls)
-    )
-
-
 def _assert_no_more_memory(ours, stock):
     """docs/python.md says what adds to the peak. One gradient is at most a quarter of stock's here."""
     program = ours.program
-    assert ours.kept_bytes <= stock.kept_bytes + _bytes_kept_from_hooks(ours) + _bytes_of_generator_states(
-        ours
-    ), f"{ours.kept_bytes} bytes are kept, against {stock.kept_bytes}"
+    assert ours.kept_bytes <= stock.kept_bytes + _bytes_kept_from_hooks(ours), (
+        f"{ours.kept_bytes} bytes are kept, against {stock.kept_bytes}"
+    )
     peak, allowance = (
         ours.peak_bytes - ours.workspace_bytes,
         stock.peak_bytes // (2 if program.needs_stock else 4),

@@ -24,8 +24,8 @@ inline constexpr int kConvTileOutputs = 256;    // of each channel
 inline constexpr int kConvRingBytes = 197'376;  // what the epilogue leaves
 inline constexpr int kConvSlots = 4;
 inline constexpr int kConvMaxStride = 8;
-inline constexpr int kStackedPhases =
-    8;  // which fill a sector in float32. With fewer bytes, pairs are faster.
+// They fill a sector in float32. With fewer bytes, pairs are faster.
+inline constexpr int kStackedPhases = 8;
 inline constexpr int kPixelsOfPackingBlock = 256;
 inline constexpr int kChunksOfPackingBlock = 4;
 inline constexpr int kChunkOfWeights = kConvTileChannels * 16;  // bytes
