@@ -50,6 +50,13 @@ CUstream_st* current_stream(int32_t device) {
   return static_cast<CUstream_st*>(stream);
 }
 
+bool is_capturing(CUstream_st* stream) {
+  static const auto ask = reinterpret_cast<int (*)(CUstream_st*, int*)>(
+      dlsym(dlopen("libcuda.so.1", RTLD_LAZY | RTLD_NOLOAD), "cuStreamIsCapturing"));
+  int status = 0;
+  return ask(stream, &status) == 0 && status != 0;
+}
+
 void copy_without_gradient(Handle target, Handle source) {
   const bool was_enabled = aoti_torch_grad_mode_is_enabled();
   aoti_torch_grad_mode_set_enabled(false);
@@ -137,11 +144,6 @@ void LibraryCall::add_optional_result(Tensor& field, const Tensor& layout, bool 
   pending_[pending_count_++] = {Pending::Role::kNullResult};
 }
 
-void LibraryCall::add_unwritten_result(std::initializer_list<int64_t> sizes, int32_t type) {
-  add_result(unwritten_.emplace_back(), dense({}, sizes));
-  pending_[pending_count_ - 1].type = type;
-}
-
 void LibraryCall::write_into(Tensor& field, Handle tensor, std::initializer_list<const Tensor*> inputs) {
   field = view("out", tensor);
   for (const Tensor* input : inputs) {
@@ -161,14 +163,27 @@ std::span<const int64_t> LibraryCall::integers(const char* name, Handle tensor) 
   return integers_;
 }
 
-Owned LibraryCall::allocate(const Tensor& layout, int32_t type) const {
+Owned LibraryCall::allocate(const Tensor& layout, int32_t type, bool on_cpu) const {
   Handle tensor = nullptr;
   // Before torch 2.13 the cause of a failure is lost. If it is not the memory, stock will meet it too.
-  if (aoti_torch_empty_strided(layout.rank, layout.sizes, layout.strides, type, device_type_, device_index_,
-                               &tensor) != AOTI_TORCH_SUCCESS ||
+  if (aoti_torch_empty_strided(layout.rank, layout.sizes, layout.strides, type,
+                               on_cpu ? aoti_torch_device_type_cpu() : device_type_,
+                               on_cpu ? -1 : device_index_, &tensor) != AOTI_TORCH_SUCCESS ||
       !(tensor = caller_.vet(tensor)))
     throw NoRoom{};
   return Owned(tensor);
+}
+
+Owned LibraryCall::provide(const Pending& pending, CUstream_st* stream) const {
+  switch (pending.role) {
+    case Pending::Role::kNullResult: return {};
+    case Pending::Role::kGivenResult: return Owned(read(aoti_torch_new_tensor_handle, pending.source));
+    case Pending::Role::kGeneratorState:
+      return allocate({.rank = 0}, aoti_torch_dtype_int64(), is_on_gpu() && !is_capturing(stream));
+    default:
+      return allocate(pending.field ? *pending.field : dense(pending.dtype, {0}),
+                      kTypes[static_cast<int>(pending.dtype)]);
+  }
 }
 
 Outcome LibraryCall::finish() {
@@ -196,14 +211,11 @@ Outcome LibraryCall::launch(Context context, const Plan& plan) {
   const auto place = [&](const Owned& tensor, void* stand_in) {
     return is_rehearsed_ || !stand_in ? stand_in : read(aoti_torch_get_data_ptr, tensor.get());
   };
+  if (is_on_gpu()) context.stream = current_stream(device_index_);
   Owned tensors[std::extent_v<decltype(pending_)>], workspace;
   for (int i = 0; i < pending_count_; ++i) {
-    const auto& [role, field, dtype, source, is_zeroed, type] = pending_[i];
-    if (role == Pending::Role::kNullResult) continue;
-    tensors[i] =
-        role == Pending::Role::kGivenResult
-            ? Owned(read(aoti_torch_new_tensor_handle, source))
-            : allocate(field ? *field : dense(dtype, {0}), type.value_or(kTypes[static_cast<int>(dtype)]));
+    const auto& [role, field, dtype, source, is_zeroed] = pending_[i];
+    tensors[i] = provide(pending_[i], context.stream);
     if (field) field->data = place(tensors[i], field->data);
     if (role == Pending::Role::kCopy) copy_without_gradient(tensors[i].get(), source);
     if (is_zeroed) check(aoti_torch_zero_(tensors[i].get()), "zeroing");
@@ -214,7 +226,6 @@ Outcome LibraryCall::launch(Context context, const Plan& plan) {
     context.workspace_bytes = plan.workspace_bytes;
   }
   context.plan = &plan;
-  if (is_on_gpu()) context.stream = current_stream(device_index_);
   if (const Status status = step_(*this, context, nullptr); !status.ok())
     return {Outcome::Kind::kFailed, "", status.message};
 

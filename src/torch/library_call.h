@@ -6,7 +6,6 @@
 
 #include <torch/csrc/stable/c/shim.h>
 
-#include <list>
 #include <memory>
 #include <new>
 #include <optional>
@@ -58,8 +57,10 @@ class LibraryCall {
   void add_result(Tensor& field, const Tensor& layout, bool is_needed = true);
   // As `add_result`, but one that is not needed is null, as in aten.
   void add_optional_result(Tensor& field, const Tensor& layout, bool is_needed);
-  // One that stock has, and that nothing reads. `type` is torch's.
-  void add_unwritten_result(std::initializer_list<int64_t> sizes, int32_t type);
+  // One that stock has, and that nothing reads.
+  void add_unwritten_result(const Tensor& layout) { add_result(unwritten_, layout); }
+  // Likewise, an integer for dropout. As stock's, it is on the CPU unless a graph is being captured.
+  void add_generator_state() { pending_[pending_count_++] = {Pending::Role::kGeneratorState}; }
   // A result that the caller has brought. The call is declined if that may overlap one of `inputs`.
   void write_into(Tensor& field, Handle tensor, std::initializer_list<const Tensor*> inputs);
   void zero_last_result() { pending_[pending_count_ - 1].is_zeroed = true; }
@@ -87,18 +88,18 @@ class LibraryCall {
  private:
   // A tensor that the launch must provide.
   struct Pending {
-    enum class Role { kResult, kCopy, kNullResult, kGivenResult };
+    enum class Role { kResult, kCopy, kNullResult, kGivenResult, kGeneratorState };
 
     Role role;
     Tensor* field;  // null for a result that is not needed
     DType dtype;
     Handle source;  // of a copy, or the given result
     bool is_zeroed;
-    std::optional<int32_t> type;  // torch's, if it is none of ours
   };
 
   bool is_on_gpu() const { return !is_rehearsed_ && !is_simulated_; }
-  Owned allocate(const Tensor& layout, int32_t type) const;
+  Owned allocate(const Tensor& layout, int32_t type, bool on_cpu = false) const;
+  Owned provide(const Pending& pending, CUstream_st* stream) const;
   Outcome launch(Context context, const Plan& plan);
 
   Caller& caller_;
@@ -111,7 +112,7 @@ class LibraryCall {
   Pending pending_[kMostResults + 2];
   int pending_count_ = 0;
   std::vector<int64_t> integers_;
-  std::list<Tensor> unwritten_;
+  Tensor unwritten_;
   int32_t device_type_ = -1;
   int32_t device_index_ = -1;
   std::unique_ptr<DeviceGuardOpaque, Release> on_device_;

@@ -33,10 +33,9 @@ struct Forward {
     if (keeps) {
       call.add_result(args.log_sum_exp, log_sum_exp_for(args.query));
     } else {
-      call.add_unwritten_result({args.query.sizes[0], args.query.sizes[1], 0}, aoti_torch_dtype_float32());
+      call.add_unwritten_result(dense(DType::kFloat32, {args.query.sizes[0], args.query.sizes[1], 0}));
     }
-    for (int i = 0; i < 2; ++i)
-      call.add_unwritten_result({}, aoti_torch_dtype_int64());  // the generator's state
+    call.add_generator_state(), call.add_generator_state();  // its seed and its offset
   }
 };
 
