@@ -87,6 +87,10 @@ def small_cases(dtype):
         weights = draw(width, 8 + width), None, draw(8, width), None
         yield _check.Case("vanilla_rnn", (draw(steps, 2, 8), draw(2, width), *weights), has_backward=True)
         yield from (_check.gated_layer_case(draw, steps, 2, width, gates) for gates in (3, 4))
+    for width in (24, 64) if dtype == torch.float32 else ():
+        yield _check.Case(
+            "attention", tuple(draw(3, 1, 2, 140, width)), {"is_causal": True}, has_backward=True
+        )
     for kind in ("RNN", "LSTM", "GRU"):
         yield _check.Case(packed_rnn, (draw(3, 3, 8), kind), has_backward=True)
     for inputs, outputs, stride in product((24, 72), (8, 40, 128), (1, 2)):

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from emulation import emulate_kernels
 from fusewright import _accuracy
 from fusewright._native import extension
-from fusewright._steering import described_card, portable_kernels, redo_counters
+from fusewright._steering import described_card, forced_candidate, portable_kernels, redo_counters
 from fusewright.ops._attention import _backward, _training
 from support import DEVICE, IS_SIMULATED, NON_FINITE, at_offset, gradients, on_an_h100, randn, with_gaps
 from test_properties import CASES_OF_OPERATION
@@ -27,6 +27,13 @@ def on_kernels(test):
 
 def on_a_card(test):
     return pytest.mark.gpu(pytest.mark.usefixtures("hopper")(test))
+
+
+@pytest.fixture(params=[1, 2], ids=["fastest", "other"])
+def either_feed(request):
+    """Forward, keys and values are packed beforehand or split on the way."""
+    with forced_candidate(request.param):
+        yield
 
 
 def operands(samples=1, heads=2, queries=70, keys=90, width=32, value_width=None, families=None):
@@ -77,11 +84,12 @@ def verify(args, mask=None, *, grad=None, defined_mask=None, judged=4, is_redone
         {"width": 72, "value_width": 8, "samples": 2},
         {"heads": 6, "families": 2, "queries": 140},
         {"samples": 5, "heads": 9, "queries": 290, "keys": 70, "width": 4},
+        {"queries": 40, "keys": 400, "width": 64},
         {"samples": 300, "heads": 3, "queries": 3, "keys": 5, "width": 4},
     ],
     ids=str,
 )
-def test_shapes(sizes, is_causal):
+def test_shapes(sizes, is_causal, either_feed):
     args = operands(**sizes)
     is_trivial = is_causal and args[0].shape[2] == 1  # the first two gradients are then only rounding
     verify(args, is_causal=is_causal, enable_gqa="families" in sizes, judged=1 if is_trivial else 4)
@@ -91,7 +99,7 @@ def test_shapes(sizes, is_causal):
 @pytest.mark.parametrize(
     "arrange", [with_gaps, lambda t: t.mT.contiguous().mT, lambda t: t[0], lambda t: t[0, 0]]
 )
-def test_layouts(arrange):
+def test_layouts(arrange, either_feed):
     verify(list(map(arrange, operands())), scale=-0.3)
 
 
@@ -170,7 +178,7 @@ REDONE = ("opposed in the scores", "opposed in the slopes", "wide V", "tiny V", 
 @on_kernels
 @pytest.mark.parametrize("width", [30, 64, 128])
 @pytest.mark.parametrize("kind", VALUES)
-def test_values(kind, width):
+def test_values(kind, width, either_feed):
     args = operands(queries=140, width=width)
     *args, grad = VALUES[kind](*args, torch.randn_like(args[0]))
     verify(args, grad=grad, is_causal=True, is_redone=kind in REDONE)
@@ -199,15 +207,23 @@ def test_garbage_behind_a_mask_changes_nothing():
 
 
 @on_kernels
-@pytest.mark.parametrize("is_causal", [False, True])
+@pytest.mark.parametrize(
+    ("is_causal", "queries", "keys", "row"),
+    [(False, 140, 150, 133), (True, 140, 150, 133), (True, 150, 140, 3), (True, 20, 200, -1)],
+)
 @pytest.mark.parametrize("value", [*NON_FINITE, "scattered"])
 @pytest.mark.parametrize("argument", range(4), ids=["query", "key", "value", "grad"])
-def test_non_finite_values_show_where_they_do_in_float64(argument, value, is_causal):
-    args, options = [*operands(queries=140, keys=150), randn(1, 2, 140, 32)], {"is_causal": is_causal}
+def test_non_finite_values_show_where_they_do_in_float64(
+    argument, value, is_causal, queries, keys, row, either_feed
+):
+    args, options = (
+        [*operands(queries=queries, keys=keys), randn(1, 2, queries, 32)],
+        {"is_causal": is_causal},
+    )
     if value == "scattered":
         args[argument][torch.rand_like(args[argument]) < 1e-3] *= math.inf
     else:
-        args[argument][0, 1, 133, 5] = value
+        args[argument][0, 1, row, 5] = value
     with fw.strict():
         ours, _ = results_of(fw.attention, args[:3], None, options, args[3])
     with sdpa_kernel(SDPBackend.MATH):
@@ -230,7 +246,8 @@ def test_random_calls(seed):
     args = operands(dice.randint(1, 3), families * members, queries, keys, *widths, families)
     kind = dice.choice(["plain", "causal", "masked"])
     mask = randn(dice.choice([1, queries]), keys) > -1 if kind == "masked" else None
-    verify(args, mask, is_causal=kind == "causal", enable_gqa=members > 1)
+    with forced_candidate(dice.randint(1, 2)):
+        verify(args, mask, is_causal=kind == "causal", enable_gqa=members > 1)
 
 
 @on_kernels
@@ -353,6 +370,21 @@ def test_either_may_run_the_others_backward(ours_first):
         fw.disable()
     assert len(calls) == 1
     torch.testing.assert_close([output, *found], expected)
+
+
+@on_a_card
+def test_the_generators_state_lies_where_stocks_does():
+    def devices():
+        found = [torch._scaled_dot_product_efficient_attention(*args, None, True)]
+        with torch.cuda.graph(torch.cuda.CUDAGraph()):
+            found.append(torch._scaled_dot_product_efficient_attention(*args, None, True))
+        return [each.device for results in found for each in results]
+
+    args = operands()
+    with fw.enabled(), fw.strict(), fw.record() as calls:
+        ours = devices()
+    assert [call.route for call in calls] == ["attention_sm90"] * 2
+    assert ours == devices()
 
 
 @on_a_card

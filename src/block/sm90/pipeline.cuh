@@ -1,5 +1,5 @@
-// The frame of a warp-specialised kernel: one producer thread feeds two consumer warpgroups through a ring
-// of shared-memory slots.
+// The frame of a warp-specialised kernel: a producer feeds two consumer warpgroups through a ring of
+// shared-memory slots.
 //
 // Each slot has two mbarriers. `full` completes when the copies into it have landed. `empty` completes when
 // every warp that reads it has let go, in every block of the cluster, because the blocks multicast into each
@@ -60,17 +60,27 @@ class Ring {
     slot_ = (slot_ + slots) % kSlots;
   }
 
+  __device__ __forceinline__ void wait_until_empty() const {
+    wait_for_phase(&barriers_->empty[slot_], lap_ ^ 1);
+  }
+
   // Producer: waits until the slot is free, and returns the barrier on which `bytes` of copies must complete.
   __device__ __forceinline__ uint64_t* acquire(uint32_t bytes) const {
-    wait_for_phase(&barriers_->empty[slot_], lap_ ^ 1);
+    wait_until_empty();
     uint64_t* full = &barriers_->full[slot_];
     ptx::mbarrier_arrive_expect_tx(ptx::sem_release, ptx::scope_cta, ptx::space_shared, full, bytes);
     return full;
   }
 
+  // Each thread of a producer that writes the slot itself: it has done its share.
+  __device__ __forceinline__ void publish() const {
+    ptx::fence_proxy_async(ptx::space_shared);
+    arrive(&barriers_->full[slot_]);
+  }
+
   // Producer: waits until every slot is free.
   __device__ __forceinline__ void drain() {
-    for (int i = 0; i < kSlots; ++i, advance()) wait_for_phase(&barriers_->empty[slot_], lap_ ^ 1);
+    for (int i = 0; i < kSlots; ++i, advance()) wait_until_empty();
   }
 
   __device__ __forceinline__ void wait_until_full() const { wait_for_phase(&barriers_->full[slot_], lap_); }
@@ -169,14 +179,16 @@ __device__ __forceinline__ void prefetch_map(const CUtensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
 
-// Runs `produce(ring)` in one thread of kProducers warps, and `consume(ring, consumer)` in each consumer
-// warpgroup. `reading_warps` of a block release each slot. A consumer's thread has kRegisters.
+// Runs `produce(ring)` in kProducers threads: one, one of each warp, or all of a warpgroup, which then fill
+// each slot together. Runs `consume(ring, consumer)` in each consumer warpgroup, whose threads have
+// kRegisters. `reading_warps` of a block release each slot.
 template <int kProducers = 1, int kRegisters = 232, int kSlots, class Produce, class Consume>
 __device__ __forceinline__ void run_roles(RingBarriers<kSlots>& barriers, int reading_warps, Produce produce,
                                           Consume consume) {
+  constexpr bool kAllProduce = kProducers == kWarpgroupSize;
   if (threadIdx.x == 0) {
     for (int slot = 0; slot < kSlots; ++slot) {
-      ptx::mbarrier_init(&barriers.full[slot], 1);
+      ptx::mbarrier_init(&barriers.full[slot], kAllProduce ? kProducers : 1);
       ptx::mbarrier_init(&barriers.empty[slot], reading_warps * (kWarpSize + cluster_size() - 1));
     }
     for (uint64_t& turn : barriers.turn) ptx::mbarrier_init(&turn, kConsumerWarps / kConsumers);
@@ -186,10 +198,10 @@ __device__ __forceinline__ void run_roles(RingBarriers<kSlots>& barriers, int re
   if (cluster_size() > 1) asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
   const int warpgroup = warpgroup_index();
   if (warpgroup == kConsumers) {
-    static_assert(kProducers == 1 || kProducers == kWarpgroupSize / kWarpSize);
+    static_assert(kProducers == 1 || kProducers == kWarpgroupSize / kWarpSize || kAllProduce);
     shrink_registers<3 * 168 - kConsumers * kRegisters>();
     wait_for_previous_kernel();
-    if (kProducers == 1 ? threadIdx.x == kConsumers * kWarpgroupSize : lane_index() == 0) {
+    if (kProducers == 1 ? threadIdx.x == kConsumers * kWarpgroupSize : kAllProduce || lane_index() == 0) {
       Ring<kSlots> ring(barriers);
       produce(ring);
       ring.drain();

@@ -8,11 +8,6 @@
 namespace fusewright::sm90 {
 namespace {
 
-// One faint value is chance. A faint channel has one in each of eight lanes.
-constexpr int kLeastFaintLanes = 4;
-// The weights of a row this small could underflow. A row of dO counts only beside the others.
-constexpr float kLeastUnscale = 0x1p-74f;
-
 template <int kWidth>
 __global__ void __launch_bounds__(kWarpgroupSize)
     attention_packing_kernel(const __grid_constant__ AttentionPanel panel) {
@@ -58,19 +53,8 @@ __global__ void __launch_bounds__(kWarpgroupSize)
       tile.facts.delta[scale_position(row)] = delta * factors[half];
     }
   }
-#pragma unroll
-  for (int i = 0; i < 2; ++i) {
-    const auto [fragments, unscale, largest] = operands[i].split();
-    fragments.store(tile.operands[i]);
-    bool is_odd = __popc(__ballot_sync(kAllLanes, operands[i].has_faint_value(unscale))) >= kLeastFaintLanes;
-    for (int half = 0; half < 2; ++half) {
-      is_odd |= !(has_queries && i == 1) && unscale[half] != 0.0f && unscale[half] < kLeastUnscale;
-      if (lane_index() % 4 == 0)
-        tile.facts.unscale[i][scale_position(own_row(half))] =
-            unscale[half] * (i == 1 ? factors[half] : 1.0f);
-    }
-    summary.largest[i] = is_odd ? largest + INFINITY : largest;
-  }
+  summary.largest[0] = write_operand(tile, 0, operands[0], true);
+  summary.largest[1] = write_operand(tile, 1, operands[1], true, has_queries, factors);
   write_summary(side, index, summary);
 }
 

@@ -2,7 +2,7 @@
 // FlashAttention (Dao and others, arXiv 2205.14135) in never storing the scores.
 //
 // The kernel is persistent. A consumer splits its own 64 rows into registers, and the other side's tiles come
-// through the ring of block/sm90/pipeline.cuh. For each it multiplies the scores, turns them into weights,
+// from feed.cuh's producer. For each it multiplies the scores, turns them into weights,
 // splits those, and multiplies them by the tile again, which wgmma now reads transposed. That product starts
 // from zero and is added by ordinary FMAs, since tensor cores truncate. One consumer's arithmetic hides
 // behind the other's products.
@@ -11,48 +11,14 @@
 // are split, so what underflow takes from a sum is far below the rounding of its largest term. careful.cu
 // decides whether the products along channels were as safe.
 #include "math/fast.h"
-#include "ops/attention/rows.cuh"
+#include "ops/attention/feed.cuh"
 
 namespace fusewright::sm90 {
 namespace {
 
 using enum AttentionPass;
 
-struct PassLaunch {
-  AttentionPanel panel;
-  PassPlan plan;
-};
-
-// A block's units, one after the other.
-struct UnitWalk {
-  const PassLaunch& launch;
-  const AttentionSide& own;
-  int job = blockIdx.x;
-  bool is_second = false;  // of a pair
-
-  struct Unit {
-    int family;
-    int member;
-    int first_tile;
-  };
-
-  __device__ __forceinline__ bool exists() const { return job < launch.plan.jobs; }
-
-  __device__ __forceinline__ Unit unit() const {
-    uint32_t family = job;
-    const int place = peel(family, launch.plan.jobs_of_head), member = peel(family, own.members);
-    return {static_cast<int>(family), member,
-            (is_second ? launch.plan.units_of_head - 1 - place : place) * kTilesOfUnit};
-  }
-
-  __device__ __forceinline__ void advance() {
-    const bool is_middle = 2 * unit().first_tile / kTilesOfUnit + 1 == launch.plan.units_of_head;
-    is_second = launch.plan.is_paired && !is_second && !is_middle;
-    if (!is_second) job += gridDim.x;
-  }
-};
-
-template <AttentionPass kPass, int kWidth>
+template <AttentionPass kPass, int kWidth, bool kSplits>
 struct PassKernel {
   using Tile = AttentionTile<kWidth>;
   using Unit = UnitWalk::Unit;
@@ -82,34 +48,10 @@ struct PassKernel {
 
   const PassLaunch& launch;
   Shared& shared;
+  const PassFeed<kPass, kWidth, kSplits> feed{launch};
   const AttentionPanel& panel = launch.panel;
   const AttentionProblem& problem = panel.problem;
-  const AttentionSide &own_side = kOwnsQueries ? panel.queries : panel.keys,
-                      &other_side = kOwnsQueries ? panel.keys : panel.queries;
-
-  template <class Visit>
-  __device__ __forceinline__ void for_each_tile(const Unit& unit, Visit visit) const {
-    const auto [first, end] =
-        visible_tiles(panel, kPass, unit.first_tile, unit.first_tile + kTilesOfUnit - 1);
-#pragma unroll 1
-    for (int member = 0; member < (kOwnsQueries ? 1 : problem.members); ++member) {
-#pragma unroll 1
-      for (int tile = first; tile < end; ++tile) visit(member, tile);
-    }
-  }
-
-  __device__ __forceinline__ void produce(Ring<kSlots>& ring) const {
-#pragma unroll 1
-    for (UnitWalk walk{launch, own_side}; walk.exists(); walk.advance()) {
-      const Unit unit = walk.unit();
-      for_each_tile(unit, [&](int member, int tile) {
-        const Tile* source = reinterpret_cast<const Tile*>(other_side.packed) +
-                             other_side.first_tile(unit.family, member) + tile;
-        copy_bytes(&shared.slots[ring.slot()], source, sizeof(Tile), ring.acquire(sizeof(Tile)));
-        ring.advance();
-      });
-    }
-  }
+  const AttentionSide &own_side = feed.own_side, &other_side = feed.other_side;
 
   __device__ __forceinline__ void consume(Ring<kSlots> ring, int consumer) const {
     const OperandBase slots(shared.slots);
@@ -119,13 +61,20 @@ struct PassKernel {
       const int own_tile = unit.first_tile + consumer;
       const bool exists = own_tile < own_side.tiles.value();
       const TileRange seen = exists ? visible_tiles(panel, kPass, own_tile, own_tile) : TileRange{};
+      const bool is_redone = feed.is_redone(unit);
       Own own;
       load(own, unit, own_tile, consumer);
+      for (auto& operand : own.operands) operand.pin();  // or these loads would wait for that one
       own.result = {};
       for (auto& values : own.result.values) pin(values);
       walk.advance();
-      if (walk.exists()) prefetch(walk.unit(), consumer);
-      for_each_tile(unit, [&](int member, int tile) __attribute__((always_inline)) {
+      if (walk.exists()) {
+        const Unit next = walk.unit();
+        feed.template prefetch<1 + kNeedsSlopes>(own_side, next.family, next.member,
+                                                 next.first_tile + consumer);
+      }
+      if (is_redone) continue;
+      feed.for_each_tile(unit, [&](int member, int tile, bool) __attribute__((always_inline)) {
         ring.wait_until_full();
         if (tile >= seen.first && tile < seen.end) {
           const OperandBase base = slots.plus(uniform(ring.slot()) * sizeof(Tile));
@@ -143,31 +92,13 @@ struct PassKernel {
     return panel.row_of(matrices, own_side, unit.family, unit.member, first);
   }
 
-  __device__ __forceinline__ void prefetch(const Unit& unit, int consumer) const {
-    const int thread = fresh_thread_index() % kWarpgroupSize,
-              row = (unit.first_tile + consumer) * kTileRows + thread / 2;
-    for (int i = 0; i <= kNeedsSlopes; ++i) {
-      const Matrices& operand = own_side.operands[i];
-#pragma unroll
-      for (int first = 0; first < kWidth; first += 64) {
-        const int column = first + thread % 2 * 32;
-        if (row < own_side.rows && column < operand.columns)
-          asm volatile("prefetch.global.L2 [%0];" ::"l"(own_rows(operand, unit, row) +
-                                                        column * operand.column_stride));
-      }
-    }
-  }
-
   __device__ __forceinline__ void load(Own& own, const Unit& unit, int tile, int consumer) const {
     const bool exists = tile < own_side.tiles.value();
     const int64_t index = own_side.first_tile(unit.family, unit.member) + tile;
 #pragma unroll
     for (int i = kNeedsSlopes; i >= 0; --i) {
-      const Matrices& operand = own_side.operands[i];
       const auto [fragments, unscale, largest] =
-          WarpRows<kWidth>::load(operand, own_rows(operand, unit, tile * kTileRows),
-                                 own_side.rows - tile * kTileRows)
-              .split();
+          feed.load(own_side, i, unit.family, unit.member, tile).split();
       for (int half = 0; half < 2; ++half)
         own.unscale[i][half] = unscale[half] * (i == 0 ? problem.scale : 1.0f);
       if (kPass == kOutput && exists) write_summary(own_side, index, {{largest}});
@@ -411,13 +342,20 @@ struct PassKernel {
   }
 };
 
-template <AttentionPass kPass, int kWidth>
+template <AttentionPass kPass, int kWidth, bool kSplits>
 __global__ void __launch_bounds__(kThreads, 1) attention_kernel(const __grid_constant__ PassLaunch launch) {
-  using Kernel = PassKernel<kPass, kWidth>;
+  using Kernel = PassKernel<kPass, kWidth, kSplits>;
   extern __shared__ __align__(128) char memory[];
   const Kernel kernel{launch, *reinterpret_cast<typename Kernel::Shared*>(memory)};
-  run_roles<1, 240>(
-      kernel.shared.barriers, kConsumerWarps, [&](auto& ring) { kernel.produce(ring); },
+  run_roles<kSplits ? kWarpgroupSize : 1, kSplits ? 200 : 240>(
+      kernel.shared.barriers, kConsumerWarps,
+      [&](auto& ring) __attribute__((always_inline)) {
+        if constexpr (kSplits) {
+          kernel.feed.split_tiles(ring, kernel.shared.slots);
+        } else {
+          kernel.feed.copy_tiles(ring, kernel.shared.slots);
+        }
+      },
       [&](auto ring, int consumer) __attribute__((always_inline)) { kernel.consume(ring, consumer); });
 }
 
@@ -427,8 +365,11 @@ void launch_attention_pass(const AttentionPanel& panel, const PassPlan& plan, co
   dispatch_among<kOutput, kGradQuery, kGradKey, kGradValue>(plan.pass, [&]<AttentionPass kPass>() {
     dispatch_among<32, 64, 128>(panel.width, [&]<int kWidth>() {
       const LaunchShape shape{std::min(plan.jobs, execution.device().multiprocessors), kThreads,
-                              sizeof(typename PassKernel<kPass, kWidth>::Shared)};
-      launch<attention_kernel<kPass, kWidth>>(execution, shape, PassLaunch{panel, plan});
+                              sizeof(typename PassKernel<kPass, kWidth, false>::Shared)};
+      const PassLaunch arguments{panel, plan};
+      panel.is_packed
+          ? launch<attention_kernel<kPass, kWidth, false>>(execution, shape, arguments)
+          : launch<attention_kernel<kPass, kWidth, can_split(kPass, kWidth)>>(execution, shape, arguments);
     });
   });
 }

@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "fusewright/attention.h"
+#include "planner/choice.h"
 #include "planner/cost_class.h"
 
 namespace fusewright {
@@ -35,6 +36,28 @@ using namespace sm90;
 
 int64_t tile_bytes(int width) { return 2 * width * kTileRows * sizeof(float) + sizeof(RowFacts); }
 
+int64_t packed_tiles(const AttentionPanel& panel, const AttentionSide& side, int families) {
+  return panel.is_packed && (&side == &panel.keys || panel.problem.is_backward) ? side.first_tile(families, 0)
+                                                                                : 0;
+}
+
+int64_t packed_bytes(const AttentionPanel& panel, int families) {
+  return (packed_tiles(panel, panel.keys, families) + packed_tiles(panel, panel.queries, families)) *
+         tile_bytes(panel.width);
+}
+
+int64_t all_families(const AttentionProblem& problem) { return problem.samples * problem.families; }
+
+// Padding can outgrow small heads many times over.
+int families_of_panel(const AttentionPanel& panel) {
+  const int64_t tiles = panel.keys.first_tile(1, 0) + panel.queries.first_tile(1, 0),
+                bytes = packed_bytes(panel, 1) + tiles * kTileRows / kRowsOfSummary * sizeof(Summary),
+                allowed = std::min(1.25 * operand_bytes(panel.problem) + (28 << 20), 0x1p30),
+                most = std::max<int64_t>(std::min(allowed / bytes, (1 << 24) / tiles), 1),
+                total = all_families(panel.problem);
+  return ceil_div(total, ceil_div(total, most));
+}
+
 std::vector<PassPlan> plan_passes(const AttentionPanel& panel, const Device& device) {
   const AttentionProblem& problem = panel.problem;
   const Matrices results[] = {problem.is_backward ? Matrices{} : problem.output, problem.grad_query,
@@ -58,65 +81,77 @@ Estimate estimate(const AttentionPanel& panel, const PassPlan& plan, const Devic
                       &other = owns_queries(plan.pass) ? panel.keys : panel.queries;
   const double pairs = visible_pairs(problem) * other.members.value() / plan.jobs_of_head.value(),
                scores = pairs * kTileRows * kTileRows;
-  const Work work{.kernel = needs_slopes(plan.pass) ? CostClass::kAttentionSlopes : CostClass::kAttention,
+  const Work work{.kernel = needs_slopes(plan.pass) ? CostClass::kAttentionSlopes
+                            : panel.is_packed       ? CostClass::kAttention
+                                                    : CostClass::kAttentionSplitting,
                   .blocks = plan.jobs,
                   .steps = pairs / std::min<int>(own.tiles.value(), kTilesOfUnit),
                   .products = scores * panel.width,
                   .bytes = (1.0 + plan.is_paired) * kTilesOfUnit * kTileRows * panel.width * sizeof(float),
                   .outputs = scores,
-                  .is_ragged = problem.mask.data != nullptr};
+                  .is_ragged = problem.mask.data != nullptr,
+                  .memory_bytes = operand_bytes(problem) * panel.families / all_families(problem)};
   return estimate(work, device);
 }
 
-// A rehearsal sees only the first panel, which is the largest, and counts it as `panels`.
-void enqueue(AttentionPanel panel, double panels, Execution& execution) {
-  const bool is_backward = panel.problem.is_backward;
-  Execution::Scratch scratch(execution);
-  int64_t packed_bytes = 0;
-  for (AttentionSide* side : {&panel.keys, &panel.queries}) {
-    const int64_t tiles = side->first_tile(panel.families, 0);
-    side->summaries = scratch.take<Summary>(tiles * kTileRows / kRowsOfSummary);
-    if (side == &panel.queries && !is_backward) break;
-    side->packed = scratch.take<char>(tiles * tile_bytes(panel.width));
-    packed_bytes += tiles * tile_bytes(panel.width);
-  }
-  if (is_backward)
-    panel.deltas = scratch.take<double>(panel.queries.first_tile(panel.families, 0) * kTileRows);
-  const std::vector<PassPlan> plans = plan_passes(panel, execution.device());
-  if (plans.empty()) return;
-  execution.expect([&] {
-    Estimate total = estimate_pass(CostClass::kAttentionPacking, packed_bytes);
-    for (const PassPlan& plan : plans) total += estimate(panel, plan, execution.device());
-    return total * panels;
-  });
-  launch_attention_packing(panel, execution);
-  for (const PassPlan& plan : plans) launch_attention_pass(panel, plan, execution);
-  launch_careful_attention(panel, plans, execution);
+// Of the first panel, which is the largest, for all of them.
+Estimate estimate(const AttentionPanel& panel, const Device& device) {
+  Estimate total = estimate_pass(CostClass::kAttentionPacking, packed_bytes(panel, panel.families));
+  for (const PassPlan& plan : plan_passes(panel, device)) total += estimate(panel, plan, device);
+  return total * (static_cast<double>(all_families(panel.problem)) / panel.families);
 }
 
-void enqueue_panels(const AttentionProblem& problem, Execution& execution) {
+AttentionPanel first_panel(const AttentionProblem& problem, bool is_packed) {
   const auto side = [](const Matrices& first, const Matrices& second, int rows, int members) {
     return AttentionSide{{first, second}, rows, ceil_div(rows, kTileRows), members};
   };
   AttentionPanel panel{.problem = problem,
                        .width = static_cast<int>(std::bit_ceil<unsigned>(
                            std::max({problem.query.columns, problem.value.columns, 32}))),
+                       .is_packed = is_packed,
                        .families_of_sample = problem.families,
                        .queries = side(problem.query, problem.grad_output, problem.queries, problem.members),
                        .keys = side(problem.key, problem.value, problem.keys, 1)};
-  // Padding can outgrow small heads many times over.
-  const int64_t of_family =
-                    (panel.keys.first_tile(1, 0) + problem.is_backward * panel.queries.first_tile(1, 0)) *
-                    tile_bytes(panel.width),
-                allowed = std::min(1.25 * operand_bytes(problem) + (28 << 20), 0x1p30),
-                total = problem.samples * problem.families,
-                most = std::max<int64_t>(
-                    std::min(allowed / of_family, (1 << 24) / panel.queries.first_tile(1, 0)), 1),
-                step = ceil_div(total, ceil_div(total, most));
+  panel.families = families_of_panel(panel);
+  return panel;
+}
+
+Choice<bool> choose_whether_to_pack(const AttentionProblem& problem, const Device& device) {
+  Choice<bool> choice;
+  const AttentionPanel packed = first_panel(problem, true);
+  choice.offer(true, estimate(packed, device));
+  if (!problem.is_backward && can_split(AttentionPass::kOutput, packed.width))
+    choice.offer(false, estimate(first_panel(problem, false), device));
+  return choice;
+}
+
+void enqueue(AttentionPanel panel, Execution& execution) {
+  const bool is_backward = panel.problem.is_backward;
+  Execution::Scratch scratch(execution);
+  for (AttentionSide* side : {&panel.keys, &panel.queries}) {
+    side->summaries = scratch.take<Summary>(side->first_tile(panel.families, 0) * kTileRows / kRowsOfSummary);
+    side->packed = scratch.take<char>(packed_tiles(panel, *side, panel.families) * tile_bytes(panel.width));
+  }
+  if (is_backward) {
+    panel.deltas = scratch.take<double>(panel.queries.first_tile(panel.families, 0) * kTileRows);
+    panel.is_redone = scratch.take<bool>(panel.families);
+  }
+  const std::vector<PassPlan> plans = plan_passes(panel, execution.device());
+  if (plans.empty()) return;
+  if (panel.is_packed) launch_attention_packing(panel, execution);
+  // Forward, the pass itself writes summaries. Backward they are complete, so the passes can be spared.
+  if (is_backward) launch_careful_attention(panel, plans, execution);
+  for (const PassPlan& plan : plans) launch_attention_pass(panel, plan, execution);
+  if (!is_backward) launch_careful_attention(panel, plans, execution);
+}
+
+// A rehearsal needs only the first.
+void enqueue_panels(AttentionPanel panel, Execution& execution) {
+  const int64_t total = all_families(panel.problem), step = panel.families;
   for (int64_t first = 0; first < (execution.is_live() ? total : 1); first += step) {
-    panel.first_sample = first / problem.families, panel.first_family = first % problem.families;
+    panel.first_sample = first / panel.problem.families, panel.first_family = first % panel.problem.families;
     panel.families = std::min(step, total - first);
-    enqueue(panel, static_cast<double>(total) / step, execution);
+    enqueue(panel, execution);
   }
 }
 #endif
@@ -131,7 +166,8 @@ void enqueue(const AttentionProblem& problem, Execution& execution) {
 #if FUSEWRIGHT_HOPPER
   if (problem.samples == 0) return;
   execution.name_route(problem.is_backward ? "attention_backward_sm90" : "attention_sm90");
-  enqueue_panels(problem, execution);
+  execution.follow([&] { return choose_whether_to_pack(problem, execution.device()); },
+                   [&](bool is_packed) { enqueue_panels(first_panel(problem, is_packed), execution); });
 #endif
 }
 

@@ -24,6 +24,11 @@ FUSEWRIGHT_HOST_DEVICE constexpr bool needs_slopes(AttentionPass pass) {
   return pass == AttentionPass::kGradQuery || pass == AttentionPass::kGradKey;
 }
 
+// Whether a pass has the registers to split the other side as it goes, so that no launch need pack it.
+FUSEWRIGHT_HOST_DEVICE constexpr bool can_split(AttentionPass pass, int width) {
+  return pass == AttentionPass::kOutput && width < 128;
+}
+
 inline constexpr int kTileRows = 64;
 inline constexpr int kTilesOfUnit = 2;  // that a block owns at a time
 inline constexpr int kRowsOfSummary = 16;
@@ -69,13 +74,16 @@ struct AttentionSide {
 struct AttentionPanel {
   AttentionProblem problem;
   int width;  // of the parts: 32, 64 or 128
+  bool is_packed;
   int64_t first_sample;
   int first_family;  // within that
   int families;
   Divisor families_of_sample;
   AttentionSide queries;
   AttentionSide keys;
-  double* deltas;  // laid out as the queries' rows are in their tiles
+  // These two are for backward.
+  double* deltas;   // laid out as the queries' rows are in their tiles
+  bool* is_redone;  // for each family
 
   struct Head {
     int64_t sample;
@@ -120,7 +128,7 @@ FUSEWRIGHT_HOST_DEVICE inline TileRange visible_tiles(const AttentionPanel& pane
 
 void launch_attention_packing(const AttentionPanel& panel, const Execution& execution);
 void launch_attention_pass(const AttentionPanel& panel, const PassPlan& plan, const Execution& execution);
-// Does the passes again in float64, for the families whose summaries ask for it.
+// Does the passes in float64, for the families whose summaries ask for it, and fills in `is_redone`.
 void launch_careful_attention(const AttentionPanel& panel, std::span<const PassPlan> plans,
                               const Execution& execution);
 

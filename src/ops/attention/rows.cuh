@@ -152,6 +152,29 @@ struct WarpRows {
   }
 };
 
+// Splits the calling warp's rows into a tile's `operand`, and multiplies their scales by `factors`. Returns
+// what Summary has of them, if `is_judged`.
+template <int kWidth>
+__device__ __forceinline__ float write_operand(AttentionTile<kWidth>& tile, int operand,
+                                               const WarpRows<kWidth>& rows, bool is_judged,
+                                               bool is_gradient = false,
+                                               const float (&factors)[2] = {1.0f, 1.0f}) {
+  // One faint value is chance. A faint channel has one in each of eight lanes.
+  constexpr int kLeastFaintLanes = 4;
+  // The weights of a row this small could underflow. A row of dO counts only beside the others.
+  constexpr float kLeastUnscale = 0x1p-74f;
+  const auto [fragments, unscale, largest] = rows.split();
+  fragments.store(tile.operands[operand]);
+  for (int half = 0; half < 2; ++half) {
+    if (lane_index() % 4 == 0)
+      tile.facts.unscale[operand][scale_position(own_row(half))] = unscale[half] * factors[half];
+  }
+  if (!is_judged) return 0.0f;
+  bool is_odd = __popc(__ballot_sync(kAllLanes, rows.has_faint_value(unscale))) >= kLeastFaintLanes;
+  for (const float own : unscale) is_odd |= !is_gradient && own != 0.0f && own < kLeastUnscale;
+  return is_odd ? largest + INFINITY : largest;
+}
+
 // Of the calling warp, in a tile.
 __device__ __forceinline__ void write_summary(const AttentionSide& side, int64_t tile, const Summary& own) {
   const Summary summary{{warp_largest(own.largest[0]), warp_largest(own.largest[1])},
