@@ -58,6 +58,7 @@ COST(kNarrowClusterTurn, 0, 0.105, 0.134, 3.2e-05, 2.66, 0, 0, 1.29e+05, 0, 0, 1
 COST(kGridTurn, 0, 0, 0.654, 0, 1.73e+03, 12.2, 438, 1.01e+03, 874, 2.42e+03, 1)
 COST(kAttention, 6, 0, 2.2, 0.7, 1.6, 0, 0, 3, 85, 0, 1)
 COST(kAttentionSplitting, 9, 0, 2.2, 1.0, 1.6, 0, 0, 3, 85, 0, 1)
+COST(kAttentionJoined, 6, 0, 3, 1.0, 3, 0, 0, 50, 70, 0, 1)
 COST(kAttentionSlopes, 6, 0, 3, 0.7, 2.2, 0, 0, 50, 70, 0, 1)
 COST(kMemory, 0, 0, 0, 0, 0, 0.265, 0, 0, 0, 0, 1)
 COST(kCopy, 2.16, 0, 0, 0, 0, 0.789, 0, 0, 0, 0, 1)

@@ -102,6 +102,10 @@ def small_cases(dtype):
             (draw(2, 24, 5, 16), draw(outputs, 24, 3, 3), draw(outputs), stride, 1),
             has_backward=True,
         )
+    for outputs, groups in ((4, 4), (4, 2)):
+        yield _check.Case(
+            "conv3d", (draw(2, 4, 3, 4, 5), draw(outputs, 4 // groups, 2, 2, 2), None, 1, 0, 1, groups)
+        )
     yield _check.Case("conv2d", (draw(2, 3, 9, 11), draw(24, 3, 7, 7), draw(24), 2, 3))
     yield _check.Case("conv_transpose1d", (draw(2, 24, 9), draw(24, 5, 16), draw(5), 8, 3))
     for op, outputs in product(("conv2d", "conv_transpose2d"), (8, 72)):

@@ -35,8 +35,8 @@ __device__ __forceinline__ Verdict verdict_on(const AttentionPanel& panel, int f
                 of_keys = joined_summary(panel.keys, family);
   const float query = of_queries.largest[0], grad = of_queries.largest[1], key = of_keys.largest[0],
               value = of_keys.largest[1], scale = fabsf(panel.problem.scale), spread = sqrtf(panel.width);
-  if (isnan(query + key + scale)) return Verdict::kNonFiniteScores;
-  if (isnan(grad + value + of_queries.shown)) return Verdict::kNonFinite;
+  if (isnan(key)) return Verdict::kNonFiniteKeys;
+  if (isnan(query + scale + grad + value + of_queries.shown)) return Verdict::kNonFinite;
   bool is_safe = scale * spread * query * key <= 0x1p15f;
   float smallest = 1.0f;
   for (const float size : {query, grad, key, value, scale})
@@ -45,10 +45,10 @@ __device__ __forceinline__ Verdict verdict_on(const AttentionPanel& panel, int f
   return is_safe ? Verdict::kSafe : Verdict::kOdd;
 }
 
-template <int kWidth>
+template <int kWidth, bool kIsForward>
 __global__ void __launch_bounds__(kCarefulThreads, 1)
     careful_attention_kernel(const __grid_constant__ CarefulLaunch launch) {
-  using Pass = CarefulPass<kWidth>;
+  using Pass = CarefulPass<kWidth, kIsForward>;
   constexpr int kWarps = kCarefulThreads / kWarpSize;
   __shared__ Verdict verdicts[kWarps];
   extern __shared__ __align__(16) char memory[];
@@ -63,7 +63,7 @@ __global__ void __launch_bounds__(kCarefulThreads, 1)
     const int own_family = first_family + warp_index();
     const bool exists = own_family * count < end;
     const Verdict own = exists ? verdict_on(panel, own_family) : Verdict::kSafe;
-    if (panel.is_redone && exists && lane_index() == 0) panel.is_redone[own_family] = own != Verdict::kSafe;
+    if (!kIsForward && exists && lane_index() == 0) panel.is_redone[own_family] = own != Verdict::kSafe;
     if (!__syncthreads_or(own != Verdict::kSafe)) continue;
     verdicts[warp_index()] = own;
     __syncthreads();
@@ -97,10 +97,12 @@ void launch_careful_attention(const AttentionPanel& panel, std::span<const PassP
   for (const PassPlan& plan : plans)
     arguments.units_of_family += plan.units_of_head * (owns_queries(plan.pass) ? panel.problem.members : 1);
   dispatch_among<32, 64, 128>(panel.width, [&]<int kWidth>() {
-    const LaunchShape shape{
-        std::min(panel.families * arguments.units_of_family, execution.device().multiprocessors),
-        kCarefulThreads, sizeof(typename CarefulPass<kWidth>::Shared)};
-    launch<careful_attention_kernel<kWidth>>(execution, shape, arguments);
+    dispatch_bool(!panel.problem.is_backward, [&]<bool kIsForward>() {
+      const LaunchShape shape{
+          std::min(panel.families * arguments.units_of_family, execution.device().multiprocessors),
+          kCarefulThreads, sizeof(typename CarefulPass<kWidth, kIsForward>::Shared)};
+      launch<careful_attention_kernel<kWidth, kIsForward>>(execution, shape, arguments);
+    });
   });
 }
 

@@ -17,22 +17,26 @@ namespace fusewright::sm90 {
 
 inline constexpr int kUnitRows = kTilesOfUnit * kTileRows, kCarefulThreads = 2 * kUnitRows;
 
-enum class Verdict { kSafe, kOdd, kNonFinite, kNonFiniteScores };
+enum class Verdict { kSafe, kOdd, kNonFinite, kNonFiniteKeys };
 
-// With float64's range and float32's precision.
+// For x <= 0, with float64's range and float32's precision. Conversions would take longer than these shifts.
 __device__ __forceinline__ double wide_exp(double x) {
-  constexpr double kRounder = 0x1.8p52, kLog2e = 1.4426950408889634;
-  const double shifted = fma(x, kLog2e, kRounder);
-  const double fraction = fast_exp2(static_cast<float>(fma(x, kLog2e, kRounder - shifted)));
-  return x < -708.0 ? 0.0 : fraction * __hiloint2double((__double2loint(shifted) + 1023) << 20, 0);
+  constexpr double kRounder = 0x1.8p29;  // which leaves 23 bits after the point
+  const uint64_t power = __double_as_longlong(fma(x, 1.4426950408889634, kRounder));
+  const uint32_t doubled = __float_as_uint(fast_exp2(__uint_as_float(0x3f800000 | (power & 0x7fffff)))),
+                 exponent = static_cast<uint32_t>(power >> 23) + 1023 - 128;
+  const double result = __hiloint2double((doubled >> 3) + (exponent << 20), doubled << 29);
+  return x >= -708.0 ? result : x < 0.0 ? 0.0 : x;
 }
 
-template <int kWidth>
+template <int kWidth, bool kIsForward>
 struct CarefulPass {
   static constexpr int kSliceRows = kWidth == 128 ? 16 : 32, kAtoms = kSliceRows / 8;
   static constexpr int kRowsApart = kCarefulThreads / kWidth, kFetched = kSliceRows / kRowsApart;
   using Scores = double[kAtoms][4];
   using Sums = double[kWidth / 8][4];
+  using OwnValue = std::conditional_t<kWidth == 128, float, double>;  // as shared memory allows
+  static constexpr int kResults = 1 + (!kIsForward && can_join_gradients(kWidth));
 
   // What backward knows of a query.
   struct Query {
@@ -53,10 +57,11 @@ struct CarefulPass {
   };
 
   struct Shared {
-    float own[2][kUnitRows][kWidth + 8];
+    // As mma's A: rows that are 8 apart lie side by side, and channels in the order of `multiply`.
+    OwnValue own[2][kUnitRows / 2][kWidth + (kWidth == 128 ? 8 : 1)][2];
     Query own_queries[kUnitRows];
     Slice slices[2];
-    float hidden[kRowsApart][kWidth];  // zero or NaN: what hidden rows add to each channel
+    float hidden[2][kRowsApart][kWidth];  // zero or NaN: what hidden rows add to each result's channels
   };
 
   // A thread's share of a slice, on its way there.
@@ -64,6 +69,8 @@ struct CarefulPass {
     float values[2][kFetched];
     float statistics[2];
     double delta;
+
+    __device__ __forceinline__ Query query() const { return {statistics[0], statistics[1], delta}; }
   };
 
   const AttentionPanel& panel;
@@ -73,8 +80,8 @@ struct CarefulPass {
   int member;
   int first_row;
   const AttentionProblem& problem = panel.problem;
-  const bool is_forward = plan.pass == AttentionPass::kOutput, has_queries = owns_queries(plan.pass),
-             has_slopes = needs_slopes(plan.pass);
+  const bool has_queries = kIsForward || owns_queries(plan.pass),
+             has_slopes = !kIsForward && needs_slopes(plan.pass);
   const AttentionSide &own_side = has_queries ? panel.queries : panel.keys,
                       &other_side = has_queries ? panel.keys : panel.queries;
 
@@ -82,41 +89,55 @@ struct CarefulPass {
     const int tile = first_row / kTileRows;
     const TileRange seen = visible_tiles(panel, plan.pass, tile, tile + kTilesOfUnit - 1);
     const int begin = min(seen.first * kTileRows, other_side.rows),
-              end = min(seen.end * kTileRows, other_side.rows),
-              end_of_scores = is_forward && verdict == Verdict::kNonFiniteScores ? other_side.rows : end;
+              end = min(seen.end * kTileRows, other_side.rows);
     __syncthreads();  // the last unit is finished
     load_own_rows();
-    shared.hidden[threadIdx.x / kWidth][threadIdx.x % kWidth] =
-        verdict == Verdict::kOdd ? 0.0f
-                                 : hidden_terms(has_queries ? end : 0, has_queries ? other_side.rows : begin);
+#pragma unroll 1
+    for (int operand = 0; operand < 2; ++operand) {
+      shared.hidden[operand][threadIdx.x / kWidth][threadIdx.x % kWidth] =
+          verdict == Verdict::kOdd || !plan.results[operand].data
+              ? 0.0f
+              : hidden_terms(operand, has_queries ? end : 0, has_queries ? other_side.rows : begin);
+    }
 
-    Sums sums = {};
+    Sums sums[kResults] = {};
     double shifts[2] = {-INFINITY, -INFINITY}, totals[2] = {};
     int buffer = 0;
 #pragma unroll 1
     for (int other_member = 0; other_member < other_side.members.value(); ++other_member) {
       Fetched fetched = fetch(other_member, begin);
 #pragma unroll 1
-      for (int first = begin; first < end_of_scores; first += kSliceRows, buffer ^= 1) {
+      for (int first = begin; first < (kIsForward && verdict != Verdict::kOdd ? other_side.rows : end);
+           first += kSliceRows, buffer ^= 1) {
         Slice& slice = shared.slices[buffer];
         store(fetched, slice);
-        __syncthreads();
+        const bool is_hidden = kIsForward && first >= end;
+        if (!__syncthreads_or(!is_hidden || awaits_hidden_scores(totals, verdict))) break;
         Scores scores = {};
         multiply(scores, slice, 0);
         if (problem.mask.data) add_mask(scores, member + other_member, first);
         hide_edges(scores, first);
-        if (first >= end) {
+        if (is_hidden) {
 #pragma unroll
           for (int i = 0; i < 4 * kAtoms; ++i) totals[i / 2 % 2] += isnan(scores[i / 4][i % 4]) ? NAN : 0.0;
         } else {
-          is_forward ? weigh_online(scores, sums, shifts, totals) : weigh_for_gradient(scores, slice);
+          kIsForward ? weigh_online(scores, sums[0], shifts, totals) : weigh_again(scores, slice);
         }
+        if constexpr (kResults == 2) {
+          if (has_slopes && plan.results[1].data) add_weighted(sums[1], scores, slice, 1);
+        }
+        if (has_slopes) multiply_by_slopes(scores, slice);
         fetched = fetch(other_member, first + kSliceRows);
-        if (first < end) add_weighted(sums, scores, slice);
+        if (!is_hidden) add_weighted(sums[0], scores, slice, !has_slopes);
       }
     }
     __syncthreads();  // for `hidden`, where there was no slice
-    finish(sums, shifts, totals);
+    double factors[2] = {1.0, 1.0};
+    if (kIsForward) normalise(factors, shifts, totals);
+    write(sums[0], factors, !has_slopes);
+    if constexpr (kResults == 2) {
+      if (has_slopes && plan.results[1].data) write(sums[1], factors, 1);
+    }
   }
 
  private:
@@ -154,24 +175,21 @@ struct CarefulPass {
     fetched.delta = panel.deltas[panel.queries.first_tile(fresh(family), of_member) * kTileRows + row];
   }
 
-  __device__ __forceinline__ static Query query_of(const Fetched& fetched) {
-    return {fetched.statistics[0], fetched.statistics[1], fetched.delta};
-  }
-
   __device__ __forceinline__ void load_own_rows() const {
-    const bool has_query = plan.pass == AttentionPass::kGradQuery && threadIdx.x < kUnitRows;
+    const bool has_query = has_queries && has_slopes && threadIdx.x < kUnitRows;
     Fetched fetched;
     if (has_query) read_query(fetched, member, first_row + threadIdx.x);
 #pragma unroll 1
     for (int operand = 0; operand <= has_slopes; ++operand) {
       float values[kUnitRows / kRowsApart];
       read(values, own_side, operand, member, first_row);
-      const unsigned thread = fresh_thread_index();
+      const unsigned thread = fresh_thread_index(), channel = thread % kWidth,
+                     place = channel / 16 * 16 + channel / 2 % 2 * 8 + channel / 4 % 4 * 2 + channel % 2;
 #pragma unroll
-      for (int i = 0; i < kUnitRows / kRowsApart; ++i)
-        shared.own[operand][thread / kWidth + i * kRowsApart][thread % kWidth] = values[i];
+      for (int i = 0, row = 0; row < kUnitRows; ++i, row += kRowsApart)
+        shared.own[operand][row / 16 * 8 + row % 8 + thread / kWidth][place][row / 8 % 2] = values[i];
     }
-    if (has_query) shared.own_queries[threadIdx.x] = query_of(fetched);
+    if (has_query) shared.own_queries[threadIdx.x] = fetched.query();
   }
 
   __device__ __forceinline__ Fetched fetch(int of_member, int first) const {
@@ -190,12 +208,12 @@ struct CarefulPass {
       slice.operands[0][row][column] = double{problem.scale} * fetched.values[0][i];
       slice.operands[1][row][column] = fetched.values[1][i];
     }
-    if (!has_queries && thread < kSliceRows) slice.queries[thread] = query_of(fetched);
+    if (!has_queries && thread < kSliceRows) slice.queries[thread] = fetched.query();
   }
 
   // What the other side's rows in a range of whole tiles add to this thread's channel, hidden as they are.
   // Scores need not be known: one that is not finite has already spoilt its query's statistics.
-  __device__ __forceinline__ float hidden_terms(int begin, int end) const {
+  __device__ __forceinline__ float hidden_terms(int operand, int begin, int end) const {
     float sum = 0.0f;
     bool is_spoilt = false;
 #pragma unroll 1
@@ -203,11 +221,11 @@ struct CarefulPass {
 #pragma unroll 1
       for (int first = begin; first < end; first += kTileRows) {
         float values[kTileRows / kRowsApart];
-        read(values, other_side, !has_slopes, other_member, first);
+        read(values, other_side, operand, other_member, first);
         if (!has_queries && threadIdx.x < kTileRows) {
           Fetched fetched;
           read_query(fetched, other_member, first + threadIdx.x);
-          is_spoilt |= isnan(query_of(fetched).weight(-INFINITY) * (has_slopes ? fetched.delta : 0.0));
+          is_spoilt |= isnan(fetched.query().weight(-INFINITY) * (operand == 0 ? fetched.delta : 0.0));
         }
 #pragma unroll
         for (const float value : values) sum = fmaf(value, 0.0f, sum);
@@ -216,18 +234,35 @@ struct CarefulPass {
     return __syncthreads_or(is_spoilt) ? NAN : sum;
   }
 
-  __device__ __forceinline__ void multiply(Scores& sums, const Slice& slice, int operand) const {
-    const int line = lane_index() / 4, first = lane_index() % 4 * 2, row = row_of(0);
-    constexpr int kUnrolled = kWidth == 128 ? 2 : 4;
+  // Whether a hidden score could still spoil one of this lane's rows. A query that is not finite has no
+  // finite score, so by now its total is NaN or zero.
+  __device__ __forceinline__ static bool awaits_hidden_scores(const double (&totals)[2], Verdict verdict) {
+    bool awaits = false;
+    for (const double share : totals) {
+      const double total = quad_sum(share);
+      awaits |= verdict == Verdict::kNonFiniteKeys ? !isnan(total) : total == 0.0;
+    }
+    return awaits;
+  }
+
+  // Of each 16 channels, a lane takes four neighbours in two steps.
+  template <int kCount>
+  __device__ __forceinline__ void multiply(double (&sums)[kCount][4], const Slice& slice, int operand,
+                                           int first_atom = 0) const {
+    const unsigned thread = fresh_thread_index(), line = thread % kWarpSize / 4;
+    const auto* own = &shared.own[operand][thread / 4][thread % 4 * 2];
+    const auto* other = &slice.operands[operand][8 * first_atom + line];
+    constexpr int kUnrolled = kIsForward && kWidth < 128 ? 4 : 1;
 #pragma unroll kUnrolled
-    for (int k = 0; k < kWidth; k += 8) {
-      const auto upper = Vector<float, 2>::load(&shared.own[operand][row][first + k]),
-                 lower = Vector<float, 2>::load(&shared.own[operand][row + 8][first + k]);
-      const double a[] = {upper.elements[0], lower.elements[0], upper.elements[1], lower.elements[1]};
+    for (int k = 0; k < kWidth; k += 16) {
 #pragma unroll
-      for (int atom = 0; atom < kAtoms; ++atom)
-        mma(sums[atom], a,
-            Vector<double, 2>::load(&slice.operands[operand][8 * atom + line][first + k]).elements);
+      for (int step = 0; step < 2; ++step) {
+        const auto [a] = Vector<OwnValue, 4>::load(own[k + 8 * step]);
+#pragma unroll
+        for (int atom = 0; atom < kCount; ++atom)
+          mma(sums[atom], {a[0], a[1], a[2], a[3]},
+              Vector<double, 2>::load(&other[8 * atom][k + thread % 4 * 4 + 2 * step]).elements);
+      }
     }
   }
 
@@ -283,29 +318,38 @@ struct CarefulPass {
     }
   }
 
-  __device__ __forceinline__ void weigh_for_gradient(Scores& scores, const Slice& slice) const {
-    // Of a lane's score `index`.
+  // Of a lane's score `index`.
+  __device__ __forceinline__ const Query& query_of(int index, const Slice& slice) const {
     const Query* queries = has_queries ? &shared.own_queries[row_of(0)] : &slice.queries[column_of(0)];
-    const auto query = [&](int index) -> const Query& {
-      return queries[has_queries ? index / 2 % 2 * 8 : index / 4 * 8 + index % 2];
-    };
+    return queries[has_queries ? index / 2 % 2 * 8 : index / 4 * 8 + index % 2];
+  }
+
+  __device__ __forceinline__ void weigh_again(Scores& scores, const Slice& slice) const {
 #pragma unroll
-    for (int i = 0; i < 4 * kAtoms; ++i) scores[i / 4][i % 4] = query(i).weight(scores[i / 4][i % 4]);
-    if (!has_slopes) return;
-    Scores slopes = {};
-    multiply(slopes, slice, 1);
+    for (int i = 0; i < 4 * kAtoms; ++i)
+      scores[i / 4][i % 4] = query_of(i, slice).weight(scores[i / 4][i % 4]);
+  }
+
+  __device__ __forceinline__ void multiply_by_slopes(Scores& scores, const Slice& slice) const {
+    constexpr int kAtOnce = kWidth == 32 ? kAtoms : 2;  // as registers allow
 #pragma unroll
-    for (int i = 0; i < 4 * kAtoms; ++i) {
-      // By definition an infinite slope is part of its row's delta, and so gives a NaN.
-      const double slope = slopes[i / 4][i % 4];
-      scores[i / 4][i % 4] *= fma(slope, 0.0, slope) - query(i).delta;
+    for (int first = 0; first < kAtoms; first += kAtOnce) {
+      double slopes[kAtOnce][4] = {};
+      multiply(slopes, slice, 1, first);
+#pragma unroll
+      for (int i = 0; i < 4 * kAtOnce; ++i) {
+        // By definition an infinite slope is part of its row's delta, and so gives a NaN.
+        const double slope = slopes[i / 4][i % 4];
+        scores[first + i / 4][i % 4] *= fma(slope, 0.0, slope) - query_of(4 * first + i, slice).delta;
+      }
     }
   }
 
-  __device__ __forceinline__ void add_weighted(Sums& sums, const Scores& weights, const Slice& slice) const {
+  __device__ __forceinline__ void add_weighted(Sums& sums, const Scores& weights, const Slice& slice,
+                                               int operand) const {
 #pragma unroll
     for (int atom = 0; atom < kAtoms; ++atom) {
-      const auto* rows = &slice.operands[!has_slopes][8 * atom + lane_index() % 4 * 2];
+      const auto* rows = &slice.operands[operand][8 * atom + lane_index() % 4 * 2];
 #pragma unroll
       for (int i = 0; i < kWidth / 8; ++i) {
         const int column = 8 * i + lane_index() / 4;
@@ -315,32 +359,39 @@ struct CarefulPass {
     }
   }
 
-  __device__ __forceinline__ void finish(const Sums& sums, const double (&shifts)[2],
-                                         const double (&totals)[2]) const {
+  // Also writes the statistics.
+  __device__ __forceinline__ void normalise(double (&factors)[2], const double (&shifts)[2],
+                                            const double (&totals)[2]) const {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const double total = quad_sum(totals[half]);
+      const int row = first_row + row_of(half);
+      const bool is_masked = total == 0.0;
+      factors[half] = is_masked ? 0.0 : reciprocal(total);
+      if (row >= own_side.rows || !problem.statistics.data || lane_index() % 4 != 0) continue;
+      const float largest = is_masked ? 0.0f : shifts[half];
+      write_statistics(problem.statistics, panel.row_of(problem.statistics, own_side, family, member, row),
+                       largest, is_masked ? 0.0f : shifts[half] - largest + logf(total));
+    }
+  }
+
+  __device__ __forceinline__ void write(const Sums& sums, const double (&factors)[2], int operand) const {
+    const Matrices& result = plan.results[operand];
     float hidden[kWidth / 4] = {};
 #pragma unroll 1
-    for (const auto& channels : shared.hidden) {
+    for (const auto& channels : shared.hidden[operand]) {
 #pragma unroll
       for (int i = 0; i < kWidth / 4; ++i) hidden[i] += channels[column_of(i / 2 * 4 + i % 2)];
     }
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const double total = quad_sum(totals[half]);
       const int row = first_row + row_of(half), first = column_of(0);
       if (row >= own_side.rows) continue;
-      const bool is_masked = total == 0.0;
-      const double factor = !is_forward ? 1.0 : is_masked ? 0.0 : reciprocal(total);
-      if (is_forward && problem.statistics.data && first == 0) {
-        const float largest = is_masked ? 0.0f : shifts[half];
-        write_statistics(problem.statistics, panel.row_of(problem.statistics, own_side, family, member, row),
-                         largest, is_masked ? 0.0f : shifts[half] - largest + logf(total));
-      }
-      float* target =
-          panel.row_of(plan.result, own_side, family, member, row) + first * plan.result.column_stride;
+      float* target = panel.row_of(result, own_side, family, member, row) + first * result.column_stride;
 #pragma unroll
-      for (int i = 0; i < kWidth / 4; target += (i % 2 ? 7 : 1) * plan.result.column_stride, ++i) {
-        if (first + column_in_warp(0, i) < plan.result.columns)
-          *target = static_cast<float>(sums[i / 2][2 * half + i % 2] * factor) + hidden[i];
+      for (int i = 0; i < kWidth / 4; target += (i % 2 ? 7 : 1) * result.column_stride, ++i) {
+        if (first + column_in_warp(0, i) < result.columns)
+          *target = static_cast<float>(sums[i / 2][2 * half + i % 2] * factors[half]) + hidden[i];
       }
     }
   }

@@ -54,8 +54,8 @@ struct PassFeed {
   const AttentionSide &own_side = kOwnsQueries ? panel.queries : panel.keys,
                       &other_side = kOwnsQueries ? panel.keys : panel.queries;
 
-  __device__ __forceinline__ bool is_redone(const Unit& unit) const {
-    return kPass != AttentionPass::kOutput && panel.is_redone[unit.family];
+  __device__ __forceinline__ bool is_redone(const UnitWalk& walk) const {
+    return kPass != AttentionPass::kOutput && walk.exists() && panel.is_redone[walk.unit().family];
   }
 
   __device__ __forceinline__ bool summarises(const Unit& unit) const {
@@ -103,7 +103,7 @@ struct PassFeed {
 #pragma unroll 1
     for (UnitWalk walk{launch, own_side}; walk.exists(); walk.advance()) {
       const Unit unit = walk.unit();
-      if (is_redone(unit)) continue;
+      if (is_redone(walk)) continue;
       for_each_tile(unit, [&](int member, int tile, bool) {
         const Tile* source = reinterpret_cast<const Tile*>(other_side.packed) +
                              other_side.first_tile(unit.family, member) + tile;

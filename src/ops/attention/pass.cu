@@ -2,10 +2,10 @@
 // FlashAttention (Dao and others, arXiv 2205.14135) in never storing the scores.
 //
 // The kernel is persistent. A consumer splits its own 64 rows into registers, and the other side's tiles come
-// from feed.cuh's producer. For each it multiplies the scores, turns them into weights,
-// splits those, and multiplies them by the tile again, which wgmma now reads transposed. That product starts
-// from zero and is added by ordinary FMAs, since tensor cores truncate. One consumer's arithmetic hides
-// behind the other's products.
+// from feed.cuh's producer. For each it multiplies the scores, turns them into weights, splits those, and
+// multiplies them by the tile again, which wgmma now reads transposed. That product starts from zero and is
+// added by ordinary FMAs, since tensor cores truncate. One consumer's arithmetic hides behind the other's
+// products.
 //
 // Every row of every operand has its own scale. The weights take those of the tile's rows over before they
 // are split, so what underflow takes from a sum is far below the rounding of its largest term. careful.cu
@@ -24,7 +24,9 @@ struct PassKernel {
   using Unit = UnitWalk::Unit;
   using Scores = float[kTileRows / 2];  // index 4 j + 2 half + i has column 8 j + 2 t + i
   static constexpr bool kOwnsQueries = owns_queries(kPass), kNeedsSlopes = needs_slopes(kPass);
-  static constexpr bool kSharesSecond = kNeedsSlopes && kWidth == 128;  // for want of registers
+  static constexpr bool kJoins = kPass == kGradKey && can_join_gradients(kWidth);
+  static constexpr bool kSharesSecond =
+      kNeedsSlopes && kWidth == (kJoins ? 64 : 128);  // for want of registers
   static constexpr int kSlots = kWidth < 128 ? 5 : kSharesSecond ? 2 : 3;
   static constexpr int kSummed = kNeedsSlopes ? 0 : 1;  // the tile's operand that the weights multiply
   static constexpr int kChunkBytes = kTileRows * 16, kPartBytes = kWidth / 8 * kChunkBytes;
@@ -42,8 +44,8 @@ struct PassKernel {
     float unscale[2][2];  // by operand; the first includes the scores' scale
     float shift[2];       // forward, the largest score so far
     float delta[2];
-    float sum[2] = {};  // of this lane's weights
-    WarpRows<kWidth> result;
+    float sum[2] = {};                     // of this lane's weights
+    WarpRows<kWidth> results[1 + kJoins];  // from that of operand kSummed on
   };
 
   const PassLaunch& launch;
@@ -55,25 +57,25 @@ struct PassKernel {
 
   __device__ __forceinline__ void consume(Ring<kSlots> ring, int consumer) const {
     const OperandBase slots(shared.slots);
+    UnitWalk walk{launch, own_side};
 #pragma unroll 1
-    for (UnitWalk walk{launch, own_side}; walk.exists();) {
+    for (bool is_next_redone = feed.is_redone(walk); walk.exists();) {
       const Unit unit = walk.unit();
+      walk.advance();
+      const bool is_redone = is_next_redone;
+      is_next_redone = feed.is_redone(walk);  // asked ahead, to hide the latency
+      if (is_redone) continue;
       const int own_tile = unit.first_tile + consumer;
       const bool exists = own_tile < own_side.tiles.value();
       const TileRange seen = exists ? visible_tiles(panel, kPass, own_tile, own_tile) : TileRange{};
-      const bool is_redone = feed.is_redone(unit);
       Own own;
       load(own, unit, own_tile, consumer);
-      for (auto& operand : own.operands) operand.pin();  // or these loads would wait for that one
-      own.result = {};
-      for (auto& values : own.result.values) pin(values);
-      walk.advance();
+      for (auto& result : own.results) result = {}, result.pin();
       if (walk.exists()) {
         const Unit next = walk.unit();
         feed.template prefetch<1 + kNeedsSlopes>(own_side, next.family, next.member,
                                                  next.first_tile + consumer);
       }
-      if (is_redone) continue;
       feed.for_each_tile(unit, [&](int member, int tile, bool) __attribute__((always_inline)) {
         ring.wait_until_full();
         if (tile >= seen.first && tile < seen.end) {
@@ -196,6 +198,9 @@ struct PassKernel {
         scores[i] = fast_exp2(fminf(scores[i] - (kOwnsQueries ? own.shift[half] : shift), 0.0f) * kLog2e);
       });
     }
+    if constexpr (kJoins) {
+      if (launch.plan.results[1].data) add_weighted(own.results[1], scores, fading, facts, tile, 1);
+    }
     if constexpr (kSharesSecond) {
       const OperandBase second(&shared.second[fresh_thread_index() / kWarpgroupSize]);
       pin(scores);
@@ -210,8 +215,7 @@ struct PassKernel {
         scores[i] *= fmaf(slopes[i], own.unscale[1][half], -(kOwnsQueries ? own.delta[half] : delta));
       });
     }
-    for_each_score(facts.unscale[kSummed], [&](int i, int, float unscale) { scores[i] *= unscale; });
-    add_weighted(own.result, scores, fading, tile.plus(kSummed * 2 * kPartBytes));
+    add_weighted(own.results[0], scores, fading, facts, tile, kSummed);
   }
 
   __device__ __forceinline__ void add_mask(Scores& scores, const Place& place) const {
@@ -278,8 +282,13 @@ struct PassKernel {
     }
   }
 
-  __device__ __forceinline__ static void add_weighted(WarpRows<kWidth>& result, const Scores& weights,
-                                                      const float (&fading)[2], OperandBase parts) {
+  __device__ __forceinline__ static void add_weighted(WarpRows<kWidth>& result, const Scores& scores,
+                                                      const float (&fading)[2], const RowFacts& facts,
+                                                      OperandBase tile, int operand) {
+    const OperandBase parts = tile.plus(operand * 2 * kPartBytes);
+    Scores weights;
+    for_each_score(facts.unscale[operand],
+                   [&](int i, int, float unscale) { weights[i] = scores[i] * unscale; });
     PartFragments<kTileRows> fragments;
     float unscale[2];
 #pragma unroll
@@ -313,7 +322,7 @@ struct PassKernel {
         float& total = result.of_sum(first / 2 + i);
         total = fmaf(sums[i], unscale[i / 2 % 2], kPass == kOutput ? total * fading[i / 2 % 2] : total);
       }
-      for (auto& values : result.values) pin(values);
+      result.pin();
     }
   }
 
@@ -335,10 +344,15 @@ struct PassKernel {
         }
       }
 #pragma unroll
-      for (float& value : own.result.values[half]) value *= factor;
+      for (float& value : own.results[0].values[half]) value *= factor;
     }
-    const Matrices& result = launch.plan.result;
-    own.result.store(result, own_rows(result, unit, tile * kTileRows), own_side.rows - tile * kTileRows);
+#pragma unroll
+    for (int i = 0; i <= kJoins; ++i) {
+      const Matrices& result = launch.plan.results[kSummed + i];
+      if (i == 0 || result.data)
+        own.results[i].store(result, own_rows(result, unit, tile * kTileRows),
+                             own_side.rows - tile * kTileRows);
+    }
   }
 };
 

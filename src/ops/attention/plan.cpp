@@ -60,19 +60,28 @@ int families_of_panel(const AttentionPanel& panel) {
 
 std::vector<PassPlan> plan_passes(const AttentionPanel& panel, const Device& device) {
   const AttentionProblem& problem = panel.problem;
-  const Matrices results[] = {problem.is_backward ? Matrices{} : problem.output, problem.grad_query,
-                              problem.grad_key, problem.grad_value};
   std::vector<PassPlan> plans;
-  for (int i = 0; i < 4; ++i) {
-    if (!results[i].data) continue;
-    const AttentionSide& own = owns_queries(AttentionPass(i)) ? panel.queries : panel.keys;
+  const auto add = [&](AttentionPass pass, const Matrices& first, const Matrices& second) {
+    if (!first.data && !second.data) return;
+    const AttentionSide& own = owns_queries(pass) ? panel.queries : panel.keys;
     const int units = ceil_div<int>(own.tiles.value(), kTilesOfUnit),
               heads = panel.families * own.members.value();
     const bool is_paired = problem.is_causal && heads * units > device.multiprocessors;
     const int jobs = ceil_div(units, 1 + is_paired);
-    plans.push_back({AttentionPass(i), results[i], units, is_paired, jobs, heads * jobs});
-  }
+    plans.push_back({pass, {first, second}, units, is_paired, jobs, heads * jobs});
+  };
+  const bool joins = problem.grad_key.data && can_join_gradients(panel.width);
+  add(AttentionPass::kOutput, {}, problem.is_backward ? Matrices{} : problem.output);
+  add(AttentionPass::kGradQuery, problem.grad_query, {});
+  add(AttentionPass::kGradKey, problem.grad_key, joins ? problem.grad_value : Matrices{});
+  add(AttentionPass::kGradValue, {}, joins ? Matrices{} : problem.grad_value);
   return plans;
+}
+
+CostClass class_of(const AttentionPanel& panel, const PassPlan& plan) {
+  if (!needs_slopes(plan.pass))
+    return panel.is_packed ? CostClass::kAttention : CostClass::kAttentionSplitting;
+  return plan.results[1].data ? CostClass::kAttentionJoined : CostClass::kAttentionSlopes;
 }
 
 Estimate estimate(const AttentionPanel& panel, const PassPlan& plan, const Device& device) {
@@ -81,9 +90,7 @@ Estimate estimate(const AttentionPanel& panel, const PassPlan& plan, const Devic
                       &other = owns_queries(plan.pass) ? panel.keys : panel.queries;
   const double pairs = visible_pairs(problem) * other.members.value() / plan.jobs_of_head.value(),
                scores = pairs * kTileRows * kTileRows;
-  const Work work{.kernel = needs_slopes(plan.pass) ? CostClass::kAttentionSlopes
-                            : panel.is_packed       ? CostClass::kAttention
-                                                    : CostClass::kAttentionSplitting,
+  const Work work{.kernel = class_of(panel, plan),
                   .blocks = plan.jobs,
                   .steps = pairs / std::min<int>(own.tiles.value(), kTilesOfUnit),
                   .products = scores * panel.width,

@@ -4,7 +4,7 @@
 //   pass          own side   other side   result
 //   kOutput       Q          K, V         P V
 //   kGradQuery    Q, dO      K, V         scale dS K
-//   kGradKey      K, V       Q, dO        scale dS^T Q
+//   kGradKey      K, V       Q, dO        scale dS^T Q, and kGradValue's if registers allow
 //   kGradValue    K          Q, dO        P^T dO
 //
 // A block keeps some rows of its own side, and all their sums. The other side streams past, in tiles. No two
@@ -28,6 +28,8 @@ FUSEWRIGHT_HOST_DEVICE constexpr bool needs_slopes(AttentionPass pass) {
 FUSEWRIGHT_HOST_DEVICE constexpr bool can_split(AttentionPass pass, int width) {
   return pass == AttentionPass::kOutput && width < 128;
 }
+
+FUSEWRIGHT_HOST_DEVICE constexpr bool can_join_gradients(int width) { return width < 128; }
 
 inline constexpr int kTileRows = 64;
 inline constexpr int kTilesOfUnit = 2;  // that a block owns at a time
@@ -104,7 +106,7 @@ struct AttentionPanel {
 
 struct PassPlan {
   AttentionPass pass;
-  Matrices result;
+  Matrices results[2];  // by the operand that they sum: the first under dS, the second under P
   int units_of_head;
   // Under a causal mask, units from both ends of a head go in pairs, so that all jobs are equally long.
   bool is_paired;

@@ -83,6 +83,8 @@ struct WarpRows {
         [&](int half, int i, float* target) { *target = values[half][i]; });
   }
 
+  __device__ __forceinline__ void pin() { sm90::pin(values[0]), sm90::pin(values[1]); }
+
   // Where wgmma's sum `index` belongs.
   __device__ __forceinline__ float& of_sum(int index) {
     return values[index / 2 % 2][index / 4 * 2 + index % 2];
