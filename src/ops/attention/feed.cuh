@@ -2,7 +2,7 @@
 //
 // Packed tiles are copied by one thread. Otherwise the producer's four warps split 16 rows each, in issue
 // slots that the consumers leave idle. Every unit then splits the tiles that it sees, and the last of a
-// family also writes their summaries.
+// family, which must see all, also writes their summaries.
 #pragma once
 
 #include "ops/attention/rows.cuh"
@@ -43,7 +43,7 @@ struct UnitWalk {
   }
 };
 
-template <AttentionPass kPass, int kWidth, bool kSplits>
+template <AttentionPass kPass, int kWidth>
 struct PassFeed {
   using Tile = AttentionTile<kWidth>;
   using Unit = UnitWalk::Unit;
@@ -58,15 +58,11 @@ struct PassFeed {
     return kPass != AttentionPass::kOutput && walk.exists() && panel.is_redone[walk.unit().family];
   }
 
-  __device__ __forceinline__ bool summarises(const Unit& unit) const {
-    return kSplits && unit.member == 0 && unit.first_tile + kTilesOfUnit >= own_side.tiles.value();
-  }
-
   // Calls `visit(member, tile, is_last_of_member)`.
   template <class Visit>
   __device__ __forceinline__ void for_each_tile(const Unit& unit, Visit visit) const {
-    const int last = summarises(unit) ? other_side.tiles.value() : unit.first_tile + kTilesOfUnit - 1;
-    const auto [first, end] = visible_tiles(panel, kPass, unit.first_tile, last);
+    const auto [first, end] =
+        visible_tiles(panel, kPass, unit.first_tile, unit.first_tile + kTilesOfUnit - 1);
 #pragma unroll 1
     for (int member = 0; member < (kOwnsQueries ? 1 : panel.problem.members); ++member) {
 #pragma unroll 1
@@ -118,7 +114,7 @@ struct PassFeed {
 #pragma unroll 1
     for (UnitWalk walk{launch, own_side}; walk.exists();) {
       const Unit unit = walk.unit();
-      const bool is_judged = summarises(unit);
+      const bool is_judged = unit.member == 0 && unit.first_tile + kTilesOfUnit >= own_side.tiles.value();
       walk.advance();
       for_each_tile(unit, [&](int, int tile, bool is_last) __attribute__((always_inline)) {
         const WarpRows<kWidth> keys = load(other_side, 0, fresh(unit.family), 0, tile),

@@ -18,7 +18,7 @@ namespace {
 
 using enum AttentionPass;
 
-template <AttentionPass kPass, int kWidth, bool kSplits>
+template <AttentionPass kPass, int kWidth>
 struct PassKernel {
   using Tile = AttentionTile<kWidth>;
   using Unit = UnitWalk::Unit;
@@ -50,7 +50,7 @@ struct PassKernel {
 
   const PassLaunch& launch;
   Shared& shared;
-  const PassFeed<kPass, kWidth, kSplits> feed{launch};
+  const PassFeed<kPass, kWidth> feed{launch};
   const AttentionPanel& panel = launch.panel;
   const AttentionProblem& problem = panel.problem;
   const AttentionSide &own_side = feed.own_side, &other_side = feed.other_side;
@@ -358,7 +358,7 @@ struct PassKernel {
 
 template <AttentionPass kPass, int kWidth, bool kSplits>
 __global__ void __launch_bounds__(kThreads, 1) attention_kernel(const __grid_constant__ PassLaunch launch) {
-  using Kernel = PassKernel<kPass, kWidth, kSplits>;
+  using Kernel = PassKernel<kPass, kWidth>;
   extern __shared__ __align__(128) char memory[];
   const Kernel kernel{launch, *reinterpret_cast<typename Kernel::Shared*>(memory)};
   run_roles<kSplits ? kWarpgroupSize : 1, kSplits ? 200 : 240>(
@@ -379,7 +379,7 @@ void launch_attention_pass(const AttentionPanel& panel, const PassPlan& plan, co
   dispatch_among<kOutput, kGradQuery, kGradKey, kGradValue>(plan.pass, [&]<AttentionPass kPass>() {
     dispatch_among<32, 64, 128>(panel.width, [&]<int kWidth>() {
       const LaunchShape shape{std::min(plan.jobs, execution.device().multiprocessors), kThreads,
-                              sizeof(typename PassKernel<kPass, kWidth, false>::Shared)};
+                              sizeof(typename PassKernel<kPass, kWidth>::Shared)};
       const PassLaunch arguments{panel, plan};
       panel.is_packed
           ? launch<attention_kernel<kPass, kWidth, false>>(execution, shape, arguments)

@@ -127,7 +127,8 @@ Choice<bool> choose_whether_to_pack(const AttentionProblem& problem, const Devic
   Choice<bool> choice;
   const AttentionPanel packed = first_panel(problem, true);
   choice.offer(true, estimate(packed, device));
-  if (!problem.is_backward && can_split(AttentionPass::kOutput, packed.width))
+  const bool sees_all_keys = !problem.is_causal || packed.keys.tiles.value() <= packed.queries.tiles.value();
+  if (!problem.is_backward && sees_all_keys && can_split(AttentionPass::kOutput, packed.width))
     choice.offer(false, estimate(first_panel(problem, false), device));
   return choice;
 }
