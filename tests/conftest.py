@@ -9,7 +9,13 @@ import pytest
 import torch
 from fusewright import _enable
 from fusewright._accuracy import tf32_flags
-from fusewright._steering import forced_candidate, host_time_weighed, portable_kernels, simulated_card
+from fusewright._steering import (
+    forced_candidate,
+    host_time_weighed,
+    portable_kernels,
+    simulated_card,
+    tf32_at_any_size,
+)
 from fusewright._swap import _leaves
 from support import IS_SIMULATED
 
@@ -39,7 +45,7 @@ def _seed():
 
 @pytest.fixture(autouse=True)
 def _small_inputs_reach_the_kernels():
-    with host_time_weighed(False):
+    with host_time_weighed(False), tf32_at_any_size():
         yield
 
 

@@ -6,14 +6,14 @@ A call is stored as plain data, so that it can be planned again without a GPU.
 import math
 import random
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from unittest import mock
 
 import fusewright as fw
 import torch
 from fusewright._accuracy import tf32_flags
-from fusewright._steering import described_card, forced_candidate, listed_candidates
+from fusewright._steering import described_card, forced_candidate, listed_candidates, tf32_at_any_size
 from fusewright.ops import _attention, _conv, _gated_linear, _gated_rnn, _linear, _matmul, _rnn, _rnn_layer
 from fusewright_bench import _builders as build
 from fusewright_bench._measure import Measurement, is_recurrent_layer
@@ -53,8 +53,10 @@ def on_meta(dtype, size, stride):
     return torch.empty_strided(size, stride, dtype=getattr(torch, dtype), device="meta")
 
 
+@contextmanager
 def flags_of(call):
-    return tf32_flags(matmul=call["tf32"], convolution=call["tf32"])
+    with tf32_flags(matmul=call["tf32"], convolution=call["tf32"]), tf32_at_any_size():
+        yield
 
 
 def calls_of(workload, card):

@@ -12,7 +12,7 @@ from torch import Tensor
 import fusewright as fw
 from fusewright import _accuracy, _info, _reference
 from fusewright._native import extension
-from fusewright._steering import portable_kernels
+from fusewright._steering import portable_kernels, tf32_at_any_size
 from fusewright.ops._gated_rnn import gated_rnn
 
 ARITHMETICS = (torch.float32, False), (torch.float32, True), (torch.float16, False), (torch.bfloat16, False)
@@ -185,6 +185,7 @@ def main() -> int:
                     with (
                         portable_kernels() if is_portable else nullcontext(),
                         _accuracy.tf32_flags(matmul=tf32, convolution=tf32),
+                        tf32_at_any_size(),
                     ):
                         _verify(case, _accuracy.TF32_UNIT if tf32 else None, passed)
                 except _accuracy.AccuracyError as error:

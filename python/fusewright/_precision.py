@@ -15,6 +15,9 @@ from fusewright._routing import KERNEL_DTYPES, PLAIN_TYPES
 _fp32_precision = torch._C._get_fp32_precision_getter
 _einsum = torch._C._VariableFunctions.einsum  # type: ignore[attr-defined]
 
+TF32_AT_ANY_SIZE = False
+"""Set by _steering.py."""
+
 
 @functools.cache
 def _is_tf32_banned() -> bool:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fusewright import _routing
+from fusewright import _precision, _routing
 from fusewright._native import extension
 
 
@@ -33,6 +33,16 @@ def forced_candidate(number: int) -> AbstractContextManager[None]:
 def host_time_weighed(is_weighed: bool) -> AbstractContextManager[None]:
     """If it is not, even the briefest call with a gradient runs on our kernels."""
     return _switched(extension.set_weighs_host_time, is_weighed)
+
+
+@contextmanager
+def tf32_at_any_size(holds: bool = True) -> Iterator[None]:
+    """Even a small convolution then takes the TF32 that the flags allow."""
+    previous, _precision.TF32_AT_ANY_SIZE = _precision.TF32_AT_ANY_SIZE, holds
+    try:
+        yield
+    finally:
+        _precision.TF32_AT_ANY_SIZE = previous
 
 
 def vetted_memory(vet: Callable[[Tensor], Tensor | None] | None) -> AbstractContextManager[None]:

@@ -36,6 +36,14 @@ bool Geometry::is_plain_depthwise(ConvKind kind, const Tensor& x, const Tensor& 
          !(is_on_cudnn && kind.axes == 2 && (looks_channels_last(x) || looks_channels_last(weight)));
 }
 
+bool Geometry::is_small(ConvKind kind, const Tensor& x, const Tensor& weight) const {
+  double products = x.sizes[0];
+  for (const int64_t size : sizes_of(weight)) products *= size;
+  for (int axis = 0; axis < kind.axes; ++axis)
+    products *= x.sizes[2 + axis] / (kind.is_transposed ? 1.0 : stride.values[axis]);
+  return products <= 0x1p24;
+}
+
 stock::Array Geometry::stock(ConvKind kind, Handle x, Handle weight, Handle bias) const {
   return stock::call("aten::convolution", "", stock::of(x), stock::of(weight), stock::if_any(bias),
                      stock::of(stride), stock::of(padding), stock::of(dilation), kind.is_transposed,

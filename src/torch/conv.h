@@ -26,6 +26,9 @@ struct Geometry {
         is_plain_depthwise(kind, args.input, args.weight, is_on_cudnn)
             ? Precision::kFloat32
             : call.precision(args.input, is_on_cudnn ? Flag::kConvolutionTf32 : Flag::kMatmulTf32);
+    if (args.precision == Precision::kTf32 && is_small(kind, args.input, args.weight) &&
+        !call.is_set(Flag::kTf32AtAnySize))
+      args.precision = Precision::kFloat32;
     if (!is_on_cudnn && kind.is_transposed) call.keep_from_stock();
     return is_on_cudnn && (looks_channels_last(args.input) || looks_channels_last(args.weight));
   }
@@ -40,6 +43,9 @@ struct Geometry {
 
   // Whether stock has a kernel of its own for it, which knows no TF32.
   bool is_plain_depthwise(ConvKind kind, const Tensor& x, const Tensor& weight, bool is_on_cudnn) const;
+
+  // Whether cuDNN is more likely than not to keep full precision, though it may use TF32.
+  bool is_small(ConvKind kind, const Tensor& x, const Tensor& weight) const;
 };
 
 // Sizes may wrap round or be cut off at zero. The library then names the argument that is at fault.

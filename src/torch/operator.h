@@ -111,6 +111,7 @@ enum class Flag {
   kRecurrenceTf32,
   kCudnnDisabled,
   kDeterministic,
+  kTf32AtAnySize,      // so that tests reach its kernels with small convolutions
   kFloat32Statistics,  // whether GroupNorm must keep its mean so for 16-bit input
 };
 

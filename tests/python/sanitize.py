@@ -23,7 +23,7 @@ import torch
 from cmake_projects import cuda_tool, output_of
 from fusewright import _accuracy, _check
 from fusewright._native import extension
-from fusewright._steering import forced_candidate, portable_kernels, vetted_memory
+from fusewright._steering import forced_candidate, portable_kernels, tf32_at_any_size, vetted_memory
 from fusewright.ops._conv import CONVOLUTIONS
 from random_cases import Operand
 from support import OPERATIONS, randn, tensors_in
@@ -124,6 +124,11 @@ def small_cases(dtype):
     yield _check.Case("conv_transpose2d", (draw(2, 4, 6, 7), draw(4, 2, 3, 3), None, 2, 0, 0, 4))
 
 
+def cases_of_many_candidates(dtype):
+    draw = partial(randn, dtype=dtype, scale=0.1)
+    yield _check.Case("conv_transpose1d", (draw(2, 128, 40), draw(128, 32, 3)), has_backward=True)
+
+
 @cache
 def listed_cases(source, dtype):
     return list(source(dtype))
@@ -147,7 +152,8 @@ def candidates():
     for case in drawn:
         autocasts = "norm" in case.op and case.seed % 4 == 0
         yield Trial(case, case.dtype, case.tf32, case.is_portable, case.candidate, autocasts)
-    for (dtype, tf32), (source, seeds) in product(_check.ARITHMETICS, ((_check.cases, 1), (small_cases, 16))):
+    sources = (_check.cases, 1), (small_cases, 16), (cases_of_many_candidates, 32)
+    for (dtype, tf32), (source, seeds) in product(_check.ARITHMETICS, sources):
         for (index, case), candidate in product(enumerate(listed_cases(source, dtype)), range(seeds)):
             call = Trial((source, index), dtype, tf32, False, candidate, False)
             yield from (call._replace(is_portable=is_portable) for is_portable in case.kernel_sets())
@@ -176,6 +182,7 @@ def run(case, dtype, tf32, is_portable, candidate, autocasts, is_odd):
         fw.strict(),
         portable_kernels() if is_portable else nullcontext(),
         forced_candidate(candidate),
+        tf32_at_any_size(),
         torch.autocast("cuda", torch.float16 if dtype == torch.float32 else dtype, autocasts),
         _accuracy.tf32_flags(matmul=tf32, convolution=tf32),
     ):

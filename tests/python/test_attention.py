@@ -303,8 +303,8 @@ def meta(*shape, **options):
         ((8, 12, 1024, 64), {"attn_mask": meta(1024, 1024, requires_grad=True)}, "mask needs"),
         ((0, 12, 1024, 64), {}, "empty"),
         ((2, 4, 12, 1024, 64), {}, "dimensions"),
-        ((4096, 8, 4, 16), {}, "fused kernel"),
-        ((2, 4, 64, 64), {}, "fused kernel"),
+        ((2, 4, 64, 64), {}, ""),
+        ((144, 2, 32, 128), {}, "fused kernel"),
     ],
 )
 def test_what_is_left_to_stock(shape, options, reason):

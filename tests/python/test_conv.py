@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from fusewright import _accuracy, _reference
 from fusewright._accuracy import in_float64, tf32_flags
+from fusewright._steering import tf32_at_any_size
 from fusewright._swap import _leaves
 from fusewright.ops._conv import CONVOLUTIONS
 from support import (
@@ -332,3 +333,18 @@ def test_a_volume_of_more_than_2_31_elements(route, width):
     stock, reference = (F.conv3d(*args, padding=1)[0] for args in (few, in_float64(few)))
     for sample in (0, -1):
         _accuracy.assert_accurate(output[sample, :, [0, 40, -1]], stock, reference)
+
+
+@pytest.mark.gpu
+@pytest.mark.simulable
+@pytest.mark.parametrize("op", ["conv2d", "conv_transpose2d"])
+def test_a_small_convolution_keeps_full_precision_though_tf32_is_allowed(op):
+    def results(allows_tf32):
+        with tf32_flags(matmul=False, convolution=allows_tf32), fw.strict():
+            return getattr(fw, op)(*args), *gradients(getattr(fw, op), args, {}, [grad])[0]
+
+    args = randn(2, 8, 6, 6), randn(8, 8, 4, 4)
+    grad = torch.randn_like(getattr(_reference, op)(*args))
+    assert not torch.equal(results(True)[0], results(False)[0])
+    with tf32_at_any_size(False):
+        assert all(map(torch.equal, results(True), results(False)))

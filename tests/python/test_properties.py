@@ -12,7 +12,7 @@ import torch
 from emulation import emulate_kernels
 from fusewright import _accuracy, _reference
 from fusewright._accuracy import as_tuple, in_float64, map_tensors
-from fusewright._steering import forced_candidate, portable_kernels
+from fusewright._steering import forced_candidate, portable_kernels, tf32_at_any_size
 from guard_bands import guard_bands
 from hypothesis import HealthCheck, given, seed, settings
 from random_cases import LAYOUTS, Case, Operand, cases
@@ -42,6 +42,10 @@ def sensitivities(function, call, grads, reference):
     return found
 
 
+def rounded_to_tf32(tensor):
+    return (tensor.view(torch.int32) + 0x1000 & -0x2000).view(torch.float32)
+
+
 class Trial:
     """A case's values, and the results of ours, stock and float64 on them."""
 
@@ -53,13 +57,18 @@ class Trial:
             Operand, lambda o: o.make(case.dtype, device), (case.args[1:], case.kwargs)
         )
         call, grads = ((self.first, *rest), kwargs), None
+        is_forced = case.candidate != 0 or case.is_portable
+        self.forces_tf32 = is_forced and "conv" in case.op and case.tf32 and case.dtype == torch.float32
         with _accuracy.tf32_flags(matmul=case.tf32, convolution=case.tf32):
             if case.grad_layout:
                 grads = [
                     LAYOUTS[case.grad_layout](torch.randn_like(t)) for t in results(self.function, call, None)
                 ]
             ours = self.run_ours(call, grads)
-            stock, self.unit = results(self.function, call, grads), unit_for(case.op, case.dtype)
+            # On a small case cuDNN may decline the TF32 that is forced on our kernels.
+            factors = map_tensors(rounded_to_tf32, call[0][:2]) if self.forces_tf32 else call[0][:2]
+            stock = results(self.function, ((*factors, *call[0][2:]), kwargs), grads)
+            self.unit = unit_for(case.op, case.dtype)
         self.wide = in_float64((call, grads))
         if case.non_finite is not None and "conv" in case.op:  # cuDNN multiplies its own padding
             self.wide = map_tensors(torch.Tensor.cpu, self.wide)
@@ -78,6 +87,7 @@ class Trial:
             fw.strict() if self.first.is_cuda else nullcontext(),
             portable_kernels() if self.case.is_portable else nullcontext(),
             forced_candidate(self.case.candidate),
+            tf32_at_any_size(self.forces_tf32),
             guard_bands() as is_guarded,
         ):
             ours = results(getattr(fw, self.case.op), call, grads)

@@ -25,6 +25,7 @@ extension.set_flag_readers(
         _precision.recurrence_allows_tf32,
         lambda: not torch._C._get_cudnn_enabled(),
         lambda: torch.are_deterministic_algorithms_enabled() or torch._C._get_cudnn_deterministic(),
+        lambda: _precision.TF32_AT_ANY_SIZE,
         keeps_float32_statistics,
     )
 )
