@@ -304,7 +304,7 @@ def meta(*shape, **options):
         ((0, 12, 1024, 64), {}, "empty"),
         ((2, 4, 12, 1024, 64), {}, "dimensions"),
         ((2, 4, 64, 64), {}, ""),
-        ((144, 2, 32, 128), {}, "fused kernel"),
+        ((2, 16, 104, 128), {}, "fused kernel"),
     ],
 )
 def test_what_is_left_to_stock(shape, options, reason):

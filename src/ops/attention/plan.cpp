@@ -79,6 +79,8 @@ std::vector<PassPlan> plan_passes(const AttentionPanel& panel, const Device& dev
 }
 
 CostClass class_of(const AttentionPanel& panel, const PassPlan& plan) {
+  if (panel.width == 128)
+    return needs_slopes(plan.pass) ? CostClass::kAttentionSlopesWide : CostClass::kAttentionWide;
   if (!needs_slopes(plan.pass))
     return panel.is_packed ? CostClass::kAttention : CostClass::kAttentionSplitting;
   return plan.results[1].data ? CostClass::kAttentionJoined : CostClass::kAttentionSlopes;
