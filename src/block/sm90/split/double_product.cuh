@@ -5,6 +5,8 @@
 // both operands agree on, so a lane reads whole chunks. One barrier ends each stage.
 #pragma once
 
+#include <bit>
+
 #include "block/sm90/double_mma.cuh"
 #include "block/sm90/split/feeder.cuh"
 #include "block/sm90/split/sums.cuh"
@@ -48,8 +50,8 @@ class DoubleProduct {
     const int left = depth_ - stage * kFedDepth;
     if (left <= 0) return;
     const auto widen = [](const float (&values)[4], Chunk(&chunks)[2]) {
-      chunks[0] = cuda::std::bit_cast<Chunk>(Pair{values[0], values[1]});
-      chunks[1] = cuda::std::bit_cast<Chunk>(Pair{values[2], values[3]});
+      chunks[0] = std::bit_cast<Chunk>(Pair{values[0], values[1]});
+      chunks[1] = std::bit_cast<Chunk>(Pair{values[2], values[3]});
     };
     a_.store<2>(slot_of(stage), widen), b_.store<2>(slot_of(stage) + 2 * kPlaneBytes, widen);
     a_.load(left - kFedDepth), b_.load(left - kFedDepth);

@@ -13,6 +13,8 @@
 // The guard then finds the sums that cannot be trusted, and a warp settles a few of them itself. With more,
 // the consumer defers its half, and the tile goes to a queue. After their own tiles, all blocks take from
 // that, and work each tile out again in the ring's memory: by TF32 parts, or in float64.
+#include <bit>
+
 #include "block/epilogue.cuh"
 #include "block/sm90/split/double_product.cuh"
 #include "block/sm90/split/suspects.cuh"
@@ -187,7 +189,7 @@ struct FloatKernel {
     if (fresh_thread_index() % kWarpgroupSize != 0) return;
     if (const Verdict whole = own.join(shared.verdict, consumer); whole.defers_any()) [[unlikely]] {
       const Deferred item{unit, static_cast<int16_t>(cluster_rank()), static_cast<int16_t>(whole.bits)};
-      push(*gemm.records.deferred, cuda::std::bit_cast<uint64_t>(item));
+      push(*gemm.records.deferred, std::bit_cast<uint64_t>(item));
     }
   }
 
@@ -198,7 +200,7 @@ struct FloatKernel {
     const auto place = [&] { return tile_of<kDepth>(gemm.launch, uniform(item.unit), uniform(item.rank)); };
 #pragma unroll 1
     while (true) {
-      if (fresh_thread_index() == 0) item = cuda::std::bit_cast<Deferred>(pop(*gemm.records.deferred));
+      if (fresh_thread_index() == 0) item = std::bit_cast<Deferred>(pop(*gemm.records.deferred));
       sync_all_consumers();
       if (!verdict().defers_any()) return;
       float sums[kLaneSums] = {};
