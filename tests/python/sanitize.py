@@ -56,6 +56,10 @@ def with_shortcut(op, x, weight, mean, deviation):
     )
 
 
+def attention_of_values(value):
+    return fw.attention(value.detach(), value.detach(), value)
+
+
 def small_cases(dtype):
     """With forced candidates, these reach what random calls seldom do."""
     draw = partial(randn, dtype=dtype, scale=0.1)
@@ -122,6 +126,8 @@ def small_cases(dtype):
     yield _check.Case("conv_transpose2d", args, has_backward=True)
     yield _check.Case("conv_transpose2d_group_norm", (args[0][:1], *args[1:]), {"num_groups": 4})
     yield _check.Case("conv_transpose2d", (draw(2, 4, 6, 7), draw(4, 2, 3, 3), None, 2, 0, 0, 4))
+    for width in (24, 64) if dtype == torch.float32 else ():
+        yield _check.Case(attention_of_values, (draw(1, 2, 140, width),), has_backward=True)
 
 
 def cases_of_many_candidates(dtype):
