@@ -45,8 +45,12 @@ void enqueue_halves(const ConvProblem& problem, const GroupNormProblem* norm, Ex
 
 namespace {
 
-// So short a sum gains little from TF32, and cuDNN often computes it in full.
-constexpr double kMostShallowTerms = 32;
+// cuDNN often declines TF32, so we do where it would gain little or show most: in a short sum, and before an
+// activation that bounds the results but not their errors.
+bool forgoes_tf32(const ConvProblem& problem) {
+  const ActivationFunction activation = problem.epilogue.activation;
+  return most_terms(problem) <= 32 || activation == Activation::kTanh || activation == Activation::kSigmoid;
+}
 
 #if FUSEWRIGHT_HOPPER
 using Route = std::variant<ConvPlan, ColumnsPlan, sm90::PlanesRoute, sm90::ResidentPlan, sm90::DirectPlan>;
@@ -103,7 +107,7 @@ void enqueue(const ConvProblem& problem, const GroupNormProblem* norm, const Con
 void enqueue(const ConvProblem& given, const GroupNormProblem* norm, Execution& execution) {
   if (given.samples == 0) return;
   ConvProblem problem = given;
-  if (problem.precision == Precision::kTf32 && most_terms(problem) <= kMostShallowTerms)
+  if (problem.precision == Precision::kTf32 && forgoes_tf32(problem))
     problem.precision = Precision::kFloat32, problem.is_promoted = true;
   execution.follow([&] { return choose(problem, norm, execution.device()); },
                    [&](const Route& route) {
