@@ -19,7 +19,7 @@ from fusewright.ops._autograd import Results
 from fusewright.ops._gated_rnn import gated_rnn
 from fusewright.ops._matmul import matmul
 
-_FEWEST_STEPS = 48  # that repay the products before and after
+_FEWEST_STEPS = 16  # that repay the products before and after
 _MOST_UNITS = 1024  # that stay on chip. Beyond them each step would read the larger weight.
 
 
