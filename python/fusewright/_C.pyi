@@ -18,13 +18,15 @@ class EagerEntry:
 
     schema: str
     at_once: Callable[..., _Outcome | None]
-    at_once_or_ask: Callable[..., _Outcome | None]
     below_autograd: Callable[..., _Outcome | None]
     fastest: Callable[..., _Outcome]
     on_kernels: Callable[..., _Outcome]
     ask: Callable[..., _Outcome]
     def __init__(self, name: str, /) -> None: ...
     def estimate(self, *args: Any) -> tuple[float, float]: ...
+    def as_conv_layer(
+        self, drop_in: type, methods: Sequence[tuple[type, str, object]], /
+    ) -> Callable[[Any, Tensor], Tensor | None]: ...
     def ahead_of(
         self, dispatch: Callable[..., Any], on_stock: Callable[[str, Sequence[Any]], tuple[Tensor, ...]], /
     ) -> Callable[..., Any]: ...

@@ -348,3 +348,51 @@ def test_a_small_convolution_keeps_full_precision_though_tf32_is_allowed(op):
     assert not torch.equal(results(True)[0], results(False)[0])
     with tf32_at_any_size(False):
         assert all(map(torch.equal, results(True), results(False)))
+
+
+@pytest.mark.parametrize("activation", ["tanh", "sigmoid"])
+@pytest.mark.parametrize("op", ["conv2d", "conv_transpose2d"])
+def test_a_bounded_activation_does_not_magnify_the_error_of_tf32(op, activation):
+    args = randn(2, 16, 9, 9, scale=8), randn(16, 16, 3, 3, scale=0.1)
+    with tf32_flags(matmul=False, convolution=True), fw.strict():
+        ours = getattr(fw, op)(*args, activation=activation)
+    with tf32_flags(matmul=False, convolution=False):
+        stock, reference = (
+            getattr(_reference, op)(*a, activation=activation) for a in (args, in_float64(args))
+        )
+    _accuracy.assert_accurate(ours, stock, reference)
+
+
+def hide_weight(layer, _):
+    weight = layer.weight.detach() * 2
+    del layer.weight
+    layer.weight = weight
+
+
+LAYER_CHANGES = {
+    "none": lambda layer, patch: None,
+    "stride": lambda layer, patch: patch.setattr(layer, "stride", (2, 1)),
+    "mode": lambda layer, patch: patch.setattr(layer, "padding_mode", "reflect"),
+    "weight": hide_weight,
+    "helper": lambda layer, patch: patch.setattr(layer, "_conv_forward", lambda x, *_: x + 1),
+    "helper of all": lambda _, patch: patch.setattr(nn.Conv2d, "_conv_forward", lambda _, x, *rest: x + 1),
+    "forward": lambda _, patch: patch.setattr(nn.Conv2d, "forward", lambda _, x: x + 1),
+}
+
+
+@pytest.mark.parametrize("trains", [False, True])
+@pytest.mark.parametrize("change", LAYER_CHANGES)
+def test_a_layers_short_cut_gives_what_its_recorded_call_does(change, trains, monkeypatch):
+    routes = set()
+    for channels, kernel, side in ((16, 3, 16), (512, 1, 4)):
+        layer = fw.nn.Conv2d(channels, channels, kernel, padding=kernel // 2, bias=kernel > 1, device=DEVICE)
+        x = randn(2, channels, side, side)
+        with monkeypatch.context() as patch, torch.set_grad_enabled(trains):
+            LAYER_CHANGES[change](layer, patch)
+            with fw.record() as calls:
+                expected = layer(x)
+            output = layer(x)
+        assert torch.equal(output, expected)
+        assert type(output.grad_fn) is type(expected.grad_fn)
+        routes |= {call.route == "stock" for call in calls}
+    assert change != "none" or routes == {False, True}

@@ -1,12 +1,14 @@
 """Drop-ins for the convolutions, by the rules of _drop_in.py."""
 
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 
 from fusewright.nn._drop_in import is_stocks
-from fusewright.nn._patches import has_stock_helper
+from fusewright.nn._patches import has_stock_helper, own_forward, stock_helper
 from fusewright.ops._conv import CONV1D, CONV2D, CONV3D, TRANSPOSE1D, TRANSPOSE2D, TRANSPOSE3D, Convolution
 
 
@@ -29,11 +31,13 @@ def arguments_of(conv: Any, x: Tensor, output_size: list[int] | None = None) -> 
 
 
 def _forward(ours: Any, conv: Any, x: Tensor, output_size: list[int] | None = None) -> Tensor:
+    if output_size is None and not is_dynamo_compiling() and (output := _AT_ONCE[ours](conv, x)) is not None:
+        return output
     convolution: Convolution = ours._convolution
     if is_stocks(conv, ours, convolution.name) or not is_as_usual(conv):
-        output: Tensor = ours.__base__.forward(conv, x, *(() if output_size is None else (output_size,)))
-        return output
-    return convolution.convolve_as_layer(*arguments_of(conv, x, output_size))
+        stock_forward: Callable[..., Tensor] = ours.__base__.forward
+        return stock_forward(conv, x, *(() if output_size is None else (output_size,)))
+    return convolution.convolve(*arguments_of(conv, x, output_size))
 
 
 class Conv1d(nn.Conv1d):
@@ -79,3 +83,14 @@ class ConvTranspose3d(nn.ConvTranspose3d):
 
 
 CONV_CLASSES = Conv1d, Conv2d, Conv3d, ConvTranspose1d, ConvTranspose2d, ConvTranspose3d
+
+
+def _at_once(ours: Any) -> Callable[[Any, Tensor], Tensor | None]:
+    methods = [(ours.__base__, "forward", own_forward(ours.__base__))]
+    if not ours._convolution.is_transposed:
+        methods.append((ours, "_conv_forward", stock_helper(ours, "_conv_forward")))
+    convolution: Convolution = ours._convolution
+    return convolution.plain.entry.as_conv_layer(ours, methods)
+
+
+_AT_ONCE = {ours: _at_once(ours) for ours in CONV_CLASSES}

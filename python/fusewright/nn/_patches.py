@@ -41,10 +41,15 @@ def is_patched(kind: type[nn.Module]) -> bool:
     return kind.forward is not _STOCK_FORWARDS[kind]
 
 
+def stock_helper(kind: type[nn.Module], name: str) -> Any:
+    """A method that `forward` calls, or None unless it is torch's own."""
+    namespace = getattr(getattr(kind, name), "__globals__", {})
+    return getattr(kind, name) if str(namespace.get("__name__")).startswith("torch.nn.modules.") else None
+
+
 def has_stock_helper(module: nn.Module, name: str) -> bool:
-    """Whether a method that `forward` calls is torch's own. Tiling extensions replace a convolution's."""
-    namespace = getattr(getattr(type(module), name), "__globals__", {})
-    return name not in module.__dict__ and str(namespace.get("__name__")).startswith("torch.nn.modules.")
+    """Tiling extensions replace a convolution's."""
+    return name not in module.__dict__ and stock_helper(type(module), name) is not None
 
 
 def is_intercepted(module: nn.Module) -> bool:

@@ -4,8 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch.nn.functional as F
-from torch import Tensor, is_autocast_enabled
-from torch.compiler import is_dynamo_compiling
+from torch import Tensor
 
 from fusewright._precision import lowered
 from fusewright._routing import declines, inspect
@@ -28,7 +27,6 @@ class Convolution:
         self.axes, self.is_transposed = axes, is_transposed
         self.kind = kind = ConvKind(self.name, axes, is_transposed)
         self.plain = Plain(kind)
-        self._at_once = self.plain.entry.at_once_or_ask
         self.with_shortcut = WithShortcut(kind)
         self.with_group_norm = WithGroupNorm(kind, self.plain)
 
@@ -86,15 +84,6 @@ class Convolution:
             return activate(self.plain(*batch, *geometry, None)[0].squeeze(0), activation)
         (output,) = self.plain(*batch, *geometry, activation)
         return unviewed(output, output.shape[1:])
-
-    def convolve_as_layer(self, *arguments: Any) -> Tensor:
-        """A module's arguments need no checks of ours, and a model's many calls wait for the host."""
-        if is_dynamo_compiling() or is_autocast_enabled():
-            return self.convolve(*arguments)
-        outcome = self._at_once(*arguments, None)
-        if outcome is None:
-            return self.convolve(*arguments)
-        return self.kind.stock(*arguments) if isinstance(outcome, str) else outcome[0]
 
     def convolve_with_shortcut(
         self, arguments: Sequence[Any], others: Sequence[Any], eps: float, activation: Any

@@ -1,6 +1,6 @@
 // The extension module: the way into the operators, build facts and test switches.
 #include "planner/stock.h"
-#include "torch/python/entry.h"
+#include "torch/python/conv_layer.h"
 #include "torch/python/guard.h"
 
 namespace fusewright::python {
@@ -23,11 +23,10 @@ void define_entry(py::module_& module) {
           [](EagerEntry entry) {
             return py::cpp_function([=](const py::args& given) { return entry.at_once(given); });
           })
-      .def_property_readonly(
-          "at_once_or_ask",
-          [](EagerEntry entry) {
-            return py::cpp_function([=](const py::args& given) { return entry.at_once(given, true); });
-          })
+      .def("as_conv_layer",
+           [](EagerEntry entry, py::object drop_in, std::vector<ConvLayer::Method> methods) {
+             return py::cpp_function(ConvLayer(entry, std::move(drop_in), std::move(methods)));
+           })
       .def("estimate", &EagerEntry::estimate)
       .def("below_autograd", &EagerEntry::below_autograd)
       .def_property_readonly("fastest", routed(Routing::kFastest))
