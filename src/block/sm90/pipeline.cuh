@@ -132,8 +132,10 @@ __device__ __forceinline__ void sync_consumer(int consumer) {
   asm volatile("bar.sync %0, %1;" ::"r"(1 + consumer), "n"(kWarpgroupSize) : "memory");
 }
 
+// Once would do, but racecheck then takes the first loads after it for races. Only rare routes come here.
 __device__ __forceinline__ void sync_all_consumers() {
-  asm volatile("bar.sync %0, %1;" ::"n"(1 + kConsumers), "n"(kConsumers * kWarpgroupSize) : "memory");
+  asm volatile("bar.sync %0, %1; bar.sync %0, %1;" ::"n"(1 + kConsumers), "n"(kConsumers * kWarpgroupSize)
+               : "memory");
 }
 
 template <int kVoters>
