@@ -12,7 +12,7 @@ from fusewright._chains import Kind, longest_chain
 from fusewright._native import stock_operands
 from fusewright._swap._activations import Activation, activation_of, in_stock_type
 from fusewright._swap._leaves import role_of, transposed_weight
-from fusewright.nn._conv import CONV_CLASSES, arguments_of, is_as_usual
+from fusewright.nn._conv import CONV_CLASSES, Conv2d, arguments_of, is_as_usual
 from fusewright.nn._drop_in import GroupNorm, Linear, in_norms_format, is_left_to_compiler, run_norm
 from fusewright.nn._instance_norm import INSTANCE_NORM_CLASSES, is_stateless, run_instance_norm
 from fusewright.ops._activation import stock_activation
@@ -86,7 +86,7 @@ def _kind_of(step: Any) -> Kind | None:
     if is_linear(step):
         return "linear"
     if type(step) in CONV_CLASSES:
-        return "conv"
+        return None if type(step) is Conv2d and is_left_to_compiler(step) else "conv"
     if type(step) in INSTANCE_NORM_CLASSES:
         return None if is_left_to_compiler(step) else "instance_norm"
     if type(step) is GroupNorm:

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
-from fusewright.nn._drop_in import is_stocks
+from fusewright.nn._drop_in import is_left_to_compiler, is_stocks
 from fusewright.nn._patches import has_stock_helper, own_forward, stock_helper
 from fusewright.ops._conv import CONV1D, CONV2D, CONV3D, TRANSPOSE1D, TRANSPOSE2D, TRANSPOSE3D, Convolution
 
@@ -34,7 +34,8 @@ def _forward(ours: Any, conv: Any, x: Tensor, output_size: list[int] | None = No
     if output_size is None and not is_dynamo_compiling() and (output := _AT_ONCE[ours](conv, x)) is not None:
         return output
     convolution: Convolution = ours._convolution
-    if is_stocks(conv, ours, convolution.name) or not is_as_usual(conv):
+    is_compilers = ours is Conv2d and is_left_to_compiler(conv)
+    if is_compilers or is_stocks(conv, ours, convolution.name) or not is_as_usual(conv):
         stock_forward: Callable[..., Tensor] = ours.__base__.forward
         return stock_forward(conv, x, *(() if output_size is None else (output_size,)))
     return convolution.convolve(*arguments_of(conv, x, output_size))

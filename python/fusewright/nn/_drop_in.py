@@ -66,9 +66,9 @@ def keeps_channels_last(norm: nn.Module) -> bool:
     return SWAP_MARK in norm.__dict__ and bool(getattr(norm, SWAP_MARK)["keep_channels_last"])
 
 
-def is_left_to_compiler(norm: nn.Module) -> bool:
-    """Inductor runs the convolutions around a norm in channels_last, and would copy to and from ours."""
-    return is_compiling() and SWAP_MARK in norm.__dict__ and not keeps_channels_last(norm)
+def is_left_to_compiler(layer: nn.Module) -> bool:
+    """Inductor runs norms and 2-D convolutions in channels_last, and would copy to and from ours."""
+    return is_compiling() and SWAP_MARK in layer.__dict__ and not keeps_channels_last(layer)
 
 
 def in_norms_format(norm: nn.Module, x: Tensor) -> Tensor:
