@@ -297,3 +297,50 @@ def test_a_residual_networks_blocks_are_fused_in_inference(device, placed):
     placed.clear()
     torch.testing.assert_close(compiled(x), block(x))
     assert placed == ["conv2d"] * 3
+
+
+def decoder(x, weight, mixing):
+    """As in an attention block, a transposed term leaves the sum in channels_last."""
+    x = F.conv2d(x, weight, padding=1)
+    x = (x.flatten(2).mT @ mixing).mT.unflatten(2, x.shape[2:]) + x
+    x = F.conv2d(x * 2, weight, padding=1)
+    x = F.conv2d(x, weight, padding=1).relu_()
+    x = x + F.conv2d(x.contiguous(), weight, padding=1)
+    return x.permute(0, 2, 3, 1).view(-1, 8), x
+
+
+@pytest.mark.parametrize("dynamic", [False, True], ids=["static", "dynamic"])
+def test_convolutions_stay_in_the_default_layout_after_a_transposed_sum(dynamic, device, monkeypatch):
+    def run(module, inputs, **options):
+        return aot_module_simplified(module, inputs, note_layouts)
+
+    def note_layouts(graph, _):
+        convs = [node for node in graph.graph.nodes if "conv" in str(node.target)]
+        operands = (each.meta["val"] for node in convs for each in node.all_input_nodes)
+        are_contiguous.extend(each.is_contiguous() for each in operands if isinstance(each, torch.Tensor))
+        return make_boxed_func(graph.forward)
+
+    are_contiguous, args = [], draw(((None, 8, 6, 10), (8, 8, 3, 3), (8, 8)), device)
+    monkeypatch.setattr(compile_fx, "compile_fx", run)
+    with torch.no_grad():
+        with fw.enabled(), fw.strict():
+            found = torch.compile(decoder, fullgraph=True, dynamic=dynamic)(*args)
+        triples = zip(found, decoder(*args), decoder(*_accuracy.in_float64(args)), strict=True)
+    assert are_contiguous == [True] * 9
+    for triple in triples:
+        assert triple[0].stride() == triple[1].stride()
+        _accuracy.assert_accurate(*triple, unit=2.0**-18)
+
+
+@pytest.mark.parametrize("keeps", [False, True])
+def test_a_swap_leaves_2d_convolutions_to_the_compiler_with_their_norms(keeps, device):
+    def note(graph, _):
+        targets.extend(str(node.target) for node in graph.graph.nodes)
+        return graph
+
+    targets, nn = [], torch.nn
+    model = nn.Sequential(nn.Conv2d(8, 8, 3), nn.GroupNorm(2, 8), nn.Conv2d(8, 8, 3), nn.SiLU()).to(device)
+    fw.swap(model, keep_channels_last=keeps)
+    with torch.no_grad():
+        torch.compile(model, backend=note, fullgraph=True)(*draw(((2, 8, 9, 9),), device))
+    assert sum("fusewright.conv2d" in target for target in targets) == 2 * keeps

@@ -62,6 +62,8 @@ SHORTCUT = "residual", "mean", "variance", "norm_weight", "norm_bias"
 
 def conv_shortcut(kind: str, eps: float, activation: str | None, **given: Any) -> Tensor:
     arguments = [given[name] for name in ("x", "weight", "bias", *GEOMETRY)]
+    if given["residual"] is not None and given["x"].is_contiguous() and given["weight"].is_contiguous():
+        given["residual"] = given["residual"].contiguous()  # the operator would copy it, unseen by a compiler
     return CONVOLUTIONS[kind].convolve_with_shortcut(
         arguments, [given[name] for name in SHORTCUT], eps, activation
     )

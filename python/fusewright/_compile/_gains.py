@@ -1,11 +1,10 @@
 """Whether a fusion beats what Inductor would make of its layers."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import Node
 
 from fusewright._compile._fusions import (
     GEOMETRY,
@@ -14,13 +13,11 @@ from fusewright._compile._fusions import (
     conv,
     conv_group_norm,
     conv_shortcut,
-    single_calls_at,
 )
 from fusewright._compile._nodes import tensor_of, value_of
-from fusewright._compile._symbols import DependsOnData, example_of
-from fusewright._native import extension
+from fusewright._compile._symbols import example_of
 from fusewright.ops import _gated_linear, _linear, _rnn
-from fusewright.ops._conv import CONV2D, CONVOLUTIONS
+from fusewright.ops._conv import CONVOLUTIONS
 from fusewright.ops._operation import Operation
 
 _OPERATIONS: dict[Callable[..., Any], tuple[Operation, str]] = {
@@ -31,14 +28,14 @@ _OPERATIONS: dict[Callable[..., Any], tuple[Operation, str]] = {
     ),
     _rnn.vanilla_rnn: (_rnn._vanilla, "x hidden i2h_weight i2h_bias h2o_weight h2o_bias"),
 }
-_CONV_ARGUMENTS = f"x weight bias {' '.join(GEOMETRY)} activation"
+CONV_ARGUMENTS = f"x weight bias {' '.join(GEOMETRY)} activation"
 
 
 def _operation_of(fusion: Fusion) -> tuple[Operation, str] | None:
     """With its arguments. Inductor keeps activations and norms, which it fuses with all their neighbours."""
     geometry = " ".join(GEOMETRY)
     if fusion.function is conv:
-        return CONVOLUTIONS[fusion.arguments["kind"]].plain, _CONV_ARGUMENTS
+        return CONVOLUTIONS[fusion.arguments["kind"]].plain, CONV_ARGUMENTS
     if fusion.function is conv_shortcut:
         names = f"x weight bias {' '.join(SHORTCUT)} {geometry} eps activation"
         return CONVOLUTIONS[fusion.arguments["kind"]].with_shortcut, names
@@ -49,7 +46,7 @@ def _operation_of(fusion: Fusion) -> tuple[Operation, str] | None:
     return _OPERATIONS.get(fusion.function)
 
 
-def _operator_arguments(fusion: Fusion, names: str) -> list[Any]:
+def operator_arguments(fusion: Fusion, names: str) -> list[Any]:
     """As the function would pass them on, with what autocast has made of their types."""
     operands, output = (tensor_of(node).dtype for node in (fusion.nodes[0], fusion.outputs[0]))
     given = torch.fx.node.map_arg(fusion.arguments, value_of)
@@ -72,38 +69,9 @@ def beats_inductor(fusion: Fusion) -> bool:
     operation, names = found
     with torch.cuda.device(tensor_of(fusion.outputs[0]).get_device()):
         try:
-            return operation.stock_advantage(_operator_arguments(fusion, names)) is None
+            return operation.stock_advantage(operator_arguments(fusion, names)) is None
         except (
             RuntimeError,
             ValueError,
         ):  # this build has no code for the card, or stock will refuse the call
             return False
-
-
-def is_image_convolution(fusion: Fusion) -> bool:
-    return fusion.arguments.get("kind") == CONV2D.name
-
-
-def beats_channels_last(nodes: Iterable[Node]) -> bool:
-    """Whether the 2-D convolutions are faster as traced than in the layout that Inductor gives them.
-
-    Neighbours must agree on a layout or be transposed, so this is decided for all of them at once.
-    """
-    as_traced = in_channels_last = conversion = 0.0
-    for node in nodes:
-        for fusion in filter(
-            is_image_convolution, single_calls_at(node) if tensor_of(node) is not None else ()
-        ):
-            try:
-                x, weight, *rest = _operator_arguments(fusion, _CONV_ARGUMENTS)
-            except DependsOnData:
-                continue
-            if x.ndim != 4:
-                continue
-            turned = (each.contiguous(memory_format=torch.channels_last) for each in (x, weight))
-            with torch.cuda.device(tensor_of(node).get_device()):
-                best, of_stock = CONV2D.plain.entry.estimate(x, weight, *rest)
-                of_inductor = CONV2D.plain.entry.estimate(*turned, *rest)[1]
-            as_traced, in_channels_last = as_traced + best, in_channels_last + of_inductor
-            conversion = max(conversion, of_stock - of_inductor)  # into that layout and back, once
-    return 0 < extension.LEAST_EXPECTED_GAIN * as_traced < in_channels_last + conversion

@@ -10,7 +10,14 @@ from torch.fx.node import map_arg
 
 from fusewright._compile._formulas import ELEMENTWISE
 from fusewright._compile._fusions import Fusion, as_out_by_in, fusions_at, single_calls_at
-from fusewright._compile._gains import beats_channels_last, beats_inductor, is_image_convolution
+from fusewright._compile._gains import beats_inductor
+from fusewright._compile._layout import (
+    beats_channels_last,
+    image_convolutions,
+    is_image_convolution,
+    straighten,
+    strays_among,
+)
 from fusewright._compile._nodes import follow_writes, is_pure, name_of, tensor_of, value_of
 from fusewright._compile._symbols import DependsOnData, example_of, fix_numbers
 from fusewright._watching import watchers
@@ -115,10 +122,11 @@ def fuse(module: GraphModule) -> None:
 
 def fuse_for_inductor(module: GraphModule) -> bool:
     """Returns whether Inductor must keep the traced layout. Single calls reach us through `enable`."""
-    graphs = [each.graph for each in module.modules() if isinstance(each, GraphModule)]
-    keeps_layout = watchers.strict_depth > 0 or beats_channels_last(
-        node for each in graphs for node in each.nodes
-    )
+    convs = image_convolutions([each.graph for each in module.modules() if isinstance(each, GraphModule)])
+    strays = strays_among(convs)
+    keeps_layout = watchers.strict_depth > 0 or beats_channels_last(convs, strays)
+    for conv in strays if keeps_layout else ():
+        straighten(conv)
 
     def gains(fusion: Fusion) -> bool:
         return (keeps_layout or not is_image_convolution(fusion)) and beats_inductor(fusion)
