@@ -28,7 +28,7 @@ class Case:
 
     def kernel_sets(self) -> tuple[bool, ...]:
         """Whether each that has a kernel for it is the portable one."""
-        return (False,) if self.op == "attention" else (False, True)
+        return (False,) if "attention" in str(self.op) else (False, True)
 
 
 def _product_cases(draw: Callable[..., Tensor]) -> Iterator[Case]:

@@ -325,7 +325,8 @@ def test_convolutions_stay_in_the_default_layout_after_a_transposed_sum(dynamic,
     with torch.no_grad():
         with fw.enabled(), fw.strict():
             found = torch.compile(decoder, fullgraph=True, dynamic=dynamic)(*args)
-        triples = zip(found, decoder(*args), decoder(*_accuracy.in_float64(args)), strict=True)
+        wide = decoder(*(arg.double().cpu() for arg in args))  # cuDNN has no channels_last in float64
+        triples = zip(found, decoder(*args), (each.to(device) for each in wide), strict=True)
     assert are_contiguous == [True] * 9
     for triple in triples:
         assert triple[0].stride() == triple[1].stride()
