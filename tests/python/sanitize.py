@@ -257,6 +257,8 @@ def run_on_two_fills(call, is_stored_by_tma):
 
 
 def run_part(path, tool, part, parts):
+    # Autograd's thread aborts the process if it still wants the interpreter when that exits.
+    torch.autograd.set_multithreading_enabled(False)
     for call, is_stored_by_tma in pickle.loads(Path(path).read_bytes())[int(part) :: int(parts)]:
         if tool == "initcheck":
             run_on_two_fills(call, is_stored_by_tma)
