@@ -1,14 +1,16 @@
 """Every family when the GPU is busy or full, over many calls, and at sizes past 32 bits."""
 
+import ctypes
 import gc
 import resource
+import sys
 
 import fusewright as fw
 import pytest
 import torch
 from fusewright._accuracy import as_tuple, map_tensors
 from fusewright_bench._workloads import HEADLINE
-from support import OPERATIONS, gradients, randn, sample_call, tensors_in
+from support import IS_SIMULATED, OPERATIONS, gradients, randn, sample_call, tensors_in
 
 pytestmark = pytest.mark.gpu
 
@@ -79,6 +81,45 @@ def test_100_000_calls_leave_no_memory_behind(op):
         before, after = usage_after(5000), usage_after(100_000)
     assert after[0] <= before[0]
     assert after[1] - before[1] < 16 * 100_000  # the least that one leak a call would take
+
+
+class MallocFigures(ctypes.Structure):
+    _fields_ = [
+        (name, ctypes.c_size_t)
+        for name in [
+            "arena",
+            "ordblks",
+            "smblks",
+            "hblks",
+            "hblkhd",
+            "usmblks",
+            "fsmblks",
+            "uordblks",
+            "fordblks",
+            "keepcost",
+        ]
+    ]
+
+
+@pytest.mark.simulable
+@pytest.mark.parametrize("op", ONE_OF_EACH_FAMILY)
+def test_calls_leave_nothing_on_the_heap(op):
+    """A small leak can fill the heap's free pages, and so not show in the resident size."""
+    args, kwargs = sample_call(op, batch=1)
+    mallinfo = ctypes.CFUNCTYPE(MallocFigures)(("mallinfo2", ctypes.CDLL(None)))
+    calls = 200 if IS_SIMULATED else 20_000
+
+    def usage_after_calls():
+        for _ in range(calls):
+            getattr(fw, op)(*args, **kwargs)
+        gc.collect()
+        heap = mallinfo()
+        return heap.uordblks + heap.hblkhd, sys.getallocatedblocks()
+
+    with fw.strict():
+        before, after = usage_after_calls(), usage_after_calls()
+    assert after[0] - before[0] < 16 * calls
+    assert after[1] - before[1] < calls / 2
 
 
 @pytest.mark.usefixtures("much_memory")
