@@ -2,13 +2,18 @@
 
 import ctypes
 import gc
+import multiprocessing
 import resource
 import sys
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import nullcontext
+from pathlib import Path
 
 import fusewright as fw
 import pytest
 import torch
 from fusewright._accuracy import as_tuple, map_tensors
+from fusewright._steering import simulated_card, tf32_at_any_size
 from fusewright_bench._workloads import HEADLINE
 from support import IS_SIMULATED, OPERATIONS, gradients, randn, sample_call, tensors_in
 
@@ -66,23 +71,6 @@ def test_a_workspace_that_does_not_fit_is_out_of_memory():
         fw.vanilla_rnn(x[: 2**16], randn(2**12, 512), *weights)
 
 
-@pytest.mark.parametrize("op", ONE_OF_EACH_FAMILY)
-def test_100_000_calls_leave_no_memory_behind(op):
-    args, kwargs = sample_call(op, batch=1)
-
-    def usage_after(calls):
-        for _ in range(calls):
-            getattr(fw, op)(*args, **kwargs)
-        gc.collect()
-        with open("/proc/self/statm") as pages:  # noqa: PTH123
-            return torch.cuda.memory_allocated(), int(pages.read().split()[1]) * resource.getpagesize()
-
-    with fw.strict():
-        before, after = usage_after(5000), usage_after(100_000)
-    assert after[0] <= before[0]
-    assert after[1] - before[1] < 16 * 100_000  # the least that one leak a call would take
-
-
 class MallocFigures(ctypes.Structure):
     _fields_ = [
         (name, ctypes.c_size_t)
@@ -101,25 +89,39 @@ class MallocFigures(ctypes.Structure):
     ]
 
 
-@pytest.mark.simulable
-@pytest.mark.parametrize("op", ONE_OF_EACH_FAMILY)
-def test_calls_leave_nothing_on_the_heap(op):
-    """A small leak can fill the heap's free pages, and so not show in the resident size."""
+def growth_over(calls, op):
     args, kwargs = sample_call(op, batch=1)
     mallinfo = ctypes.CFUNCTYPE(MallocFigures)(("mallinfo2", ctypes.CDLL(None)))
-    calls = 200 if IS_SIMULATED else 20_000
 
-    def usage_after_calls():
-        for _ in range(calls):
+    def in_use_after(count):
+        for _ in range(count):
             getattr(fw, op)(*args, **kwargs)
         gc.collect()
         heap = mallinfo()
-        return heap.uordblks + heap.hblkhd, sys.getallocatedblocks()
+        return {
+            "device": torch.cuda.memory_allocated(),
+            "resident": int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize(),
+            "heap": heap.uordblks + heap.hblkhd,  # a leak may first fill pages that are already resident
+            "objects": sys.getallocatedblocks(),
+        }
 
-    with fw.strict():
-        before, after = usage_after_calls(), usage_after_calls()
-    assert after[0] - before[0] < 16 * calls
-    assert after[1] - before[1] < calls / 2
+    with fw.strict(), tf32_at_any_size(), simulated_card() if IS_SIMULATED else nullcontext():
+        in_use_after(1)  # the first reading itself allocates
+        before, after = in_use_after(min(calls, 5000)), in_use_after(calls)
+    return {kind: after[kind] - before[kind] for kind in before}
+
+
+@pytest.mark.simulable
+@pytest.mark.parametrize("op", ONE_OF_EACH_FAMILY)
+def test_many_calls_leave_no_memory_behind(op, monkeypatch):
+    monkeypatch.setenv("GLIBC_TUNABLES", "glibc.malloc.tcache_count=0")  # cached blocks count as in use
+    calls = 200 if IS_SIMULATED else 100_000
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as new_process:
+        growth = new_process.submit(growth_over, calls, op).result()
+    assert growth["device"] <= 0
+    assert growth["heap"] < 16 * calls  # the least that one leak a call would take
+    assert growth["resident"] < 16 * 100_000
+    assert growth["objects"] < calls / 2
 
 
 @pytest.mark.usefixtures("much_memory")
