@@ -139,10 +139,17 @@ struct ConvGroupNorm {
 
   // The norm is still ours, if it can be.
   stock::Arrays stock() const {
-    return {stock::call("fusewright::group_norm", "", geometry.stock(kKind, x, weight, bias),
-                        stock::if_any(norm_weight), stock::if_any(norm_bias), options.num_groups, options.eps,
-                        stock::of(options.pre_activation), stock::of(options.activation),
-                        options.float32_output)};
+    const stock::Array convolved = geometry.stock(kKind, x, weight, bias);
+    const stock::Optional output = stock::on_kernels("group_norm", Routing::kFastest,
+                                                     {{.tensor = convolved.get()},
+                                                      {.tensor = norm_weight},
+                                                      {.tensor = norm_bias},
+                                                      {.integer = options.num_groups},
+                                                      {.real = options.eps},
+                                                      {.activation = options.pre_activation},
+                                                      {.activation = options.activation},
+                                                      {.flag = options.float32_output}});
+    return {output ? *output : options.stock(convolved, norm_weight, norm_bias)};
   }
 };
 

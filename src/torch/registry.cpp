@@ -34,6 +34,17 @@ std::vector<Kind> kinds_in(std::string_view schema) {
   return kinds;
 }
 
+// Before torch 2.14, to<std::string> leaks a copy.
+std::string take_string(StringHandle handle) {
+  const char* characters = nullptr;
+  std::size_t length = 0;
+  check(torch_string_c_str(handle, &characters), "reading a string");
+  check(torch_string_length(handle, &length), "reading a string");
+  std::string text(characters, length);
+  check(torch_delete_string(handle), "freeing a string");
+  return text;
+}
+
 // Takes over all that the stack holds, even if an argument is bad.
 struct Unboxed {
   Value values[kMostArguments];
@@ -44,16 +55,17 @@ struct Unboxed {
     const auto tensor = [&](const stock::Optional& given) {
       return Value{.tensor = given && given->defined() ? tensors.emplace_back(*given).get() : nullptr};
     };
-    const auto activation = [&](const std::optional<std::string>& name) {
-      const ActivationFunction found = activation_named(name.value_or(""));
-      if (name && found == Activation::kNone) fault = "there is no activation '" + *name + "'";
+    const auto activation = [&](std::optional<StringHandle> given) {
+      const std::string name = given ? take_string(*given) : "";
+      const ActivationFunction found = activation_named(name);
+      if (given && found == Activation::kNone) fault = "there is no activation '" + name + "'";
       return Value{.activation = found};
     };
     switch (kind) {
       case Kind::kTensor: return tensor(to<stock::Array>(boxed));
       case Kind::kOptionalTensor: return tensor(to<stock::Optional>(boxed));
-      case Kind::kActivation: return activation(to<std::string>(boxed));
-      case Kind::kOptionalActivation: return activation(to<std::optional<std::string>>(boxed));
+      case Kind::kActivation: return activation(to<StringHandle>(boxed));
+      case Kind::kOptionalActivation: return activation(to<std::optional<StringHandle>>(boxed));
       case Kind::kInteger: return {.integer = to<int64_t>(boxed)};
       case Kind::kReal: return {.real = to<double>(boxed)};
       case Kind::kOptionalReal: {

@@ -1,8 +1,14 @@
-// torch's own operators, for programs without Python. Its C interface passes no Scalar, hence some detours.
+// torch's own operators, for programs without Python.
+//
+// Its C interface passes no Scalar, and before torch 2.14 leaks each string that it passes. Hence some
+// detours.
 #pragma once
 
 #include <torch/csrc/stable/library.h>
+#include <torch/csrc/stable/ops.h>
 #include <torch/csrc/stable/tensor.h>
+
+#include <numbers>
 
 #include "torch/library_call.h"
 
@@ -41,13 +47,12 @@ inline Integers of(const PerAxis& list) {
   return {list.values, list.values + std::min<std::size_t>(list.count, kMaxConvAxes)};
 }
 
-inline std::optional<std::string> of(ActivationFunction activation) {
-  if (activation == Activation::kNone) return std::nullopt;
-  const std::string name(kActivationNames[static_cast<int>(activation.kind) - 1]);
-  if (activation != Activation::kLeakyRelu) return name;
-  char slope[32];
-  return name + "(" +
-         std::string(slope, std::to_chars(slope, std::end(slope), activation.negative_slope).ptr) + ")";
+// One of our operators that has one result, if it takes the call.
+inline Optional on_kernels(const char* name, Routing routing, std::initializer_list<Value> arguments) {
+  Caller caller;
+  const Outcome outcome = run(*find(name), arguments.begin(), routing, caller);
+  if (outcome.kind >= Outcome::Kind::kRefused) throw std::runtime_error(outcome.message);
+  return outcome.kind == Outcome::Kind::kAccepted ? Optional(Array(outcome.results[0])) : std::nullopt;
 }
 
 inline Array linear(const Array& x, Handle weight, Handle bias) {
@@ -61,17 +66,37 @@ inline Array scaled(const Array& x, double scale) {
   return call("aten::mul", "Tensor", x, Array(factor));
 }
 
-inline Array activate(const Array& x, ActivationFunction activation) {
-  if (activation == Activation::kNone) return x;
-  if (activation == Activation::kGelu || activation == Activation::kGeluTanh)
-    return call("aten::gelu", "", x, std::string(activation == Activation::kGelu ? "none" : "tanh"));
-  if (activation == Activation::kLeakyRelu)
-    return call("aten::where", "self", call("aten::signbit", "", x), scaled(x, activation.negative_slope), x);
-  return call(("aten::" + *of(activation)).c_str(), "", x);
-}
-
 inline Array as_type(const Array& x, torch::headeronly::ScalarType type) {
   return call("aten::to", "dtype", x, type, false, false, std::nullopt);
+}
+
+// aten::gelu takes a string.
+inline Array gelu(const Array& given, Activation form) {
+  using enum torch::headeronly::ScalarType;
+  if (const Optional output =
+          on_kernels("activation", Routing::kKernels,
+                     {{.tensor = given.get()}, {.tensor = nullptr}, {.activation = form}}))
+    return *output;
+  const auto type = given.scalar_type();
+  if (type != Half && type != BFloat16 && type != Float && type != Double)
+    throw std::runtime_error("gelu takes only floating-point tensors");
+
+  const auto times = [](const Array& a, const Array& b) { return call("aten::mul", "Tensor", a, b); };
+  const Array x = as_type(given, type == Double ? Double : Float);
+  if (form == Activation::kGelu) return as_type(times(x, call("aten::special_ndtr", "", x)), type);
+  // (1 + tanh(u)) / 2 is sigmoid(2u).
+  const Array cubic = torch::stable::subtract(x, times(x, times(x, x)), -0.044715);
+  const Array twice_u = scaled(cubic, 2 * std::numbers::sqrt2 * std::numbers::inv_sqrtpi);
+  return as_type(times(x, call("aten::sigmoid", "", twice_u)), type);
+}
+
+inline Array activate(const Array& x, ActivationFunction activation) {
+  if (activation == Activation::kNone) return x;
+  if (activation == Activation::kGelu || activation == Activation::kGeluTanh) return gelu(x, activation.kind);
+  if (activation == Activation::kLeakyRelu)
+    return call("aten::where", "self", call("aten::signbit", "", x), scaled(x, activation.negative_slope), x);
+  const std::string name(kActivationNames[static_cast<int>(activation.kind) - 1]);
+  return call(("aten::" + name).c_str(), "", x);
 }
 
 }  // namespace fusewright::operators::stock

@@ -1,7 +1,5 @@
 """Every family when the GPU is busy or full, over many calls, and at sizes past 32 bits."""
 
-import ctypes
-import gc
 import multiprocessing
 import resource
 import sys
@@ -10,6 +8,7 @@ from contextlib import nullcontext
 from pathlib import Path
 
 import fusewright as fw
+import heap
 import pytest
 import torch
 from fusewright._accuracy import as_tuple, map_tensors
@@ -71,37 +70,16 @@ def test_a_workspace_that_does_not_fit_is_out_of_memory():
         fw.vanilla_rnn(x[: 2**16], randn(2**12, 512), *weights)
 
 
-class MallocFigures(ctypes.Structure):
-    _fields_ = [
-        (name, ctypes.c_size_t)
-        for name in [
-            "arena",
-            "ordblks",
-            "smblks",
-            "hblks",
-            "hblkhd",
-            "usmblks",
-            "fsmblks",
-            "uordblks",
-            "fordblks",
-            "keepcost",
-        ]
-    ]
-
-
 def growth_over(calls, op):
     args, kwargs = sample_call(op, batch=1)
-    mallinfo = ctypes.CFUNCTYPE(MallocFigures)(("mallinfo2", ctypes.CDLL(None)))
 
     def in_use_after(count):
         for _ in range(count):
             getattr(fw, op)(*args, **kwargs)
-        gc.collect()
-        heap = mallinfo()
         return {
+            "heap": heap.bytes_in_use(),
             "device": torch.cuda.memory_allocated(),
             "resident": int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize(),
-            "heap": heap.uordblks + heap.hblkhd,  # a leak may first fill pages that are already resident
             "objects": sys.getallocatedblocks(),
         }
 
@@ -114,7 +92,7 @@ def growth_over(calls, op):
 @pytest.mark.simulable
 @pytest.mark.parametrize("op", ONE_OF_EACH_FAMILY)
 def test_many_calls_leave_no_memory_behind(op, monkeypatch):
-    monkeypatch.setenv("GLIBC_TUNABLES", "glibc.malloc.tcache_count=0")  # cached blocks count as in use
+    monkeypatch.setenv(*heap.EXACT_COUNTS)
     calls = 200 if IS_SIMULATED else 100_000
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as new_process:
         growth = new_process.submit(growth_over, calls, op).result()

@@ -1,9 +1,11 @@
 """The C++ operators: beside the rules by which they are traced, and without the Python package."""
 
+import re
 import sys
 from pathlib import Path
 
 import fusewright as fw
+import heap
 import pytest
 import torch
 from cmake_projects import build, output_of
@@ -114,15 +116,26 @@ torch.save((found, kernels), sys.argv[2])
 """
 
 
-def without_the_package(calls, folder):
+GROWTH_WITHOUT_THE_PACKAGE = """
+import sys, heap, torch
+torch.ops.load_library(sys.argv[1])
+torch.set_num_threads(1)
+def in_use_after(count, name, args):
+    for _ in range(count):
+        getattr(torch.ops.fusewright, name)(*args)
+    args[0].cpu()
+    return heap.bytes_in_use()
+growth = []
+for call in torch.load(sys.argv[2]):
+    first, second, third = (in_use_after(50, *call) for _ in range(3))
+    growth.append((call[0], min(second - first, third - second) / 50))  # a cache may fill once
+torch.save(growth, sys.argv[2])
+"""
+
+
+def without_the_package(calls, folder, program=WITHOUT_THE_PACKAGE):
     torch.save(calls, folder / "calls.pt")
-    output_of(
-        sys.executable,
-        "-c",
-        WITHOUT_THE_PACKAGE,
-        PACKAGE / "lib" / "libfusewright_torch.so",
-        folder / "calls.pt",
-    )
+    output_of(sys.executable, "-c", program, PACKAGE / "lib" / "libfusewright_torch.so", folder / "calls.pt")
     return torch.load(folder / "calls.pt")
 
 
@@ -156,9 +169,22 @@ def operator_calls(device):
     ]
 
 
-def test_the_library_alone_gives_stocks_results(device, tmp_path):
-    calls = operator_calls(device)
-    found, kernels = without_the_package(calls, tmp_path)
+def calls_that_start_on_stock(device):
+    """cuBLAS and cuDNN are faster at these, but what follows the product is still ours."""
+    x, weight = (randn(rows, 4096, dtype=torch.bfloat16, scale=0.2, device=device) for rows in (32, 1024))
+    image, filters = randn(1, 16, 2, 2, device=device), randn(16, 1, 17, 17, device=device)
+    vectors, geometry = randn(3, 16, device=device), ([2, 2], [0, 0], [0, 0], 16, [1, 1])
+    return [
+        ("linear", (x, weight, None, "gelu_tanh", 1.0)),
+        (
+            "conv_transpose2d_group_norm",
+            (image, filters, *vectors, *geometry, 8, 1e-5, "gelu", "silu", False),
+        ),
+    ]
+
+
+def kernels_of_verified(calls, folder):
+    found, kernels = without_the_package(calls, folder)
     for (name, args), results in zip(calls, found, strict=True):
         operation = next(o for o in operations() if o.name == name and o.body is None)
         wide = [a.double() if isinstance(a, torch.Tensor) and a.is_floating_point() else a for a in args]
@@ -167,7 +193,43 @@ def test_the_library_alone_gives_stocks_results(device, tmp_path):
         assert layouts(results) == layouts(operation.fake(*args))
         for triple in zip(results, operation.stock(*args), operation.stock(*wide), strict=True):
             _accuracy.assert_accurate(*triple)
-    assert any("fusewright" in name for name in kernels) == (device == "cuda")
+    return [name for name in kernels if "fusewright" in name]
+
+
+def test_the_library_alone_gives_stocks_results(device, tmp_path):
+    assert bool(kernels_of_verified(operator_calls(device), tmp_path)) == (device == "cuda")
+
+
+def test_the_library_alone_finishes_what_stock_starts(device, tmp_path):
+    kernels = kernels_of_verified(calls_that_start_on_stock(device), tmp_path)
+    families = set(re.findall(r"gemm|conv|activation_kernel|norm_kernel", str(kernels)))
+    assert families == ({"activation_kernel", "norm_kernel"} if device == "cuda" else set()), kernels
+
+
+def gelu_calls(device):
+    """The products change no value. There is no kernel for float64."""
+    values = torch.cat((torch.linspace(-12, 12, 4093), torch.tensor([1e-6, -6e4, 6e4]))).view(64, 64)
+    return [
+        ("linear", (values.to(device, dtype), torch.eye(64, device=device, dtype=dtype), None, name, 1.0))
+        for dtype in (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+        for name in ("gelu", "gelu_tanh")
+    ]
+
+
+def test_the_library_alone_has_gelu_for_every_type(device, tmp_path):
+    calls = gelu_calls(device)
+    found, _ = without_the_package(calls, tmp_path)
+    for (_, (x, _, _, name, _)), result in zip(calls, found, strict=True):
+        torch.testing.assert_close(result, _reference.ACTIVATIONS[name](x.double()).to(x.dtype))
+
+
+def test_the_library_alone_leaks_nothing(device, tmp_path, monkeypatch):
+    monkeypatch.setenv(*heap.EXACT_COUNTS)
+    monkeypatch.setenv("PYTHONPATH", str(Path(heap.__file__).parent))
+    calls = operator_calls(device) + calls_that_start_on_stock(device) + gelu_calls(device)
+    growth = without_the_package(calls, tmp_path, GROWTH_WITHOUT_THE_PACKAGE)
+    assert len(growth) == len(calls)
+    assert [(name, bytes_a_call) for name, bytes_a_call in growth if bytes_a_call >= 16] == []
 
 
 @pytest.mark.gpu
@@ -182,7 +244,9 @@ def test_the_library_alone_leaves_to_stock_what_that_runs_faster(tmp_path):
 def test_the_library_alone_refuses_bad_input(device, tmp_path):
     x = randn(4, 4, device=device)
     calls = [("linear", (x, x, None, "swish", 1.0)), ("matmul", (x, x[:3])), ("matmul", (x, x))]
-    (unknown, mismatched, product), _ = without_the_package(calls, tmp_path)
+    calls.append(("linear", (x.cpu().short(), x.cpu().short(), None, "gelu", 1.0)))
+    (unknown, mismatched, product, of_integers), _ = without_the_package(calls, tmp_path)
+    assert "floating" in of_integers
     assert "no activation 'swish'" in unknown
     assert ("(3, 4)" if device == "cuda" else "aten::matmul failed") in mismatched
     torch.testing.assert_close(product, x @ x)
