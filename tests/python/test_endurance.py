@@ -11,6 +11,7 @@ import fusewright as fw
 import heap
 import pytest
 import torch
+from fusewright import _reference
 from fusewright._accuracy import as_tuple, map_tensors
 from fusewright._steering import simulated_card, tf32_at_any_size
 from fusewright_bench._workloads import HEADLINE
@@ -70,12 +71,12 @@ def test_a_workspace_that_does_not_fit_is_out_of_memory():
         fw.vanilla_rnn(x[: 2**16], randn(2**12, 512), *weights)
 
 
-def growth_over(calls, op):
+def growth_over(calls, op, library=fw):
     args, kwargs = sample_call(op, batch=1)
 
     def in_use_after(count):
         for _ in range(count):
-            getattr(fw, op)(*args, **kwargs)
+            getattr(library, op)(*args, **kwargs)
         return {
             "heap": heap.bytes_in_use(),
             "device": torch.cuda.memory_allocated(),
@@ -89,6 +90,15 @@ def growth_over(calls, op):
     return {kind: after[kind] - before[kind] for kind in before}
 
 
+def is_flat(growth, calls):
+    return (
+        growth["device"] <= 0
+        and growth["heap"] < 16 * calls  # the least that one leak a call would take
+        and growth["resident"] < 16 * 100_000
+        and growth["objects"] < calls / 2
+    )
+
+
 @pytest.mark.simulable
 @pytest.mark.parametrize("op", ONE_OF_EACH_FAMILY)
 def test_many_calls_leave_no_memory_behind(op, monkeypatch):
@@ -96,10 +106,13 @@ def test_many_calls_leave_no_memory_behind(op, monkeypatch):
     calls = 200 if IS_SIMULATED else 100_000
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as new_process:
         growth = new_process.submit(growth_over, calls, op).result()
-    assert growth["device"] <= 0
-    assert growth["heap"] < 16 * calls  # the least that one leak a call would take
-    assert growth["resident"] < 16 * 100_000
-    assert growth["objects"] < calls / 2
+    assert is_flat(growth, calls), growth
+
+
+@pytest.mark.parametrize("op", ONE_OF_EACH_FAMILY)
+def test_many_calls_leave_no_memory_behind_after_other_tests(op):
+    growth = growth_over(100_000, op)
+    assert is_flat(growth, 100_000), f"ours: {growth}, stock: {growth_over(100_000, op, _reference)}"
 
 
 @pytest.mark.usefixtures("much_memory")
