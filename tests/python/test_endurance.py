@@ -3,7 +3,7 @@
 import multiprocessing
 import resource
 import sys
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import nullcontext
 from pathlib import Path
 
@@ -11,7 +11,6 @@ import fusewright as fw
 import heap
 import pytest
 import torch
-from fusewright import _reference
 from fusewright._accuracy import as_tuple, map_tensors
 from fusewright._steering import simulated_card, tf32_at_any_size
 from fusewright_bench._workloads import HEADLINE
@@ -71,12 +70,12 @@ def test_a_workspace_that_does_not_fit_is_out_of_memory():
         fw.vanilla_rnn(x[: 2**16], randn(2**12, 512), *weights)
 
 
-def growth_over(calls, op, library=fw):
+def growth_over(calls, op):
     args, kwargs = sample_call(op, batch=1)
 
     def in_use_after(count):
         for _ in range(count):
-            getattr(library, op)(*args, **kwargs)
+            getattr(fw, op)(*args, **kwargs)
         return {
             "heap": heap.bytes_in_use(),
             "device": torch.cuda.memory_allocated(),
@@ -111,8 +110,11 @@ def test_many_calls_leave_no_memory_behind(op, monkeypatch):
 
 @pytest.mark.parametrize("op", ONE_OF_EACH_FAMILY)
 def test_many_calls_leave_no_memory_behind_after_other_tests(op):
-    growth = growth_over(100_000, op)
-    assert is_flat(growth, 100_000), f"ours: {growth}, stock: {growth_over(100_000, op, _reference)}"
+    # Once a thread has captured a graph after a profile, CUPTI 13.0 keeps 32 bytes for each of its launches,
+    # stock's too.
+    with ThreadPoolExecutor(1) as new_thread:
+        growth = new_thread.submit(growth_over, 100_000, op).result()
+    assert is_flat(growth, 100_000), growth
 
 
 @pytest.mark.usefixtures("much_memory")
